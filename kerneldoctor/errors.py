@@ -1,0 +1,34 @@
+"""The errors that kerneldoctor raises. Each carries a finding: a code, a message and a fix."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from kerneldoctor.model.finding import Finding, error
+
+
+class KernelDoctorError(Exception):
+    """The answer is no. `findings` holds this error's own finding first, then any that support it."""
+
+    def __init__(self, code: str, message: str, fix: str = "", more: Iterable[Finding] = ()) -> None:
+        self.finding = error(code, message, fix)
+        self.code, _, self.message, self.fix = self.finding
+        self.findings = (self.finding, *more)
+        super().__init__(self.message)
+
+    @staticmethod
+    def of(findings: Iterable[Finding]) -> KernelDoctorError:
+        """An error led by the gravest of these findings."""
+        first, *rest = sorted(findings, key=lambda finding: finding.severity != "error")
+        return KernelDoctorError(first.code, first.message, first.fix, rest)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.code, self.message, self.fix, self.findings[1:])
+
+
+class UsageError(KernelDoctorError, ValueError):
+    """Bad usage or unreadable input: exit status 2."""
+
+
+def bad_input(message: str, fix: str = "") -> UsageError:
+    return UsageError("bad-input", message, fix)

@@ -1,0 +1,129 @@
+"""Everything that the rules know about a Python environment. `None` always means "unknown"."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from kerneldoctor.model.finding import Finding
+from kerneldoctor.model.gpu import Gpu, Hardware
+
+
+class Python(NamedTuple):
+    executable: str = "python"
+    version: str | None = None
+    os: str | None = None  # linux, windows or macos
+    machine: str | None = None
+    glibc: str | None = None
+    abi: str | None = None  # cp311, cp313t
+    platforms: tuple[str, ...] = ()  # wheel platform tags, best first
+    installer: str = "pip"  # pip, uv, conda or embedded
+    has_pip: bool = True
+    shell: str = "posix"  # posix, cmd or powershell
+    launcher: str = "kerneldoctor"  # how to start kerneldoctor here
+    foreign: bool = False  # commands need --python to reach it
+
+
+class Torch(NamedTuple):
+    version: str
+    cuda: str | None = None
+    hip: str | None = None
+    xpu: str | None = None
+    cxx11_abi: bool | None = None
+    archs: tuple[str, ...] | None = None  # sm_80, compute_120, gfx942
+    build_known: bool = True  # False when only the version is known, so no CUDA does not mean CPU-only
+
+    @property
+    def cpu_only(self) -> bool:
+        return self.build_known and not (self.cuda or self.hip or self.xpu)
+
+
+class Extension(NamedTuple):
+    """A compiled file, already compared with this torch and this machine's libraries."""
+
+    path: str
+    unreadable: str | None = None
+    machine: str | None = None
+    libraries: tuple[str, ...] = ()
+    missing_libraries: tuple[str, ...] = ()
+    torch_symbols: int = 0
+    missing_symbols: tuple[str, ...] | None = ()
+    glibc: str | None = None
+    glibcxx: str | None = None
+    system_glibcxx: str | None = None
+    gpu_code: tuple[str, ...] | None = ()  # sm_86, sm_90a, compute_80, gfx942
+
+
+class Package(NamedTuple):
+    """A distribution, installed or still in its wheel."""
+
+    name: str
+    version: str
+    requires: tuple[str, ...] = ()
+    location: str = ""
+    extensions: tuple[Extension, ...] = ()
+    marks: tuple[str, ...] = ()  # the catalogue's content marks that its files bear
+    missing_files: tuple[str, ...] = ()
+    shadowed_by: str | None = None  # what `import` finds instead
+    hides: tuple[str, ...] = ()  # other copies further down the path
+
+
+class HubRef(NamedTuple):
+    """Where diffusers takes a Hub backend from."""
+
+    repo: str
+    ref: str = "main"
+    functions: tuple[str, ...] = ()
+
+
+class Dispatcher(NamedTuple):
+    """What the installed diffusers says about its backends."""
+
+    names: tuple[str, ...]
+    floors: Mapping[str, str]
+    hub: Mapping[str, HubRef]
+    origin: str = "built-in"
+
+
+class HubKernel(NamedTuple):
+    """What is known locally about one Hub kernel and the kernels that it depends on."""
+
+    repo: str
+    commit: str | None = None
+    variant: str | None = None  # None until a build for this torch is on disk
+    python_depends: tuple[str, ...] = ()
+    kernels_floor: str | None = None
+    findings: tuple[Finding, ...] = ()  # trust and integrity
+
+
+class Libraries(NamedTuple):
+    """What the dynamic loader and triton will find at run time."""
+
+    cudnn: str | None = None  # the version that belongs to this environment
+    cudnn_shadow: str | None = None  # another cuDNN that LD_LIBRARY_PATH puts first
+    cudnn_shadow_version: str | None = None
+    missing: tuple[str, ...] = ()  # libraries that torch needs and the loader cannot find
+    compiler: bool | None = None
+    python_headers: bool | None = None
+    ptxas_cuda: str | None = None
+    msvc_runtime: str | None = None
+
+
+class Environment(NamedTuple):
+    python: Python
+    hardware: Hardware
+    torch: Torch | None
+    dispatcher: Dispatcher
+    packages: Mapping[str, Package] = {}  # the distributions that bear on attention
+    versions: Mapping[str, str] = {}  # those, and the installed ones that they require
+    libraries: Libraries = Libraries()
+    variables: Mapping[str, str] = {}
+    hub: Mapping[str, HubKernel] = {}  # by backend
+    failed_trials: Mapping[str, Finding] = {}  # by backend
+    interrupted_install: bool = False
+    origins: Mapping[str, str] = {}
+
+    @property
+    def gpu(self) -> Gpu | None:
+        """The GPU that decides."""
+        return self.hardware.gpus[0] if self.hardware.gpus else None

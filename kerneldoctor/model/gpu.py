@@ -1,0 +1,36 @@
+"""GPUs and their driver."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+
+class Gpu(NamedTuple):
+    name: str
+    arch: str  # sm_89 or gfx942
+    memory_mib: int | None = None
+    assumed: bool = False
+
+    @property
+    def vendor(self) -> Literal["nvidia", "amd"]:
+        return "amd" if self.arch.startswith("gfx") else "nvidia"
+
+    @property
+    def sm(self) -> int:
+        """Compute capability as one number, such as 89 or 120; 0 for AMD."""
+        digits = self.arch.removeprefix("sm_")
+        return int(digits) if digits.isdecimal() else 0
+
+    @property
+    def label(self) -> str:
+        return self.arch if self.name == self.arch else f"{self.name} ({self.arch})"
+
+
+class Hardware(NamedTuple):
+    gpus: tuple[Gpu, ...] = ()  # visible ones, in CUDA's order
+    driver: str | None = None
+    driver_cuda: str | None = None  # the newest CUDA that the driver supports
+    driver_fault: str | None = None  # a driver is installed, but it failed or hung
+    hidden_by: str | None = None  # the variable that hides every GPU
+    order_known: bool = True
+    origin: str = ""

@@ -1,0 +1,47 @@
+"""The model to and from JSON values."""
+
+from __future__ import annotations
+
+import collections.abc
+import types
+from functools import cache
+from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+
+T = TypeVar("T")
+_hints = cache(get_type_hints)
+
+
+def to_json(value: object) -> Any:
+    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, collections.abc.Mapping):
+        return {key: to_json(item) for key, item in value.items()}
+    if isinstance(value, (tuple, list)):
+        return [to_json(item) for item in value]
+    return value
+
+
+def from_json(kind: type[T], value: object, where: str = "") -> T:
+    """Build a `kind`, raising ValueError that names the field. Unknown fields are ignored, so newer files open."""
+    return cast(T, _build(kind, value, where or kind.__name__.lower()))
+
+
+def _build(kind: Any, value: Any, where: str) -> Any:
+    origin, args = get_origin(kind), get_args(kind)
+    if origin in (Union, types.UnionType):
+        return None if value is None else _build(args[0], value, where)
+    if origin is Literal and value in args:
+        return value
+    if origin is tuple and isinstance(value, list):
+        return tuple(_build(args[0], item, f"{where}[{index}]") for index, item in enumerate(value))
+    if origin is collections.abc.Mapping and isinstance(value, dict):
+        return {key: _build(args[1], item, f"{where}.{key}") for key, item in value.items()}
+    if hasattr(kind, "_fields") and isinstance(value, dict):
+        for name in kind._fields:
+            if name not in value and name not in kind._field_defaults:
+                raise ValueError(f"{where} lacks {name}")
+        hints = _hints(kind)
+        return kind(**{name: _build(hints[name], value[name], f"{where}.{name}") for name in hints if name in value})
+    if type(value) is kind or (kind is float and type(value) is int):
+        return value
+    raise ValueError(f"{where} has the wrong type")

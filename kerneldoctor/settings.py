@@ -1,0 +1,93 @@
+"""Options and variables, read once and passed down. An argument wins over its variable."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+from kerneldoctor.errors import bad_input
+
+Gate = Literal["off", "auto", "replace"]
+StrPath = str | os.PathLike[str]
+Many = StrPath | Iterable[StrPath] | None
+
+_TRUE = ("1", "true", "yes", "on")
+_FALSE = ("0", "false", "no", "off")
+
+
+class Settings(NamedTuple):
+    python: str | None = None
+    gpu: str | None = None
+    sources: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
+    no_index: bool = False
+
+
+def load(
+    python: StrPath | None = None,
+    gpu: str | None = None,
+    sources: Many = None,
+    find_links: Many = None,
+    no_index: bool = False,
+) -> Settings:
+    return Settings(
+        python=None if python is None else os.fspath(python),
+        gpu=(os.environ.get("KERNELDOCTOR_GPU", "").strip() or None) if gpu is None else gpu,
+        sources=tuple(word for item in _many(sources, "KERNELDOCTOR_SOURCES") for word in _split(item)),
+        find_links=tuple(word for item in _many(find_links, "KERNELDOCTOR_FIND_LINKS") for word in _places(item)),
+        no_index=no_index or is_true(os.environ.get("KERNELDOCTOR_NO_INDEX")),
+    )
+
+
+def is_true(value: str | None) -> bool:
+    """True as diffusers and huggingface_hub read a variable."""
+    return (value or "").lower() in _TRUE
+
+
+def install_gate(value: str) -> Gate | None:
+    """What a value of KERNELDOCTOR_INSTALL allows; None for one that is not known."""
+    word = value.strip().lower()
+    if word in ("", "auto"):
+        return "auto"
+    return "replace" if word in _TRUE else "off" if word in _FALSE else None
+
+
+def seconds(variable: str, default: float) -> float:
+    """A deadline that a variable may change."""
+    text = os.environ.get(variable, "").strip()
+    try:
+        value = float(text or default)
+    except ValueError:
+        value = 0
+    if not 0 < value < 1e6:
+        raise bad_input(f"{variable} must be a number of seconds above 0, not {text!r}")
+    return value
+
+
+def network_timeout() -> float:
+    return seconds("KERNELDOCTOR_TIMEOUT", 10)
+
+
+def child_timeout() -> float:
+    return seconds("KERNELDOCTOR_CHILD_TIMEOUT", 120)
+
+
+def _many(given: Many, variable: str) -> list[str]:
+    items = [given] if isinstance(given, (str, os.PathLike)) else list(given or ())
+    return [os.fspath(item) for item in items] or [os.environ.get(variable, "")]
+
+
+def _split(text: str) -> list[str]:
+    return text.replace(",", " ").split()
+
+
+def _places(text: str) -> list[str]:
+    """Folders and URLs. A folder that exists is taken whole, so its name may hold spaces or commas."""
+    if os.path.exists(text):
+        return [text]
+    parts = [part.strip() for part in text.split("," if "," in text or "://" in text else os.pathsep)]
+    if len(parts) > 1:
+        return [place for part in parts for place in _places(part)]
+    words = text.split()
+    return words if all("://" in word or os.path.exists(word) for word in words) else [text]

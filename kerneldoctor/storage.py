@@ -1,0 +1,103 @@
+"""Where kerneldoctor keeps its own files, and how it reads and writes them."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from typing import Any
+
+from kerneldoctor.errors import KernelDoctorError
+
+
+def data_path(*parts: str) -> str:
+    """For what the user would miss: grants, Hub receipts, trial and bench results."""
+    return os.path.join(os.environ.get("KERNELDOCTOR_HOME") or _folder("data", "XDG_DATA_HOME", ".local/share"), *parts)
+
+
+def cache_path(*parts: str) -> str:
+    """For what can be deleted at any time."""
+    return os.path.join(os.environ.get("KERNELDOCTOR_CACHE") or _folder("cache", "XDG_CACHE_HOME", ".cache"), *parts)
+
+
+def _folder(kind: str, variable: str, default: str) -> str:
+    if sys.platform == "linux":
+        # The same answer as platformdirs, whose import costs a quarter of ensure_backend()'s time.
+        return os.path.join(os.environ.get(variable, "").strip() or os.path.expanduser(f"~/{default}"), "kerneldoctor")
+    import platformdirs
+
+    return str(getattr(platformdirs, f"user_{kind}_dir")("kerneldoctor", appauthor=False))
+
+
+def read_document(path: str, version: int) -> dict[str, Any] | None:
+    """A stored document, or None if there is none. One that is damaged or too new raises `store-damaged`."""
+    try:
+        with open(path, "rb") as file:
+            document = json.load(file)
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, RecursionError) as exc:
+        raise damaged(path, str(exc)) from exc
+    if not isinstance(document, dict) or "format" not in document:
+        raise damaged(path, "it has no format version")
+    if document["format"] != version:
+        message = f"{path} has format {document['format']!r}, and this kerneldoctor reads format {version}"
+        raise KernelDoctorError("store-damaged", message, "Upgrade kerneldoctor.")
+    return document
+
+
+def damaged(path: str, why: str) -> KernelDoctorError:
+    return KernelDoctorError("store-damaged", f"{path} cannot be read: {why}", "Mend that file or move it away.")
+
+
+def write_document(path: str, version: int, content: dict[str, Any], *, durable: bool = True) -> None:
+    """Replace the file atomically. Only this user can write it or, where it is new, its folder."""
+    folder = os.path.dirname(path)
+    os.makedirs(folder, mode=0o700, exist_ok=True)
+    temporary = f"{path}.{os.urandom(6).hex()}.tmp"
+    try:
+        with open(os.open(temporary, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "w", encoding="utf-8") as file:
+            file.write(json.dumps({"format": version, **content}, indent=1))
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        os.replace(temporary, path)
+    finally:
+        if os.path.exists(temporary):
+            os.unlink(temporary)
+    if durable:
+        sync(folder)
+
+
+def sync(path: str) -> None:
+    """Flush a file or folder to disk, where the system can."""
+    try:
+        handle = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(handle)
+        finally:
+            os.close(handle)
+    except OSError:
+        pass  # Windows and some network file systems cannot sync through a read-only handle.
+
+
+def recall(name: str) -> dict[str, Any]:
+    """A cache entry. One that is absent or damaged is empty."""
+    try:
+        return read_document(cache_path(name), 1) or {}
+    except KernelDoctorError:
+        return {}
+
+
+def remember(name: str, content: dict[str, Any]) -> None:
+    try:
+        write_document(cache_path(name), 1, content, durable=False)
+    except OSError:
+        return  # A cache that cannot be written only costs time.
+
+
+def digest(*parts: object) -> str:
+    """A short, stable name for these values."""
+    import hashlib
+
+    return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]

@@ -1,0 +1,1 @@
+"""Work that may crash or hang, run in a child of the target interpreter."""

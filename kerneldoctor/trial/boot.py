@@ -1,0 +1,29 @@
+"""Starts a task in the target interpreter, which need not hold kerneldoctor. Run as a script by `launch`."""
+
+import importlib
+import importlib.util
+import json
+import os
+import sys
+
+MARK = "\x1ekerneldoctor "
+
+
+def main() -> None:
+    here = os.path.dirname(os.path.abspath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(here)]
+    # Only this package is lent: the folder around it may hold another environment's libraries.
+    spec = importlib.util.spec_from_file_location("kerneldoctor", os.path.join(os.path.dirname(here), "__init__.py"))
+    assert spec and spec.loader
+    sys.modules["kerneldoctor"] = package = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(package)
+
+    def emit(event: object) -> None:
+        os.write(1, f"\n{MARK}{json.dumps(event)}\n".encode())
+
+    importlib.import_module(f"kerneldoctor.trial.{sys.argv[1]}").main(json.loads(sys.argv[2]), emit)
+    os._exit(0)  # tearing torch down takes longer than some tasks
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,99 @@
+"""Real virtual environments that are cheap to make: each is empty, and sees large packages through a .pth file."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import textwrap
+import venv
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+ROOT = Path(__file__).parents[2]
+CACHE = Path(os.environ.get("KD_TEST_CACHE") or user_cache_path("kerneldoctor-tests"))
+TEST_SITE = Path(sysconfig.get_path("purelib"))
+
+
+def _cached(name, *pip_args):
+    folder = CACHE / f"{sys.implementation.cache_tag}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+    CACHE.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            partial = folder.with_suffix(".partial")
+            shutil.rmtree(partial, ignore_errors=True)
+            subprocess.run([sys.executable, "-m", "pip", "-q", *pip_args, partial], check=True)
+            partial.rename(folder)
+    return folder
+
+
+def layer(*requirements, deps=False):
+    """A folder with these packages from the registry, installed once and shared by all tests. Never write to it."""
+    return _cached(f"{requirements}{deps}", "install", *requirements, *([] if deps else ["--no-deps"]), "--target")
+
+
+def registry_wheel(requirement, *options):
+    """A real wheel from the registry, downloaded once."""
+    args = ["download", "--no-deps", "--only-binary", ":all:", *options, requirement, "--dest"]
+    return next(_cached(f"wheel {requirement}{options}", *args).glob("*.whl"))
+
+
+def run(*argv, env=None, **options):
+    """Run a command with extra variables; a value of None removes one."""
+    merged = {name: str(value) for name, value in {**os.environ, **(env or {})}.items() if value is not None}
+    options.setdefault("stdin", None if "input" in options else subprocess.DEVNULL)
+    options.setdefault("text", True)
+    return subprocess.run([str(arg) for arg in argv], env=merged, capture_output=True, timeout=600, **options)
+
+
+def cli(*args, env=None, **options):
+    """Run the command line. With --json the document is in `.doc`, and its finding codes in `.codes`."""
+    result = run(sys.executable, "-m", "kerneldoctor", *args, env={"PYTHONPATH": ROOT, **(env or {})}, **options)
+    assert "Traceback (most recent" not in str(result.stderr), result.stderr
+    if "--json" in args:
+        result.doc = json.loads(result.stdout)
+        result.codes = [finding["code"] for finding in result.doc["findings"]]
+    return result
+
+
+class Venv:
+    def __init__(self, path, *layers):
+        self.path = Path(path)
+        venv.create(self.path, symlinks=True)
+        self.python = self.path / "bin" / "python"
+        self.site = next(self.path.glob("lib/*/site-packages"))
+        (self.site / "layers.pth").write_text("".join(f"{folder}\n" for folder in layers))
+
+    @classmethod
+    def over_tests(cls, path, *layers):
+        """The given layers win over the test environment's own packages."""
+        return cls(path, *layers, TEST_SITE)
+
+    def cli(self, *args, **options):
+        return cli(*args, "--python", self.python, **options)
+
+    def pip(self, *args):
+        result = run(sys.executable, "-m", "pip", "--python", self.python, *args)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    def add(self, *wheels):
+        self.pip("install", "--no-index", "--no-deps", *wheels)
+
+    def script(self, code, env=None):
+        """Run a program that can import kerneldoctor and tests.support; returns the JSON on its last line."""
+        result = run(self.python, "-c", textwrap.dedent(code), env={"PYTHONPATH": ROOT, **(env or {})}, cwd=self.path)
+        assert result.returncode == 0, result.stdout + result.stderr
+        return json.loads(result.stdout.splitlines()[-1])
+
+    def snapshot(self):
+        """Every file and folder of the environment, with a hash of its bytes."""
+        return {
+            str(path.relative_to(self.path)): path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest()
+            for path in self.path.rglob("*")
+            if not path.is_symlink() and path.name != ".lock"
+        }
