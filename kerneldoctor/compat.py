@@ -8,6 +8,8 @@ from collections.abc import Iterable
 from kerneldoctor.catalogue.types import Answer, HardwareSpec, Span
 from kerneldoctor.model.gpu import Gpu
 
+# The distributions that import as `triton`.
+TRITON_NAMES = ("triton", "triton-windows", "pytorch-triton", "pytorch-triton-rocm", "triton-rocm", "triton-xpu")
 # Jetson parts do not take the cubins of their desktop siblings.
 _OWN_CUBIN = (53, 62, 72, 87)
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from kerneldoctor.errors import KernelDoctorError
@@ -67,6 +69,20 @@ def write_document(path: str, version: int, content: dict[str, Any], *, durable:
             os.unlink(temporary)
     if durable:
         sync(folder)
+
+
+@contextlib.contextmanager
+def locked(path: str) -> Iterator[None]:
+    """For reading, changing and writing a document that other processes change too."""
+    from filelock import FileLock
+
+    try:
+        os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        with FileLock(f"{path}.lock", timeout=30):
+            yield
+    except OSError as exc:
+        fix = "Set KERNELDOCTOR_HOME to a writable folder."
+        raise KernelDoctorError("store-damaged", f"{path} cannot be written: {exc}", fix) from exc
 
 
 def sync(path: str) -> None:

@@ -65,7 +65,9 @@ class PackageSpec(NamedTuple):
     bindings: tuple[Binding, ...] = ()
     calls: tuple[str, ...] = ()
     also_bound_in: tuple[str, ...] = ()
-    needs_triton: bool = False
+    needs_triton: bool = False  # imports it without declaring it
+    unneeded: tuple[str, ...] = ()  # declared, but attention runs without them
+    wakes_cuda: bool = False  # importing it initialises CUDA
     extensions: tuple[ExtensionUse, ...] = ()
     build: str = ""  # what to give pip to compile it
     installable: bool = True

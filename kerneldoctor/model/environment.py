@@ -61,6 +61,7 @@ class Package(NamedTuple):
     version: str
     requires: tuple[str, ...] = ()
     location: str = ""
+    build: str = ""  # a digest of its files, the same for a wheel and what it installs
     extensions: tuple[Extension, ...] = ()
     marks: tuple[str, ...] = ()  # the catalogue's content marks that its files bear
     missing_files: tuple[str, ...] = ()
@@ -119,7 +120,7 @@ class Environment(NamedTuple):
     libraries: Libraries = Libraries()
     variables: Mapping[str, str] = {}
     hub: Mapping[str, HubKernel] = {}  # by backend
-    failed_trials: Mapping[str, Finding] = {}  # by backend
+    failed_trials: Mapping[str, Finding] = {}  # by `trial_key`, for this GPU and torch
     interrupted_install: bool = False
     origins: Mapping[str, str] = {}
 
@@ -127,3 +128,9 @@ class Environment(NamedTuple):
     def gpu(self) -> Gpu | None:
         """The GPU that decides."""
         return self.hardware.gpus[0] if self.hardware.gpus else None
+
+    def trial_key(self, backend: str, package: Package | None) -> str:
+        """Names the exact code that a backend runs, so that a trial's result stays with that build."""
+        kernel = self.hub.get(backend)
+        build = f"{kernel.commit}/{kernel.variant}" if kernel else package.build if package else "torch"
+        return f"{backend}:{build}"

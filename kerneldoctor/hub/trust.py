@@ -1,0 +1,47 @@
+"""May this downloaded code run? One pure decision, the same online and offline."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Literal, NamedTuple
+
+from kerneldoctor.settings import is_true
+
+Reason = Literal["disabled", "publisher", "grant", "variable", "no-consent"]
+REPO = r"[A-Za-z0-9](?:[\w.]|-(?!-)){0,95}/[A-Za-z0-9_](?:[\w.]|-(?!-)){0,95}"
+COMMIT = r"[0-9a-f]{40}"
+
+
+class Grant(NamedTuple):
+    repo: str
+    commit: str
+    granted: str = ""  # when, or the variable that carries it
+
+
+class Decision(NamedTuple):
+    allowed: bool
+    reason: Reason
+
+
+def is_repo(text: str) -> bool:
+    return bool(re.fullmatch(REPO, text, re.ASCII)) and ".." not in text
+
+
+def granted_commits(repo: str, grants: Iterable[Grant]) -> list[str]:
+    return [grant.commit for grant in grants if grant.repo.lower() == repo.lower()]
+
+
+def decide(
+    repo: str, commit: str | None, *, publisher_trusted: bool, grants: Iterable[Grant], variables: Mapping[str, str]
+) -> Decision:
+    """`publisher_trusted` is True only if the Hub was seen to say so: unknown is no."""
+    if is_true(variables.get("DIFFUSERS_DISABLE_REMOTE_CODE")):
+        return Decision(False, "disabled")
+    if repo.partition("/")[0] == "kernels-community" or publisher_trusted:
+        return Decision(True, "publisher")
+    if commit in granted_commits(repo, grants):
+        return Decision(True, "grant")
+    if is_true(variables.get("DIFFUSERS_TRUST_REMOTE_KERNELS")):
+        return Decision(True, "variable")
+    return Decision(False, "no-consent")

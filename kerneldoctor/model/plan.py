@@ -1,0 +1,57 @@
+"""Wheels that are on offer, and the plan that is made from them."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kerneldoctor.model.environment import Package
+from kerneldoctor.model.finding import Finding
+
+
+class Candidate(NamedTuple):
+    """A wheel as its source lists it. pip lists only versions, so its candidates have no file name or URL yet."""
+
+    name: str
+    version: str
+    source: str
+    filename: str = ""
+    url: str = ""
+    sha256: str | None = None
+    size: int | None = None
+    requires_python: str | None = None
+    rank: int = 0  # the source's place in the order; wheelhouses are 0
+    needs_hash: bool = False  # it may be taken only with a published hash
+
+    @property
+    def label(self) -> str:
+        return self.filename or f"{self.name} {self.version}"
+
+
+class Wheel(NamedTuple):
+    """A candidate that has been fetched and read."""
+
+    candidate: Candidate
+    path: str
+    sha256: str
+    package: Package
+
+
+class Step(NamedTuple):
+    name: str
+    version: str
+    url: str
+    sha256: str
+    source: str = ""
+    replaces: str | None = None  # the installed version that it takes the place of
+
+
+class Rejection(NamedTuple):
+    candidate: str
+    source: str
+    reasons: tuple[Finding, ...]
+
+
+class Plan(NamedTuple):
+    wheels: tuple[Wheel, ...] = ()  # dependencies first
+    rejected: tuple[Rejection, ...] = ()
+    findings: tuple[Finding, ...] = ()  # an error among them means that there is no plan

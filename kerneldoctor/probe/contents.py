@@ -1,0 +1,90 @@
+"""What a package's files say. A wheel and an installed package go through the same code."""
+
+from __future__ import annotations
+
+import os
+import posixpath
+import re
+import zlib
+from collections.abc import Callable, Collection, Iterable
+from contextlib import AbstractContextManager
+from typing import IO
+
+from kerneldoctor import catalogue
+from kerneldoctor.binary import BadBinary, Elf, open_binary
+from kerneldoctor.model.environment import Extension
+from kerneldoctor.probe.loader import Loader, newest
+
+Opener = Callable[[str], AbstractContextManager[IO[bytes]]]
+_BINARY = r"\.(so(\.[0-9.]+)?|pyd|dll)$"
+
+
+def build_id(rows: Iterable[list[str]]) -> str:
+    """A digest of RECORD that leaves out what installing adds or moves."""
+    kept = sorted(f"{path},{digest}" for path, digest, _ in rows if digest and not re.search(_NOT_CODE, path))
+    return f"{zlib.crc32(chr(10).join(kept).encode()):08x}"
+
+
+_NOT_CODE = r"^\.\.|^[^/]+\.(dist-info|data)/|\.pyc$"
+
+
+def read_marks(package: str, files: Collection[str], opener: Opener) -> tuple[str, ...]:
+    marks = []
+    for mark in catalogue.marks():
+        if mark.package != package or mark.file not in files:
+            continue
+        with opener(mark.file) as file:
+            text = file.read(256 << 10).decode(errors="replace").replace("\r\n", "\n")
+        if not (mark.unless and re.search(mark.unless, text)):
+            values = (match.groupdict().get("value", "") for match in re.finditer(mark.pattern, text))
+            marks += [mark.name + value.replace(", ", ".") for value in values]
+    return tuple(dict.fromkeys(marks))
+
+
+def read_extensions(files: Collection[str], opener: Opener, loader: Loader, root: str) -> tuple[Extension, ...]:
+    """Every compiled file, compared with this torch. `root` is where the files lie, or would once installed."""
+    paths = [path for path in files if re.search(_BINARY, path)]
+    own = {posixpath.basename(path) for path in paths}
+    extensions = [_read(path, opener, loader, own, root) for path in paths]
+    return tuple(_without_siblings(extension, paths, opener) for extension in extensions)
+
+
+def _read(path: str, opener: Opener, loader: Loader, own: set[str], root: str) -> Extension:
+    try:
+        with opener(path) as file:
+            binary = open_binary(file)
+            needs, gpu_code = binary.needs(), binary.gpu_code()
+    except (BadBinary, PermissionError) as exc:
+        return Extension(path, unreadable=str(exc), missing_symbols=None, gpu_code=None)
+    missing = loader.missing_from_torch(needs.torch_symbols, type(binary))
+    origin = os.path.dirname(os.path.join(root, path))
+    first = [folder.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for folder in needs.search_path]
+    elf = isinstance(binary, Elf)
+    glibcxx = newest(needs.versions, "GLIBCXX_")
+    return Extension(
+        path,
+        machine=binary.machine,
+        libraries=needs.libraries,
+        # Windows searches in ways that cannot be followed from here.
+        missing_libraries=tuple(n for n in needs.libraries if elf and n not in own and not loader.find(n, first)),
+        torch_symbols=len(needs.torch_symbols),
+        missing_symbols=None if missing is None else tuple(sorted(missing)),
+        glibc=newest(needs.versions, "GLIBC_"),
+        glibcxx=glibcxx,
+        system_glibcxx=loader.glibcxx if glibcxx else None,
+        gpu_code=gpu_code,
+    )
+
+
+def _without_siblings(extension: Extension, paths: list[str], opener: Opener) -> Extension:
+    """A package may define names of its own in torch's namespaces, in a library that it ships."""
+    missing = set(extension.missing_symbols or ())
+    for path in paths:
+        if missing and path != extension.path and posixpath.basename(path) in extension.libraries:
+            try:
+                with opener(path) as file:
+                    missing -= open_binary(file).defines(missing)
+            except (BadBinary, PermissionError):
+                return extension._replace(missing_symbols=None)
+            extension = extension._replace(missing_symbols=tuple(sorted(missing)))
+    return extension

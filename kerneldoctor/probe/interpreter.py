@@ -1,0 +1,167 @@
+"""The interpreter to work on, which need hold neither kerneldoctor nor pip."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+from typing import NamedTuple
+
+from kerneldoctor.compat import numbers
+from kerneldoctor.errors import bad_input
+from kerneldoctor.model.environment import Python
+from kerneldoctor.model.serial import from_json
+from kerneldoctor.probe import self_report
+
+_MARK = "kerneldoctor-interpreter "
+_LEGACY = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+
+
+class Interpreter(NamedTuple):
+    executable: str
+    version: str
+    abi: str
+    platform: str
+    glibc: str | None
+    prefix: str
+    base_prefix: str
+    path: tuple[str, ...]
+    site: str
+    purelib: str
+    user_site: str | None
+    include: str
+    stdlib: str
+    foreign: bool = False
+
+    @property
+    def is_venv(self) -> bool:
+        return self.prefix != self.base_prefix
+
+
+def running() -> Interpreter:
+    return from_json(Interpreter, self_report.report())
+
+
+def find(given: str | None) -> Interpreter:
+    """The one named, else the activated one when this runs from pipx or uvx, else this one."""
+    if given is None and _is_tool_environment():
+        given = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX") or None
+    if given is not None:
+        return _ask(_executable(given), given)
+    # An app's path starts with its own folder, most likely the current one, and not with this script's.
+    this = running()
+    return this._replace(path=(*_current_folder(), *this.path))
+
+
+def _current_folder() -> list[str]:
+    try:
+        return [os.getcwd()]
+    except OSError:
+        return []
+
+
+def _is_tool_environment() -> bool:
+    receipts = ("pipx_metadata.json", "uv-receipt.toml")
+    in_uv_cache = re.search(r"[\\/](archive|environments)-v\d+[\\/]", os.path.realpath(sys.prefix))
+    return bool(in_uv_cache) or any(os.path.exists(os.path.join(sys.prefix, name)) for name in receipts)
+
+
+def _executable(given: str) -> str:
+    import shutil
+
+    path = os.path.expanduser(given)
+    if os.path.isdir(path):
+        inside = (
+            os.path.join(path, name) for name in ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe")
+        )
+        found = next(filter(os.path.isfile, inside), None)
+    else:
+        found = path if os.path.isfile(path) else shutil.which(path)
+    if not found:
+        raise bad_input(f"there is no Python at {given!r}")
+    return os.path.abspath(found)  # not realpath: a venv's Python is a link, and its place is what makes the venv
+
+
+def _ask(executable: str, given: str) -> Interpreter:
+    from kerneldoctor import child
+
+    with open(self_report.__file__, encoding="utf-8") as file:
+        source = file.read()
+    # The current folder stays off the path while the script imports, so nothing in it runs.
+    program = (
+        "import sys; here = [p for p in sys.path if not p]; sys.path[:] = [p for p in sys.path if p]\n"
+        f"exec({source!r})\nimport json; facts = report(); facts['path'][:0] = map(os.path.abspath, here)\n"
+        f"print('\\n{_MARK}' + json.dumps(facts))"
+    )
+    try:
+        result = child.run([executable, "-B", "-c", program], timeout=20)
+    except OSError as exc:
+        raise bad_input(f"{given!r} is not a Python that can be run: {exc.strerror}") from exc
+    try:
+        answer = json.loads(result.stdout.rpartition(f"\n{_MARK}")[2].partition("\n")[0])
+        interpreter = from_json(Interpreter, answer)._replace(foreign=True)
+    except ValueError as exc:
+        why = result.failure if result.status else "did not answer as one"
+        raise bad_input(f"{given!r} is not a working Python: it {why}") from exc
+    if numbers(interpreter.version) < (3, 10):
+        raise bad_input(f"{given!r} is Python {interpreter.version}; kerneldoctor needs 3.10 or later")
+    return interpreter
+
+
+def describe(interpreter: Interpreter, *, has_pip: bool) -> Python:
+    system, _, rest = interpreter.platform.partition("-")
+    machine = rest.rpartition("-")[2]
+    os_name = {"win": "windows", "win32": "windows", "macosx": "macos"}.get(system, system)
+    shell = "posix" if os_name != "windows" else "cmd" if "PROMPT" in os.environ else "powershell"
+    return Python(
+        executable=interpreter.executable,
+        version=interpreter.version,
+        os=os_name,
+        machine={"amd64": "x86_64", "arm64": "aarch64"}.get(machine, machine),
+        glibc=interpreter.glibc,
+        abi=interpreter.abi,
+        platforms=_platforms(interpreter, system, machine),
+        installer=_installer(interpreter),
+        has_pip=has_pip,
+        shell=shell,
+        launcher=_launcher(),
+        foreign=interpreter.foreign,
+    )
+
+
+def _platforms(interpreter: Interpreter, system: str, machine: str) -> tuple[str, ...]:
+    if system == "macosx":
+        from packaging.tags import mac_platforms
+
+        major, minor = numbers(interpreter.platform.split("-")[1], 2)
+        return tuple(mac_platforms((major, minor), machine))
+    tags = []
+    if interpreter.glibc:
+        for minor in range(numbers(interpreter.glibc)[1], 4, -1):
+            tags += [f"manylinux_2_{minor}_{machine}", *([f"{_LEGACY[minor]}_{machine}"] if minor in _LEGACY else [])]
+    elif system == "linux":
+        tags = [f"musllinux_1_2_{machine}", f"musllinux_1_1_{machine}"]
+    return (*tags, re.sub("[-.]", "_", interpreter.platform))
+
+
+def _installer(interpreter: Interpreter) -> str:
+    home = os.path.dirname(interpreter.executable)
+    if os.path.exists(os.path.join(home, f"python{interpreter.abi[2:]}._pth")):
+        return "embedded"
+    if os.path.isdir(os.path.join(interpreter.prefix, "conda-meta")):
+        return "conda"
+    try:
+        with open(os.path.join(interpreter.prefix, "pyvenv.cfg"), encoding="utf-8", errors="replace") as file:
+            return "uv" if re.search(r"(?m)^uv\s*=", file.read()) else "pip"
+    except OSError:
+        return "pip"
+
+
+def _launcher() -> str:
+    """ "kerneldoctor" when that command starts this very installation, else this interpreter's path."""
+    script = "kerneldoctor.exe" if sys.platform == "win32" else "kerneldoctor"
+    found = next((path for folder in os.get_exec_path() if os.path.isfile(path := os.path.join(folder, script))), "")
+    ours = os.path.realpath(sys.prefix) + os.sep
+    started_by_it = found and sys.argv and os.path.realpath(sys.argv[0]) == os.path.realpath(found)
+    return "kerneldoctor" if started_by_it or (found and os.path.realpath(found).startswith(ours)) else sys.executable

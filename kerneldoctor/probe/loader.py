@@ -1,0 +1,97 @@
+"""What the dynamic loader would find in this environment."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Iterable
+from functools import cached_property
+
+from kerneldoctor.binary import BadBinary, Elf, Pe, open_binary
+from kerneldoctor.compat import numbers
+from kerneldoctor.probe.interpreter import Interpreter
+from kerneldoctor.probe.site import Site
+
+_TORCH_LIBRARY = r"(lib)?(c10|torch)(_cpu|_cuda|_hip|_xpu|_python|_cuda_cu|_cuda_cpp)?\.(so|dll)"
+_LOADER_CACHE = "/etc/ld.so.cache"
+
+
+def entries(folder: str) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def library_path() -> list[str]:
+    return [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
+
+
+def newest(versions: Iterable[str], prefix: str) -> str | None:
+    """2.32 from GLIBC_2.17 and GLIBC_2.32."""
+    found = [name[len(prefix) :] for name in versions if name.startswith(prefix)]
+    return max((version for version in found if version[:1].isdigit()), key=numbers, default=None)
+
+
+class Loader:
+    def __init__(self, interpreter: Interpreter, site: Site) -> None:
+        self._interpreter = interpreter
+        self._site = site
+        torch = site.module("torch")
+        self.torch_lib = os.path.join(torch, "lib") if torch else None
+
+    def missing_from_torch(self, symbols: Iterable[str], kind: type[Elf | Pe]) -> set[str] | None:
+        """Those that no library of torch exports; None if its libraries cannot be read or are another system's."""
+        left, compared = set(symbols), False
+        if self.torch_lib is None:
+            return None if left else left
+        for name in entries(self.torch_lib):
+            if left and re.fullmatch(_TORCH_LIBRARY, name):
+                self._site.watch.exists(path := os.path.join(self.torch_lib, name))
+                try:
+                    with open(path, "rb") as file:
+                        binary = open_binary(file)
+                        if isinstance(binary, kind):
+                            left, compared = left - binary.defines(left), True
+                except (OSError, BadBinary):
+                    return None
+        return left if compared or not left else None
+
+    def find(self, name: str, first: Iterable[str] = ()) -> str | None:
+        """Where an ELF library is. Those of torch and its NVIDIA packages count, as torch has loaded them by then."""
+        for folder in (*first, *self._folders):
+            if self._site.watch.exists(path := os.path.join(folder, name)):
+                return path
+        match = re.search(rb"\0(/[^\0]{0,300}/%s)\0" % re.escape(os.fsencode(name)), self._cache)
+        return os.fsdecode(match[1]) if match else None
+
+    @cached_property
+    def bundled(self) -> list[str]:
+        """The folders of torch and of the NVIDIA packages."""
+        roots = [os.path.join(folder, "nvidia") for folder in self._site.path]
+        nvidia = [os.path.join(root, name, "lib") for root in roots for name in entries(root)]
+        return [*([self.torch_lib] if self.torch_lib else []), *nvidia]
+
+    @cached_property
+    def glibcxx(self) -> str | None:
+        path = self.find("libstdc++.so.6")
+        with contextlib.suppress(OSError, BadBinary), open(path or "", "rb") as file:
+            binary = open_binary(file)
+            return newest(binary.defined_versions(), "GLIBCXX_") if isinstance(binary, Elf) else None
+        return None
+
+    @cached_property
+    def _folders(self) -> list[str]:
+        triplet = f"{self._interpreter.platform.rpartition('-')[2]}-linux-gnu"
+        prefixes = dict.fromkeys((self._interpreter.prefix, self._interpreter.base_prefix))
+        conda = [os.path.join(p, "lib") for p in prefixes if os.path.isdir(os.path.join(p, "conda-meta"))]
+        system = [f"/usr/lib/{triplet}", f"/lib/{triplet}", "/usr/lib64", "/lib64", "/usr/lib", "/lib"]
+        return [*self.bundled, *conda, *library_path(), *system]
+
+    @cached_property
+    def _cache(self) -> bytes:
+        self._site.watch.exists(_LOADER_CACHE)
+        with contextlib.suppress(OSError), open(_LOADER_CACHE, "rb") as file:
+            return file.read()
+        return b""

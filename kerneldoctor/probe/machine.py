@@ -1,0 +1,84 @@
+"""Puts the probes together."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+
+from kerneldoctor import storage
+from kerneldoctor.hub.local import survey
+from kerneldoctor.installer.layout import journal_paths
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.gpu import Hardware
+from kerneldoctor.probe.dispatcher import probe_dispatcher
+from kerneldoctor.probe.interpreter import Interpreter, describe
+from kerneldoctor.probe.libraries import probe_libraries
+from kerneldoctor.probe.loader import Loader
+from kerneldoctor.probe.packages import probe_packages, required_versions
+from kerneldoctor.probe.site import Site
+from kerneldoctor.probe.torch_build import probe_torch
+from kerneldoctor.trial import memory
+
+# Only these go into a report: none holds a path, a host or a secret.
+_VARIABLES = (
+    "DIFFUSERS_ATTN_BACKEND",
+    "DIFFUSERS_ATTN_CHECKS",
+    "DIFFUSERS_DISABLE_REMOTE_CODE",
+    "DIFFUSERS_TRUST_REMOTE_KERNELS",
+    "HF_HUB_OFFLINE",
+    "TRANSFORMERS_OFFLINE",
+    "XFORMERS_IGNORE_FLASH_VERSION_CHECK",
+    "KERNELDOCTOR_INSTALL",
+    "KERNELDOCTOR_TRUST",
+)
+
+
+class Machine:
+    """One look at an environment: the facts, and the means to judge a wheel against it."""
+
+    def __init__(self, interpreter: Interpreter, hardware: Hardware, focus: Collection[str] | None = None) -> None:
+        """`focus` names the only kernel packages whose files need reading."""
+        self.interpreter = interpreter
+        self._focus = focus
+        self.site = site = Site(interpreter.path)
+        self.loader = Loader(interpreter, site)
+        interrupted = any(site.watch.exists(path) for path in journal_paths(interpreter))
+        torch = probe_torch(site)
+        if torch and torch.hip:  # with cards of both makes, torch sees only its own
+            hardware = hardware._replace(gpus=tuple(sorted(hardware.gpus, key=lambda gpu: gpu.vendor != "amd")))
+        packages = probe_packages(site, self.loader, focus)
+        dispatcher = probe_dispatcher(site)
+        env = Environment(
+            describe(interpreter, has_pip=site.dist("pip") is not None),
+            hardware,
+            torch,
+            dispatcher,
+            packages,
+            required_versions(packages, site),
+            variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},
+            interrupted_install=interrupted,
+            origins={
+                "python": "a child process" if interpreter.foreign else "this process",
+                "gpus": hardware.origin or "neither NVML nor sysfs shows one",
+                "torch": "torch/version.py, libtorch_python and libc10",
+                "packages": "dist-info, and the files that RECORD lists",
+                "libraries": "torch's requirements, PATH, LD_LIBRARY_PATH and the loader's cache",
+                "dispatcher": dispatcher.origin,
+                "hub": "the Hub cache, receipts and grants",
+            },
+        )
+        for name in (memory.TRIALS, memory.BENCH):
+            site.watch.exists(storage.data_path(name))
+        self.env = env._replace(
+            libraries=probe_libraries(interpreter, site, self.loader, torch, packages, env.gpu),
+            hub=survey(env) if focus is None or "kernels" in focus else {},
+            failed_trials=memory.failed_trials(env),
+        )
+
+    def again(self) -> Machine:
+        """A fresh look, for after something changed."""
+        return Machine(self.interpreter, self.env.hardware, self._focus)
+
+    def installed_version(self, name: str) -> str | None:
+        dist = self.site.dist(name)
+        return self.env.versions.get(name) or (dist.version() if dist else None)

@@ -1,0 +1,106 @@
+"""The installed distributions that bear on attention."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection
+from typing import IO
+
+from kerneldoctor import catalogue
+from kerneldoctor.compat import TRITON_NAMES, canonical
+from kerneldoctor.model.environment import Package
+from kerneldoctor.probe import contents
+from kerneldoctor.probe.loader import Loader
+from kerneldoctor.probe.site import Dist, Site, record_rows
+
+_NEIGHBOURS = "torch torchvision torchaudio diffusers transformers huggingface-hub xfuser flash-attn-4 mslk"
+_CUDNN = ("nvidia-cudnn-cu11", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
+_RELEVANT = r"(?i)(kernels|diffusers|torch|[\w-]*triton[\w-]*|nvidia-cudnn[\w-]*|huggingface[-_]hub)(?![\w.-])"
+_RENAMED = {"aiter": "amd-aiter"}
+
+
+def probe_packages(site: Site, loader: Loader, focus: Collection[str] | None) -> dict[str, Package]:
+    """Kernel packages are read file by file; `focus` limits that to some of them."""
+    packages = {}
+    for name in (*_NEIGHBOURS.split(), *TRITON_NAMES, *_CUDNN):
+        if dist := site.dist(name):
+            package = _outline(name, dist)
+            wanted = (line for line in package.requires if name == "flash-attn-4" or re.match(_RELEVANT, line))
+            packages[name] = package._replace(requires=tuple(wanted))
+    for name, spec in catalogue.packages().items():
+        module = site.module(spec.modules[0])
+        copies = site.copies(_RENAMED.get(name, name))
+        if not copies:
+            continue
+        # With stale metadata beside the real one, the folder order is arbitrary; the newest tells the truth.
+        dist = max((copy for copy in copies if copy.root == copies[0].root), key=lambda d: os.path.getmtime(d.info))
+        root = dist.editable_folder() or dist.root
+        ours = module is None or module.startswith((os.path.realpath(root) + os.sep, dist.root + os.sep))
+        packages[name] = _outline(name, dist)._replace(
+            shadowed_by=None if ours else module,
+            hides=tuple(copy.info for copy in copies if copy != dist),
+        )
+        if focus is None or name in focus:
+            packages[name] = _examine(packages[name], dist, root, spec.modules, site, loader)
+    return packages
+
+
+def required_versions(packages: dict[str, Package], site: Site) -> dict[str, str]:
+    versions = {name: package.version for name, package in packages.items()}
+    lines = [line for package in packages.values() for line in package.requires if "extra" not in line]
+    names = {canonical(match[0]) for line in lines if (match := re.match(r"[\w.-]+", line))}
+    for name in (names | set(catalogue.version_table("hub_python").values())) - set(versions):
+        if dist := site.dist(name):
+            versions[name] = dist.version()
+    return dict(sorted(versions.items()))
+
+
+def _outline(name: str, dist: Dist) -> Package:
+    fields = dist.metadata()
+    version = fields["version"][0] if "version" in fields else dist.version()
+    return Package(name, version, tuple(fields.get("requires-dist", ())), dist.root)
+
+
+def _examine(package: Package, dist: Dist, root: str, modules: tuple[str, ...], site: Site, loader: Loader) -> Package:
+    site.watch.exists(os.path.join(dist.info, "RECORD"))
+    site.watch.exists(os.path.join(dist.info, "METADATA"))
+    rows = record_rows(dist.record()) if root == dist.root else []
+    if not rows:  # editable, egg and distro installs list no files
+        rows = [[path, f"mtime={os.path.getmtime(os.path.join(root, path))}", ""] for path in _walk(root, modules)]
+    present, missing = [], []
+    for path, _, size in rows:
+        if not (path.endswith(".pyc") or path.startswith("..") or ".dist-info/" in path):
+            found = site.watch.size(os.path.join(root, path))
+            # A patched source file is its owner's business; an emptied or absent one is damage.
+            if found is None or (found == 0 and size not in ("", "0")):
+                missing.append(path)
+            else:
+                present.append(path)
+
+    def opener(path: str) -> IO[bytes]:
+        return open(os.path.join(root, path), "rb")
+
+    try:
+        marks = contents.read_marks(package.name, present, opener)
+        extensions = contents.read_extensions(present, opener, loader, root)
+    except OSError as exc:  # it went away, or cannot be read
+        return package._replace(missing_files=(*missing, str(exc.filename)))
+    sizes = {path: size for path, _, size in rows if size.isdecimal()}
+    missing += [e.path for e in extensions if e.unreadable and int(sizes.get(e.path, 0)) > _size(root, e.path, site)]
+    return package._replace(
+        build=contents.build_id(rows), marks=marks, extensions=extensions, missing_files=tuple(missing)
+    )
+
+
+def _size(root: str, path: str, site: Site) -> int:
+    return site.watch.size(os.path.join(root, path)) or 0
+
+
+def _walk(root: str, modules: tuple[str, ...]) -> list[str]:
+    found = []
+    for module in modules:
+        for folder, _, names in os.walk(os.path.join(root, module)):
+            paths = (os.path.join(folder, name) for name in names)
+            found += [os.path.relpath(path, root).replace(os.sep, "/") for path in paths if os.path.exists(path)]
+    return found

@@ -1,0 +1,69 @@
+"""What kind of torch is installed, from its files."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+
+from kerneldoctor.binary import BadBinary, Elf, open_binary
+from kerneldoctor.model.environment import Torch
+from kerneldoctor.probe.site import Site, read_text
+
+_NVIDIA = rb"(?:sm|compute)_[0-9]{2,3}[af]?"
+_AMD = rb"gfx[0-9a-f]{3,4}"
+
+
+def probe_torch(site: Site) -> Torch | None:
+    folder = site.module("torch")
+    if folder is None:
+        return None
+    site.watch.exists(path := os.path.join(folder, "version.py"))
+    values = dict(re.findall(r"""(?m)^(\w+)(?:\s*:[^=\n]+)?\s*=\s*["']([^"'\n]+)["']""", read_text(path)))
+    if "__version__" not in values:
+        dist = site.dist("torch")
+        return Torch(dist.version(), build_known=False) if dist else None
+    torch = Torch(values["__version__"], values.get("cuda"), values.get("hip"), values.get("xpu"))
+    lib = os.path.join(folder, "lib")
+    archs = _archs(lib, b"sm_" if torch.cuda else b"gfx") if torch.cuda or torch.hip else None
+    return torch._replace(cxx11_abi=_cxx11_abi(lib), archs=archs)
+
+
+def scan(path: str, needle: bytes, section: str | None = None) -> Iterator[bytes]:
+    """The text around each occurrence, read in pieces so that memory stays flat."""
+    try:
+        with open(path, "rb") as file:
+            start, end = 0, os.path.getsize(path)
+            try:
+                binary = open_binary(file)
+                if section and isinstance(binary, Elf) and (found := binary.section(section)):
+                    start, end = found.offset, found.offset + found.size
+            except BadBinary:
+                pass  # then the whole file is searched
+            for offset in range(start, min(end, os.path.getsize(path)), 1 << 20):
+                file.seek(offset)
+                block = file.read((1 << 20) + 512)
+                at = block.find(needle)
+                while 0 <= at < 1 << 20:
+                    yield block[at : at + 512]
+                    at = block.find(needle, at + 1)
+    except OSError:
+        return
+
+
+def _archs(lib: str, needle: bytes) -> tuple[str, ...] | None:
+    """The list that `torch.cuda.get_arch_list()` returns, which is compiled in as one string."""
+    one = _NVIDIA if needle == b"sm_" else _AMD
+    pattern = re.compile(rb"%s(?:[ ;]%s)+(?=\0)" % (one, one))
+    for name in ("libtorch_python.so", "torch_python.dll"):
+        lists = [m[0] for text in scan(os.path.join(lib, name), needle, ".rodata") if (m := pattern.match(text))]
+        if lists:
+            return tuple(re.split("[ ;]", max(lists, key=len).decode()))
+    return None
+
+
+def _cxx11_abi(lib: str) -> bool | None:
+    path = os.path.join(lib, "libc10.so")
+    if any(scan(path, b"NSt7__cxx1112basic_string", ".dynstr")):
+        return True
+    return False if any(scan(path, b"SourceLocationESs", ".dynstr")) else None

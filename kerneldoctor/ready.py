@@ -1,0 +1,71 @@
+"""Remembers that a backend was ready, together with everything that the answer depended on.
+
+This is what makes `ensure_backend()` cheap on an app's next start. The GPU is always asked afresh; files are compared
+by their stat, so any install, removal or edit voids the answer.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import time
+import zlib
+
+from kerneldoctor import __version__, storage
+from kerneldoctor.model.finding import Finding
+
+_PREFIXES = ("DIFFUSERS_", "XFORMERS_", "TRITON_", "KERNELDOCTOR_HOME", "LD_LIBRARY_PATH", "CC")
+
+
+class Watch:
+    """The files that a probe looked at, and how they were just before it did."""
+
+    def __init__(self) -> None:
+        self.seen: dict[str, list[int] | None] = {}
+
+    @staticmethod
+    def signature(path: str) -> list[int] | None:
+        try:
+            stat = os.stat(path)
+        except (OSError, ValueError):
+            return None
+        return [stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino]
+
+    def exists(self, path: str) -> bool:
+        signature = self.signature(path)
+        self.seen.setdefault(path, signature)
+        return signature is not None
+
+    def size(self, path: str) -> int | None:
+        signature = self.seen.setdefault(path, self.signature(path))
+        return signature[2] if signature else None
+
+
+def key(*question: object) -> str:
+    variables = sorted(item for item in os.environ.items() if item[0].startswith(_PREFIXES))
+    path = [os.path.realpath(entry) for entry in sys.path]
+    return ascii(
+        (__version__, __file__, sys.executable, sys.version, path, os.environ.get("PATH"), variables, question)
+    )
+
+
+def _entry(key: str) -> str:
+    # 256 slots bound the cache; the whole key is compared, so a collision only costs a fresh look.
+    return f"ready/{zlib.crc32(key.encode()) & 0xFF:02x}.json"
+
+
+def recall(key: str) -> tuple[str, list[Finding]] | None:
+    entry = storage.recall(_entry(key))
+    try:
+        if entry["key"] == key and all(Watch.signature(path) == was for path, was in entry["files"].items()):
+            return str(entry["name"]), [Finding(*row) for row in entry["findings"]]
+    except (KeyError, TypeError, AttributeError):
+        return None
+    return None
+
+
+def remember(key: str, watch: Watch, name: str, findings: list[Finding]) -> None:
+    # Where timestamps are whole seconds, a change within the same tick would not show.
+    recent = time.time_ns() - 3_000_000_000
+    if not any(was and was[0] > recent and was[0] % 1_000_000_000 == 0 for was in watch.seen.values()):
+        storage.remember(_entry(key), {"key": key, "files": watch.seen, "name": name, "findings": findings})

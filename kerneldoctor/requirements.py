@@ -1,0 +1,73 @@
+"""Requirements and wheel tags, judged for an interpreter that may not be the running one. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from functools import cache
+
+from packaging import tags
+from packaging.markers import UndefinedComparison, UndefinedEnvironmentName
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from kerneldoctor.compat import canonical, minor, numbers
+from kerneldoctor.model.environment import Python
+
+_SYSTEMS = {"linux": ("linux", "Linux"), "windows": ("win32", "Windows"), "macos": ("darwin", "Darwin")}
+
+
+def applying(lines: Iterable[str], python: Python, extras: Iterable[str] = ()) -> list[Requirement]:
+    """The requirements whose markers hold here, with canonical names. A line that cannot be read is left out."""
+    platform, system = _SYSTEMS.get(python.os or "linux", _SYSTEMS["linux"])
+    machine = python.machine or "x86_64"
+    renamed = {("windows", "x86_64"): "AMD64", ("windows", "aarch64"): "ARM64", ("macos", "aarch64"): "arm64"}
+    markers = {
+        "sys_platform": platform,
+        "platform_system": system,
+        "os_name": "nt" if python.os == "windows" else "posix",
+        "platform_machine": renamed.get((python.os or "", machine), machine),
+    }
+    if python.version:
+        markers.update(python_version=minor(python.version), python_full_version=python.version)
+    found = []
+    for line in lines:
+        try:
+            item = Requirement(line)
+            if not item.marker or any(item.marker.evaluate({**markers, "extra": extra}) for extra in ("", *extras)):
+                item.name, item.marker = canonical(item.name), None
+                found.append(item)
+        except (InvalidRequirement, InvalidVersion, UndefinedComparison, UndefinedEnvironmentName):
+            continue
+    return found
+
+
+def version(text: str) -> Version:
+    """Even for the odd versions of nightlies and containers."""
+    try:
+        return Version(text)
+    except InvalidVersion:
+        return Version(".".join(map(str, numbers(text))))
+
+
+def allows(specifier: SpecifierSet | str, text: str) -> bool:
+    """A specifier that cannot be read forbids nothing."""
+    try:
+        return SpecifierSet(str(specifier)).contains(version(text), prereleases=True)
+    except InvalidSpecifier:
+        return True
+
+
+def too_old_for(specifier: SpecifierSet, text: str) -> bool:
+    return any(not allows(f">={item.version}", text) for item in specifier if item.operator in (">=", ">", "~="))
+
+
+@cache
+def supported_tags(python: Python) -> Mapping[tags.Tag, int]:
+    """Each tag that this interpreter takes, with its rank; lower is better."""
+    release = numbers(python.version, 2)
+    ranked = [
+        *tags.cpython_tags(release, [python.abi or "none"], python.platforms),
+        *tags.compatible_tags(release, f"cp{release[0]}{release[1]}", python.platforms),
+    ]
+    return {tag: rank for rank, tag in reversed(list(enumerate(ranked)))}

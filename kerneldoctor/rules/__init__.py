@@ -1,0 +1,1 @@
+"""Pure: from an Environment to findings and verdicts."""

@@ -1,0 +1,54 @@
+"""Everything that `check` has to say about an Environment."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kerneldoctor import catalogue
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import Finding, Verdict, unique
+from kerneldoctor.model.report import CheckReport
+from kerneldoctor.rules.backends import verdict
+from kerneldoctor.rules.machine import gpu_blocker, machine_findings
+from kerneldoctor.rules.neighbours import neighbour_findings
+from kerneldoctor.rules.triton import triton_findings
+
+
+def general_findings(env: Environment) -> list[Finding]:
+    """What does not belong to one backend, root causes first."""
+    return machine_findings(env) + triton_findings(env) + neighbour_findings(env)
+
+
+def all_verdicts(env: Environment) -> list[Verdict]:
+    order = {name: place for place, name in enumerate(catalogue.backends())}
+    return [verdict(env, name) for name in sorted(env.dispatcher.names, key=lambda name: order.get(name, len(order)))]
+
+
+def diagnose(env: Environment, names: Sequence[str] = ()) -> CheckReport:
+    return summarise(env, [verdict(env, name) for name in names] or all_verdicts(env), named=bool(names))
+
+
+def summarise(env: Environment, verdicts: Sequence[Verdict], *, named: bool) -> CheckReport:
+    general = general_findings(env)
+    if named:
+        ok = all(item.status == "ready" for item in verdicts)
+    else:
+        cannot_use_gpu = gpu_blocker(env) or (env.torch and env.hardware.driver_fault)
+        ok = not cannot_use_gpu and all(item.status != "broken" for item in verdicts)
+        verdicts = [_unasked(item, general) for item in verdicts]
+    findings = unique([*general, *(finding for item in verdicts for finding in item.findings)])
+    # One cause, said once: not again at another severity, nor as the reason why something runs on the CPU.
+    said = {finding.code: finding.message for finding in reversed(general)}
+    kept: dict[tuple[str, str], Finding] = {}
+    for finding in sorted(findings, key=lambda finding: ("error", "warning", "note").index(finding.severity)):
+        cause = said.get(finding.code)
+        kept.setdefault((finding.code, cause if cause and cause in finding.message else finding.message), finding)
+    return CheckReport(ok, tuple(kept.values()), tuple(verdicts), env)
+
+
+def _unasked(item: Verdict, general: list[Finding]) -> Verdict:
+    """A healthy machine lacks most backends. That is no fault until one of them is asked for."""
+    if item.status == "broken":
+        return item
+    findings = (f._replace(severity="note") if f.severity == "error" and f not in general else f for f in item.findings)
+    return item._replace(findings=tuple(findings))

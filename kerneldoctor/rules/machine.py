@@ -1,0 +1,139 @@
+"""Can this torch use this GPU? What is wrong here blocks every GPU backend, so it is said first."""
+
+from __future__ import annotations
+
+from kerneldoctor import advice, catalogue
+from kerneldoctor.compat import code_runs, numbers, older
+from kerneldoctor.model.environment import Environment, Torch
+from kerneldoctor.model.finding import Finding, error, note, warning
+from kerneldoctor.model.gpu import Gpu
+from kerneldoctor.text import listing
+
+_ASSUME = "To judge for another machine, name its GPU with --gpu or KERNELDOCTOR_GPU."
+
+
+def no_gpu(env: Environment) -> Finding:
+    hardware = env.hardware
+    if hardware.driver_fault:
+        message = f"the NVIDIA driver is installed, but {hardware.driver_fault}"
+        return error("no-gpu", message, "Reboot or reinstall the driver; nvidia-smi must work first.")
+    if hardware.hidden_by:
+        return error("no-gpu", f"{hardware.hidden_by} hides every GPU", advice.unset(env.python, hardware.hidden_by))
+    return error("no-gpu", "no NVIDIA or AMD GPU is visible", _ASSUME)
+
+
+def torch_missing(env: Environment) -> Finding:
+    return error("torch-missing", "torch is not installed; kernels are chosen to fit it", advice.another_torch(env))
+
+
+def gpu_blocker(env: Environment) -> Finding | None:
+    """The one reason why the installed torch cannot use the GPU that is there."""
+    gpu, torch = env.gpu, env.torch
+    if gpu is None or torch is None:
+        return None
+    if torch.cpu_only:
+        message = f"torch {torch.version} is a CPU-only build, so it cannot use the {gpu.label}"
+        return error("torch-cpu-only", message, advice.another_torch(env))
+    made_for = "nvidia" if torch.cuda else "amd" if torch.hip else "intel" if torch.xpu else gpu.vendor
+    if made_for != gpu.vendor:
+        message = f"torch {torch.version} is built for {made_for.upper()} GPUs, and this is a {gpu.label}"
+        return error("wrong-vendor", message, advice.another_torch(env))
+    return _driver_too_old(env, torch) or _lacks_arch(env, torch, gpu)
+
+
+def can_jit(env: Environment) -> bool:
+    """A driver compiles PTX only from a toolkit that is no newer than itself."""
+    return not (env.torch and older(env.hardware.driver_cuda, env.torch.cuda))
+
+
+def _driver_too_old(env: Environment, torch: Torch) -> Finding | None:
+    hardware, major = env.hardware, numbers(torch.cuda)[0]
+    floor = catalogue.version_table("drivers").get(str(major))
+    too_old = numbers(hardware.driver_cuda)[0] < major if hardware.driver_cuda else older(hardware.driver, floor)
+    if not too_old:
+        return None
+    have = " ".join(filter(None, [hardware.driver, hardware.driver_cuda and f"(up to CUDA {hardware.driver_cuda})"]))
+    message = f"torch {torch.version} needs a driver for CUDA {major}, and this one is {have}"
+    hint = f"; update it to {floor} or later, or change torch" if floor else ""
+    return error("driver-too-old", message + hint, advice.another_torch(env))
+
+
+def _lacks_arch(env: Environment, torch: Torch, gpu: Gpu) -> Finding | None:
+    if code_runs(torch.archs, gpu, jit=can_jit(env)) != "no":
+        return None
+    message = f"torch {torch.version} has no code for the {gpu.label}; it has {listing(torch.archs or (), 12)}"
+    if gpu.vendor == "amd":
+        fix = "Install a ROCm torch built for this GPU, or set HSA_OVERRIDE_GFX_VERSION to a close one that it has."
+        return error("torch-lacks-arch", message, fix)
+    return error("torch-lacks-arch", message, advice.another_torch(env))
+
+
+def cudnn_findings(env: Environment) -> list[Finding]:
+    torch, libraries = env.torch, env.libraries
+    if torch is None or not torch.cuda:
+        return []
+    found = []
+    name = f"nvidia-cudnn-cu{numbers(torch.cuda)[0]}"
+    pins = [line for line in getattr(env.packages.get("torch"), "requires", ()) if line.startswith(f"{name}==")]
+    wanted = pins[0].partition("==")[2].partition(";")[0].strip() if pins else None
+    repair = advice.pip(env, "install", "--force-reinstall", "--no-deps", f"{name}=={wanted}" if wanted else name)
+    if wanted and libraries.cudnn and numbers(libraries.cudnn, 2) != numbers(wanted, 2):
+        message = f"torch {torch.version} was built with cuDNN {wanted}, and {libraries.cudnn} is installed"
+        newer = older(wanted, libraries.cudnn) and numbers(wanted)[0] == numbers(libraries.cudnn)[0]
+        found.append((note if newer else error)("cudnn-mismatch", message, repair))
+    if others := [other for other in env.packages if other.startswith("nvidia-cudnn") and other != name and wanted]:
+        message = f"{others[0]} and {name} write the same files, so torch may get a cuDNN for another CUDA"
+        found.append(warning("cudnn-mismatch", message, repair))
+    shadow = libraries.cudnn_shadow_version
+    if libraries.cudnn_shadow and not (shadow and numbers(shadow, 2) >= numbers(libraries.cudnn, 2)):
+        message = (
+            f"LD_LIBRARY_PATH puts cuDNN {shadow or 'of an unknown version'} in {libraries.cudnn_shadow} "
+            f"before torch's own {libraries.cudnn}"
+        )
+        fix = f"Take {libraries.cudnn_shadow} out of LD_LIBRARY_PATH."
+        found.append((error if shadow else warning)("cudnn-mismatch", message, fix))
+    return found
+
+
+def machine_findings(env: Environment) -> list[Finding]:
+    """What holds for the machine as a whole, root causes first."""
+    found = []
+    if env.interrupted_install:
+        message = "an install was interrupted or is still running, so a kernel package may be absent for now"
+        found.append(warning("install-interrupted", message, advice.own(env, "undo")))
+    torch = env.torch
+    if torch is None:
+        found.append(torch_missing(env))
+    if env.gpu is None:
+        found.append(no_gpu(env) if env.hardware.driver_fault else no_gpu(env)._replace(severity="note"))
+    if blocker := gpu_blocker(env):
+        found.append(blocker)
+    elif torch and env.gpu and not can_jit(env):
+        message = (
+            f"the driver supports CUDA {env.hardware.driver_cuda} and torch has {torch.cuda}: "
+            "that works, except for kernels that ship only PTX"
+        )
+        found.append(note("driver-too-old", message))
+    if torch:
+        found += _torch_findings(env, torch)
+    if not env.hardware.order_known:
+        message = "these GPUs differ, and CUDA's order cannot be told from outside it; the newest is taken as first"
+        found.append(note("unknown", message, "Set CUDA_DEVICE_ORDER=PCI_BUS_ID to fix the order."))
+    return found + cudnn_findings(env)
+
+
+def _torch_findings(env: Environment, torch: Torch) -> list[Finding]:
+    found = []
+    if older(torch.version, "2.4"):
+        message = f"diffusers' attention dispatcher uses torch.library.custom_op, which torch {torch.version} lacks"
+        found.append(warning("torch-too-old", message, advice.another_torch(env, at_least="2.4")))
+    if env.libraries.missing:
+        message = f"torch needs {listing(env.libraries.missing)}, which the loader cannot find"
+        found.append(warning("dependency-missing", message, advice.another_torch(env)))
+    # torchvision 0.(N+15) is built against torch 2.N.
+    vision, (major, minor) = env.packages.get("torchvision"), numbers(torch.version, 2)
+    if vision and major == 2 and numbers(vision.version)[0] == 0 and numbers(vision.version)[1] != minor + 15:
+        message = f"torchvision {vision.version} was built for another torch than {torch.version}"
+        fix = advice.pip(env, "install", "--no-deps", f"torchvision==0.{minor + 15}.*")
+        found.append(warning("torch-mismatch", message, fix))
+    return found

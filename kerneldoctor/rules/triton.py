@@ -1,0 +1,101 @@
+"""triton: is it there, does it pair with this torch, and can it compile?"""
+
+from __future__ import annotations
+
+import re
+
+from kerneldoctor import advice, catalogue
+from kerneldoctor.compat import TRITON_NAMES, minor, numbers, older
+from kerneldoctor.model.environment import Environment, Package
+from kerneldoctor.model.finding import Finding, error, warning
+
+
+def installed(env: Environment) -> list[Package]:
+    return [env.packages[name] for name in TRITON_NAMES if name in env.packages]
+
+
+def _declared(env: Environment) -> tuple[str, str, str] | None:
+    """The name, operator and version of the triton that torch asks for on Linux."""
+    lines = env.packages["torch"].requires if "torch" in env.packages and env.python.os == "linux" else ()
+    found = (re.match(r"([\w-]*triton[\w-]*) ?\(?([=~]=)([\w.+]+)", line) for line in lines)
+    return next(((match[1], match[2], match[3]) for match in found if match), None)
+
+
+def _paired_minor(env: Environment) -> str | None:
+    if declared := _declared(env):
+        return minor(declared[2])
+    release = catalogue.torch_releases().get(minor(env.torch.version)) if env.torch else None
+    return release.triton if release else None
+
+
+def requirement(env: Environment) -> str:
+    """The triton to install beside this torch."""
+    if declared := _declared(env):
+        return "".join(declared)
+    name = "triton-windows" if env.python.os == "windows" else "triton"
+    if not (paired := _paired_minor(env)):
+        return name
+    major, number = numbers(paired, 2)
+    return f"{name}>={paired},<{major}.{number + 1}"  # every triton-windows version has a .postN
+
+
+def missing(env: Environment, user: str) -> Finding:
+    message = f"{user} needs triton, which is not installed"
+    return error("triton-missing", message, advice.pip(env, "install", "--no-deps", requirement(env)))
+
+
+def for_kernel(env: Environment, package: str) -> list[Finding]:
+    """What stops a package whose kernels are written in triton."""
+    copies = installed(env)
+    if not copies:
+        return [missing(env, package)]
+    name, version = copies[0].name, copies[0].version
+    if older(version, "3.0"):
+        message = f"{package} needs triton 3.0 or later, and {version} is installed"
+        return [error("triton-mismatch", message, advice.pip(env, "install", "--no-deps", requirement(env)))]
+    if env.gpu and env.gpu.sm == 75 and not older(version, "3.3"):
+        message = f"triton dropped Turing in 3.3, and {version} is installed"
+        return [error("triton-mismatch", message, advice.pip(env, "install", "--no-deps", f"{name}<3.3"))]
+    return []
+
+
+def triton_findings(env: Environment) -> list[Finding]:
+    """Warnings, because only torch.compile and some kernels need triton, and its cache may spare it a compiler."""
+    copies, torch = installed(env), env.torch
+    if torch is None or env.gpu is None or torch.cpu_only:
+        return []
+    if not copies:
+        return [missing(env, "torch.compile")._replace(severity="warning")] if _declared(env) else []
+    found = []
+    repair = advice.pip(env, "install", "--force-reinstall", "--no-deps", requirement(env))
+    paired = _paired_minor(env)
+    if len(copies) > 1:
+        message = f"{copies[0].name} and {copies[1].name} both install the triton module; uninstall both first"
+        found.append(warning("package-clash", message, repair))
+    elif paired and minor(copies[0].version) != paired and not (paired == "3.1" and older(torch.version, "2.5")):
+        message = f"torch {torch.version} pairs with triton {paired}, and {copies[0].version} is installed"
+        found.append(warning("triton-mismatch", message, repair))
+    return found + _toolchain(env)
+
+
+def _toolchain(env: Environment) -> list[Finding]:
+    libraries, python, found = env.libraries, env.python, []
+    release = minor(python.version or "3")
+    if libraries.compiler is False:
+        fix = "sudo apt-get install gcc" if python.os == "linux" else "Install a C compiler, or name one in CC."
+        fix = "conda install -c conda-forge c-compiler" if python.installer == "conda" else fix
+        found.append(warning("triton-toolchain", "triton compiles C on first use, and no compiler is on PATH", fix))
+    if libraries.python_headers is False:
+        fix = f"sudo apt-get install python{release}-dev"
+        if python.os == "windows":
+            fix = f"Copy the include and libs folders of a full Python {release} beside python.exe."
+        found.append(warning("triton-toolchain", "triton compiles C on first use, and Python.h is missing", fix))
+    needed = catalogue.version_table("ptxas").get(env.gpu.arch) if env.gpu else None
+    if older(libraries.ptxas_cuda, needed):
+        message = f"triton's assembler is from CUDA {libraries.ptxas_cuda}, and this GPU needs {needed} or later"
+        found.append(warning("triton-toolchain", message, "Point TRITON_PTXAS_PATH at the ptxas of CUDA 13."))
+    if older(libraries.msvc_runtime, "14.42"):
+        message = f"triton needs the Visual C++ runtime 14.42 or later, and Python finds {libraries.msvc_runtime}"
+        fix = "Update the Visual C++ Redistributable, and replace any msvcp140.dll beside python.exe."
+        found.append(warning("runtime-too-old", message, fix))
+    return found

@@ -1,0 +1,79 @@
+"""What trials and benches found, stored against the GPU, driver and versions that it holds for."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+from kerneldoctor import catalogue, storage
+from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import Finding
+from kerneldoctor.model.serial import from_json, to_json
+
+TRIALS = "trials.json"
+BENCH = "bench.json"
+FORMAT = 1
+
+
+def setting(env: Environment) -> str:
+    """The conditions of a measurement. An assumed GPU is never the same as a real one."""
+    gpu, torch = env.gpu, env.torch
+    device = f"{'assumed ' if gpu.assumed else ''}{gpu.label}" if gpu else f"CPU ({env.python.machine})"
+    parts = {
+        "driver": env.hardware.driver,
+        "torch": torch.version if torch else None,
+        "cuDNN": _version(env, "nvidia-cudnn"),
+        "triton": _version(env, "triton"),
+        "diffusers": env.versions.get("diffusers"),
+    }
+    return ", ".join([device, *(f"{name} {value}" for name, value in parts.items() if value)])
+
+
+def _version(env: Environment, word: str) -> str:
+    return "/".join(version for name, version in env.versions.items() if word in name)
+
+
+def key(env: Environment, backend: str) -> str:
+    """The trial key of a backend as it is installed."""
+    spec = catalogue.package_of(backend)
+    return env.trial_key(backend, env.packages.get(spec.name) if spec else None)
+
+
+def read(name: str, env: Environment) -> dict[str, Any]:
+    """This setting's entries. A store that cannot be read knows nothing."""
+    try:
+        entries = (storage.read_document(storage.data_path(name), FORMAT) or {}).get("settings", {})[setting(env)]
+    except (KernelDoctorError, KeyError, TypeError):
+        return {}
+    return entries if isinstance(entries, dict) else {}
+
+
+@contextlib.contextmanager
+def editing(name: str, env: Environment) -> Iterator[dict[str, Any]]:
+    """This setting's entries, to change in place. Raises `store-damaged` rather than overwrite what it cannot read."""
+    path = storage.data_path(name)
+    with storage.locked(path):
+        settings = (storage.read_document(path, FORMAT) or {}).get("settings", {})
+        if not isinstance(settings, dict) or not isinstance(settings.setdefault(setting(env), {}), dict):
+            raise storage.damaged(path, "its settings are not a table")
+        yield settings[setting(env)]
+        storage.write_document(path, FORMAT, {"settings": {name: rows for name, rows in settings.items() if rows}})
+
+
+def failed_trials(env: Environment) -> dict[str, Finding]:
+    try:
+        return {name: from_json(Finding, row) for name, row in read(TRIALS, env).items()}
+    except ValueError:
+        return {}
+
+
+def record_trials(env: Environment, results: dict[str, Finding | None]) -> None:
+    """Remember each failure, by trial key, and forget it on a pass (None)."""
+    if any(results.values()) or results.keys() & failed_trials(env).keys():
+        with editing(TRIALS, env) as entries:
+            for name, failure in results.items():
+                entries.pop(name, None)
+                if failure:
+                    entries[name] = to_json(failure)
