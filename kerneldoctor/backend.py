@@ -3,9 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from kerneldoctor.model.finding import Finding
 from kerneldoctor.model.gpu import Gpu
+
+if TYPE_CHECKING:
+    from kerneldoctor.adapter.report import Report
+
+_BLOCK = object()  # not None: patch_sdpa(pipe.unet) with no UNet loaded must not patch the whole thread
 
 
 class Backend:
@@ -25,6 +31,44 @@ class Backend:
         self.findings = tuple(findings)
         self.gpu = gpu  # the GPU that it was judged for
         self.strict = strict  # raise KernelDoctorError instead of falling back
+
+    def apply(self, target: object, *, components: Iterable[str] | None = None) -> Report:
+        """Switch a model, or every denoiser of a pipeline, to this backend.
+
+        `components` names the pipeline's models to switch instead, such as ["transformer", "vae"].
+        The report can be undone, and works as a context manager.
+        """
+        from kerneldoctor.adapter import apply
+
+        return apply.to_models(self, target, components, patch=False)
+
+    def patch_sdpa(self, target: object = _BLOCK, *, components: Iterable[str] | None = None) -> Report:
+        """Like `apply`, and also serve the target's own calls of torch's scaled_dot_product_attention.
+
+        Without a target, serve all such calls on this thread until the report is undone.
+        """
+        from kerneldoctor.adapter import apply
+
+        if target is _BLOCK and components is None:
+            return apply.to_block(self)
+        return apply.to_models(self, target, components, patch=True)
+
+    def schedule(
+        self,
+        pipeline: object,
+        *,
+        middle: Backend,
+        first: int = 1,
+        last: int = 1,
+        components: Iterable[str] | None = None,
+        patch_sdpa: bool = False,
+    ) -> Report:
+        """Use this backend for the `first` and `last` steps of every run, and `middle` for those between."""
+        from kerneldoctor.adapter import apply
+
+        if not isinstance(middle, Backend):
+            raise TypeError(f"middle must come from ensure_backend(), and cannot be a {type(middle).__name__}")
+        return apply.by_step(self, middle, pipeline, first, last, components, patch_sdpa)
 
     def __repr__(self) -> str:
         return f"Backend({self.name!r}, ok={self.ok}, findings={[finding.code for finding in self.findings]})"

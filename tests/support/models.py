@@ -104,7 +104,7 @@ def tiny_qwen(dtype=torch.bfloat16, device="cpu"):
     }
     takes = inspect.signature(diffusers.QwenImageTransformer2DModel.forward).parameters
     lengths = {"txt_seq_lens": [TEXT] * BATCH} if "txt_seq_lens" in takes else {}
-    return _build(
+    model, inputs = _build(
         "QwenImageTransformer2DModel",
         dtype,
         device,
@@ -116,6 +116,9 @@ def tiny_qwen(dtype=torch.bfloat16, device="cpu"):
         img_shapes=[(1, 2, 2)] * BATCH,
         **lengths,
     )
+    for block in model.transformer_blocks:  # with random weights the text hardly counts, and so neither does its mask
+        block.attn.add_v_proj.weight.data *= 8
+    return model, inputs
 
 
 def tiny_hunyuan_video(dtype=torch.bfloat16, device="cpu"):

@@ -1,0 +1,51 @@
+"""Attribute changes that can be taken back exactly."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+ABSENT: Any = object()
+Sync = Callable[[Any], None]
+_serial = itertools.count()
+_open: weakref.WeakSet[Changes] = weakref.WeakSet()
+
+
+class _Entry(NamedTuple):
+    holder: weakref.ref[Any]  # a report must not keep a model in memory
+    before: object
+    sync: Sync | None
+
+
+class Changes:
+    def __init__(self) -> None:
+        self._order = next(_serial)
+        self._entries: dict[tuple[int, str], _Entry] = {}
+        _open.add(self)
+
+    def set(self, holder: Any, name: str, value: object, sync: Sync | None = None) -> None:
+        """Set an instance attribute, or remove it with ABSENT. `sync` runs after this change and after its undoing."""
+        entry = _Entry(weakref.ref(holder), vars(holder).get(name, ABSENT), sync)
+        _put(holder, name, value, sync)
+        self._entries.setdefault((id(holder), name), entry)
+
+    def undo(self) -> None:
+        """Later changes to the same attributes are gone too, so undoing those afterwards brings nothing back."""
+        later = [other for other in list(_open) if other._order > self._order]
+        while self._entries:
+            key, entry = self._entries.popitem()
+            if (holder := entry.holder()) is not None:
+                _put(holder, key[1], entry.before, entry.sync)
+                for other in later:
+                    other._entries.pop(key, None)
+
+
+def _put(holder: Any, name: str, value: object, sync: Sync | None) -> None:
+    if value is not ABSENT:
+        setattr(holder, name, value)
+    elif name in vars(holder):
+        delattr(holder, name)
+    if sync:
+        sync(holder)

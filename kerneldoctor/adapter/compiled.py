@@ -1,0 +1,69 @@
+"""The guard under torch.compile.
+
+The graph gets one opaque operator that runs the guard at run time. So a kernel need not be traceable, and masks,
+counts and recovery from errors work as in eager mode.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from kerneldoctor.adapter.dispatcher import Call
+from kerneldoctor.adapter.guard import BY_TOKEN, Guard, autocast
+from kerneldoctor.adapter.limits import needs_gradients, refusal, runs_on
+from kerneldoctor.adapter.state import local
+
+
+def _run(token: str, query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: float | None, gqa: bool) -> Any:
+    guard, state = BY_TOKEN[token], local.state
+    if mask is not None:
+        mask = mask.clone()  # compiled code refills its buffers unseen, so no earlier reading of one can be trusted
+    arguments = (query, key, value, mask, 0.0, causal, scale, gqa)
+    busy, state.busy = state.busy, True
+    try:
+        out = guard.attend(*arguments)
+        return (guard.native.run(Call(*arguments, None, None)) if out is None else out).contiguous()
+    finally:
+        state.busy = busy
+
+
+def _define(name: str, **options: Any) -> Any:
+    if not hasattr(torch.library, "custom_op"):  # before torch 2.4, where no guard is ever made
+        return None
+    schema = "(str token, Tensor query, Tensor key, Tensor value, Tensor? mask, bool causal, float? scale, bool gqa)"
+    op = torch.library.custom_op(
+        f"kerneldoctor::{name}", _run, mutates_args=(), schema=f"{schema} -> Tensor", **options
+    )
+    op.register_fake(lambda token, query, *rest: query.new_empty(query.shape))
+    return getattr(torch.ops.kerneldoctor, name).default
+
+
+_attention = _define("attention")
+# Reading a mask waits for the GPU, which a CUDA graph cannot hold.
+_unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
+_masked_attention = _define("masked_attention", **({"tags": (_unsafe,)} if _unsafe else {}))
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
+
+
+def attend(guard: Guard, call: Call) -> Any:
+    """Like Guard.attend, for a call that is being traced."""
+    query, key, value, mask = autocast(call.query), autocast(call.key), autocast(call.value), call.mask
+    call = Call(query, key, value, mask, call.dropout, call.causal, call.scale, call.gqa, call.extras, call.parallel)
+    if refusal(guard.limits, guard.kernel, call) is not None:
+        return None
+    if mask is not None and (not isinstance(mask, torch.Tensor) or mask.requires_grad):
+        return None
+    special = call.dropout or call.extras or call.parallel is not None or needs_gradients(query, key, value)
+    if special or guard.limits.traced or _is_exporting():
+        # The operator cannot carry these, so the kernel itself is traced.
+        usable = mask is None and not guard.limits.overwrites_key and runs_on(guard.name, guard.assumed, query.device)
+        return guard.kernel.run(call) if usable else None
+    if mask is None:
+        return _attention(guard.token, query, key, value, None, call.causal, call.scale, call.gqa)
+    # Here a mask is read in every layer. That is not worth it for one of torch's own kernels, which native attention
+    # can pick too, nor for a mask that is most likely dense.
+    if guard.takes_masks or (mask.ndim == 4 and mask.shape[2] != 1):
+        return None
+    return _masked_attention(guard.token, query, key, value, autocast(mask), call.causal, call.scale, call.gqa)

@@ -1,0 +1,171 @@
+"""Stands before one kernel, and lets through only the calls that it computes correctly."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+
+from kerneldoctor.adapter import dispatcher, masks
+from kerneldoctor.adapter.dispatcher import Call
+from kerneldoctor.adapter.limits import Refusal, needs_gradients, refusal, runs_on
+from kerneldoctor.adapter.tally import Tally
+from kerneldoctor.catalogue.calls import limits_of
+from kerneldoctor.text import shorten
+
+BY_TOKEN: weakref.WeakValueDictionary[str, Guard] = weakref.WeakValueDictionary()
+_serial = itertools.count()
+_MAX_KINDS = 4096  # a server that sees every prompt length must not grow for ever
+_MASK = Refusal("mask", "it cannot apply this mask")
+_EMPTY = Refusal("mask", "the mask leaves a query with no key")
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_any_autocast, _grad_enabled = torch._C._is_any_autocast_enabled, torch.is_grad_enabled
+
+
+class _WrongOutput(Exception):
+    """The kernel answered, but not with what attention returns."""
+
+
+class Guard:
+    def __init__(self, name: str, assumed: str | None) -> None:
+        self.name = name
+        self.assumed = assumed  # the architecture of an assumed GPU
+        self.kernel = dispatcher.ready_kernel(name)
+        self.native = dispatcher.Native()
+        self.limits = limits_of(name)
+        self.takes_masks = self.limits.masks and "attn_mask" in self.kernel.takes
+        self.tally = Tally(name)
+        self.token = f"{name}:{next(_serial)}"  # how a compiled graph names this guard
+        BY_TOKEN[self.token] = self
+        self._proven: dict[object, dict[str, Any]] = {}  # kinds of call that ran as they came, with their options
+        self._failed: dict[object, Refusal] = {}
+
+    def attend(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        mask: Any,
+        dropout: float,
+        causal: bool,
+        scale: float | None,
+        gqa: bool,
+        extras: dict[str, Any] | None = None,
+        parallel: Any = None,
+    ) -> Any:
+        """The kernel's output, or None if the caller must run native attention."""
+        if _any_autocast():
+            query, key, value = autocast(query), autocast(key), autocast(value)
+        gradients = _grad_enabled() and needs_gradients(query, key, value)
+        # Everything that the decision rests on, so that a kind of call is judged only once.
+        tensors = (query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype, query.device, type(query))
+        kind = (tensors, dropout, causal, scale, gqa, gradients)
+        plain = mask is None and not extras and parallel is None
+        if plain and (options := self._proven.get(kind)) is not None:
+            try:
+                out = self.kernel.function(query=query, key=key, value=value, **options)
+            except Exception as exc:  # the long way below may cure it, by making the tensors contiguous
+                if not _recoverable(exc):
+                    raise
+            else:
+                self.tally.kernel += 1
+                return out
+        call = Call(query, key, value, mask, dropout, causal, scale, gqa, extras, parallel)
+        try:
+            out = self._failed.get((kind, plain)) or self._judge(call) or self._serve(call)
+        except Exception as exc:
+            # Under context parallelism the other ranks are inside a collective, and a retry here would hang them.
+            if parallel is not None or not _recoverable(exc):
+                raise
+            out = self._switch_off(kind, plain, exc)
+        if isinstance(out, Refusal):
+            self.tally.refused(*out, query)
+            return None
+        if plain and not self.limits.overwrites_key:
+            _keep(self._proven, kind, self.kernel.options(call))
+        self.tally.kernel += 1
+        return out
+
+    def _judge(self, call: Call) -> Refusal | None:
+        if type(call.query) not in _PLAIN:
+            return Refusal("shape", f"it takes plain tensors, not a {type(call.query).__name__}")
+        if not runs_on(self.name, self.assumed, call.query.device):
+            return Refusal("device", "it does not run on this device")
+        return refusal(self.limits, self.kernel, call)
+
+    def _serve(self, call: Call) -> Any:
+        """Deal with the mask and run the kernel. Returns its output or a Refusal."""
+        if call.mask is None:
+            return self._run(call)
+        if call.parallel is not None:
+            return self._serve_shard(call)
+        mask = masks.as_4d(call.mask, call.query, call.key.shape[1])
+        # A captured graph is replayed with other values in the same mask.
+        if mask is None or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return _MASK
+        plan, unmasked = masks.plan(mask), call._replace(mask=None)
+        if plan.kind == "all":
+            return self._run(unmasked)
+        if plan.kind == "empty":
+            return _EMPTY
+        if call.causal or call.extras:  # both go by the keys' positions
+            return _MASK
+        if self.takes_masks:
+            return self._run(call._replace(mask=mask))
+        if plan.kind == "dense" or not self.limits.cross:
+            return _MASK
+
+        def attend(query: Any, key: Any, value: Any) -> Any:
+            return self._run(unmasked._replace(query=query, key=key, value=value))
+
+        return masks.attend_to_valid_keys(plan, attend, call.query, call.key, call.value)
+
+    def _serve_shard(self, call: Call) -> Any:
+        """Each rank holds a part of the keys, so none can be selected, and all ranks must decide alike."""
+        whole = isinstance(call.mask, torch.Tensor) and call.mask.ndim == 4 and call.mask.shape[3] > call.key.shape[1]
+        if whole and masks.plan(call.mask).kind == "all":
+            return self._run(call._replace(mask=None))
+        return self._run(call) if self.takes_masks else _MASK
+
+    def _run(self, call: Call) -> Any:
+        query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in call[:3])
+        if self.limits.overwrites_key and key.transpose(1, 2).is_contiguous():  # else diffusers makes the copy
+            key = key.clone()
+        out = self.kernel.run(call._replace(query=query, key=key, value=value))
+        first = out[0] if call.extras and isinstance(out, tuple) else out
+        if not isinstance(first, torch.Tensor) or first.shape != query.shape or first.dtype != query.dtype:
+            raise _WrongOutput
+        return out
+
+    def _switch_off(self, kind: object, plain: bool, exc: Exception) -> Refusal:
+        if isinstance(exc, _WrongOutput):
+            why = Refusal("wrong-output", "what it returned does not have the query's shape and dtype")
+        else:
+            why = Refusal("error", f"it raised {type(exc).__name__}: {shorten(str(exc), 300)}")
+        if plain:
+            self._proven.pop(kind, None)
+        _keep(self._failed, (kind, plain), why)
+        return why
+
+
+def autocast(tensor: Any) -> Any:
+    """The cast that native attention gets under autocast, and that other kernels do not."""
+    device = tensor.device.type
+    if device in ("cuda", "cpu") and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(device)) if tensor.is_floating_point() else tensor
+    return tensor
+
+
+def _keep(kinds: dict[object, Any], kind: object, value: object) -> None:
+    if len(kinds) >= _MAX_KINDS:
+        kinds.clear()
+    kinds[kind] = value
+
+
+def _recoverable(exc: Exception) -> bool:
+    """Native attention needs more memory, not less. And gradient checkpointing ends a replay by raising."""
+    if isinstance(exc, (MemoryError, torch.cuda.OutOfMemoryError)) or "out of memory" in str(exc).lower():
+        return False
+    return type(exc).__module__ != "torch.utils.checkpoint"

@@ -1,0 +1,64 @@
+"""What applying a backend did."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+from kerneldoctor.adapter.changes import Changes
+from kerneldoctor.adapter.tally import Tally
+from kerneldoctor.model.finding import Finding, unique
+
+
+class Report:
+    """Its counts and findings grow as the model runs. As a context manager it undoes itself on exit."""
+
+    def __init__(
+        self,
+        name: str,
+        ok: bool,
+        findings: Iterable[Finding],
+        layers: Mapping[str, int],
+        changes: Changes,
+        tallies: Iterable[Tally] = (),
+    ) -> None:
+        self.name = name  # the backend in effect; "native" after a fallback
+        self.ok = ok  # False after a fallback, and when nothing could be changed
+        self.layers = dict(layers)  # attention layers changed, by component
+        self._findings, self._changes, self._tallies = tuple(findings), changes, tuple(tallies)
+
+    @property
+    def findings(self) -> tuple[Finding, ...]:
+        """Those of the backend, those of applying it, and one for each reason that sent calls to native attention."""
+        return unique([*self._findings, *(finding for tally in self._tallies for finding in tally.findings)])
+
+    @property
+    def kernel_calls(self) -> int:
+        """Attention calls that a kernel served."""
+        return sum(tally.kernel for tally in self._tallies)
+
+    @property
+    def calls_by_backend(self) -> dict[str, int]:
+        """`kernel_calls` by backend. Only a step schedule has two."""
+        return {tally.backend: tally.kernel for tally in self._tallies}
+
+    @property
+    def native_calls(self) -> dict[str, int]:
+        """Attention calls that the guard sent to native attention, by reason."""
+        return dict(sum((Counter(tally.native.copy()) for tally in self._tallies), Counter[str]()))
+
+    def undo(self) -> None:
+        """Restore the state from before. A second call does nothing."""
+        self._changes.undo()
+
+    def __enter__(self) -> Report:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.undo()
+
+    def __repr__(self) -> str:
+        return (
+            f"Report({self.name!r}, ok={self.ok}, layers={self.layers}, kernel_calls={self.kernel_calls}, "
+            f"native_calls={self.native_calls}, findings={[finding.code for finding in self.findings]})"
+        )

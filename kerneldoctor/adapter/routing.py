@@ -1,0 +1,149 @@
+"""Leads a model's dispatcher calls to its guard.
+
+A processor passes its `_attention_backend` to every call. kerneldoctor puts a marked copy of the enum member there:
+of the same type, equal to it and with the same hash, but carrying a guard. Calls with any other backend are untouched.
+"""
+
+from __future__ import annotations
+
+import inspect
+import threading
+import types
+from typing import Any
+
+import torch
+
+from kerneldoctor.adapter import compiled, dispatcher
+from kerneldoctor.adapter.binding import drift
+from kerneldoctor.adapter.dispatcher import Call
+from kerneldoctor.adapter.guard import Guard
+from kerneldoctor.adapter.limits import needs_gradients
+from kerneldoctor.adapter.state import local
+from kerneldoctor.adapter.tally import log
+from kerneldoctor.errors import KernelDoctorError
+
+_FIRST = ["query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "attention_kwargs"]
+_lock = threading.Lock()
+# Set once, by install().
+_original: Any = None
+_names: Any = None
+_later: dict[str, object] = {}  # parameters that a later diffusers added, with their defaults
+
+
+def marked(name: str, assumed: str | None) -> Any:
+    """The backend's enum member, with a new guard. A copy or a pickle of it gets a guard of its own."""
+    guard, member = Guard(name, assumed), dispatcher.member(name)
+    install()
+    mark = str.__new__(type(member), member.value)
+    vars(mark).update(
+        vars(member),
+        _kerneldoctor=guard,
+        __reduce_ex__=lambda protocol: (_revive, (name, assumed)),
+        __deepcopy__=lambda memo: _revive(name, assumed),
+    )
+    return mark
+
+
+def _revive(name: str, assumed: str | None) -> Any:
+    try:
+        return marked(name, assumed)
+    except KernelDoctorError as exc:
+        log.warning("a model that was saved with %s will use native attention: %s", name, exc.message)
+        return dispatcher.member("native")
+
+
+def guard_of(backend: Any) -> Guard | None:
+    guard: Guard | None = backend._kerneldoctor if _names is not None and isinstance(backend, _names) else None
+    return guard
+
+
+def install() -> None:
+    """Make `dispatch_attention_fn` call `_route`.
+
+    Every model file, and any wrapper around it, holds its own reference to that function, and one that was missed
+    would reach the kernel unguarded. So the function stays and its body is replaced.
+    """
+    global _original, _names
+    with _lock:
+        dispatch = dispatcher.module()
+        function = inspect.unwrap(getattr(dispatch, "dispatch_attention_fn", len))
+        if not isinstance(function, types.FunctionType) or function.__globals__ is not vars(dispatch):
+            raise drift("its dispatch_attention_fn is missing, or another library has replaced it")
+        if "_kerneldoctor_route" in function.__code__.co_names:
+            return
+        code = function.__code__
+        positional = list(code.co_varnames[: code.co_argcount])
+        keywords = list(code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount])
+        parameters = inspect.signature(function).parameters
+        if positional[:9] != _FIRST or "backend" not in parameters or [*parameters] != positional + keywords:
+            raise drift(f"its dispatch_attention_fn takes {', '.join(parameters)}")
+        if code.co_freevars:
+            raise drift("its dispatch_attention_fn is a closure")
+        rest = [name for name in parameters if name not in (*_FIRST, "backend")]
+        declared = ", ".join(positional + ["*"] * bool(keywords) + keywords)
+        passed = ", ".join([*_FIRST, "backend", *(f"{name}={name}" for name in rest)])
+        body = compile(f"def {code.co_name}({declared}): return _kerneldoctor_route({passed})", __file__, "exec")
+
+        _original = types.FunctionType(code, vars(dispatch), code.co_name, function.__defaults__)
+        _original.__kwdefaults__ = function.__kwdefaults__
+        _later.update({name: parameters[name].default for name in rest if name != "parallel_config"})
+        dispatch.AttentionBackendName._kerneldoctor = None
+        _names, dispatch._kerneldoctor_route = dispatch.AttentionBackendName, _route
+        function.__code__ = next(item for item in body.co_consts if isinstance(item, types.CodeType))
+
+
+def _route(
+    query: Any,
+    key: Any,
+    value: Any,
+    mask: Any,
+    dropout: float,
+    causal: bool,
+    scale: float | None,
+    gqa: bool,
+    extras: dict[str, Any] | None,
+    backend: Any,
+    **rest: Any,
+) -> Any:
+    state = local.state
+    if backend is None and state.dispatch is not None and state.model_is_running():
+        backend = state.dispatch
+        guard = backend._kerneldoctor
+        if guard is not None and needs_gradients(query, key, value):
+            refuse_gradients(guard, query)
+            backend, guard = _names.NATIVE, None
+    else:
+        guard = backend._kerneldoctor if isinstance(backend, _names) else None
+    if guard is not None and _later and any(rest[name] is not default for name, default in _later.items()):
+        if not torch.compiler.is_compiling():
+            guard.tally.refused("arguments", "the model passes an argument that kerneldoctor does not know", query)
+        backend, guard = _names.NATIVE, None
+    if guard is None:
+        return _original(query, key, value, mask, dropout, causal, scale, gqa, extras, backend=backend, **rest)
+
+    parallel = rest.get("parallel_config")
+    if torch.compiler.is_compiling():
+        call = Call(query, key, value, mask, dropout, causal, scale, gqa, extras, parallel)
+        out = compiled.attend(guard, call)
+        return _native(guard, call) if out is None else out
+    busy, state.busy = state.busy, True
+    try:
+        out = guard.attend(query, key, value, mask, dropout, causal, scale, gqa, extras, parallel)
+        if out is None:
+            out = _native(guard, Call(query, key, value, mask, dropout, causal, scale, gqa, extras, parallel))
+        return out
+    finally:
+        state.busy = busy
+
+
+def _native(guard: Guard, call: Call) -> Any:
+    if call.mask is not None and type(call.mask).__name__ == "BlockMask":  # only flex attention can read one
+        return _original(*call[:9], backend=_names.FLEX)
+    return guard.native.run(call)
+
+
+def refuse_gradients(guard: Guard, query: Any) -> None:
+    """Gradient checkpointing replays a layer after its model's scope has ended, and the replay must match."""
+    if not torch.compiler.is_compiling():
+        detail = "this model reaches it only during a forward pass; run under torch.no_grad() if no gradient is needed"
+        guard.tally.refused("gradients", detail, query)

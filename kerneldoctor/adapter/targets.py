@@ -1,0 +1,120 @@
+"""Finds the denoisers of a pipeline, and the attention layers of a model."""
+
+from __future__ import annotations
+
+import inspect
+import re
+from collections.abc import Iterable
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+
+from kerneldoctor.errors import bad_input
+
+_NEVER = re.compile(r"vae|vqgan|movq|encoder|safety|vocoder|tokenizer")
+_BY_NAME = re.compile(r"transformer|unet|controlnet|denoiser|(^|_)(prior|dit)$")
+_BY_CLASS = re.compile(r"Transformer|UNet|ControlNet|DiT")
+
+
+class Layers(NamedTuple):
+    """A model's attention layers, by how a backend reaches them."""
+
+    holders: list[Any]  # everything that has an _attention_backend to set
+    passing: int  # they pass it to the dispatcher
+    silent: int  # they call the dispatcher and name no backend
+    direct: int  # they call SDPA themselves
+
+
+def is_pipeline(target: object) -> bool:
+    if isinstance(target, (torch.nn.Module, type)) or not hasattr(target, "__dict__"):
+        return False
+    return hasattr(type(target), "components") or "components" in vars(target)
+
+
+def models(target: Any, names: Iterable[str] | None) -> dict[str, Any]:
+    """The models to change, by name and without their torch.compile wrappers."""
+    if isinstance(target, torch.nn.Module):
+        if names is not None:
+            raise bad_input("components= picks from a pipeline, but the target is a single model")
+        return {type(_unwrap(target)).__name__: _unwrap(target)}
+    if not is_pipeline(target):
+        raise TypeError(f"expected a diffusers pipeline or a torch.nn.Module, not {type(target).__name__}")
+    try:
+        components = {**vars(target), **target.components}
+    except (AttributeError, ValueError):  # a classic pipeline raises when its config and constructor disagree
+        components = vars(target)
+    found = {name: _unwrap(item) for name, item in components.items() if isinstance(item, torch.nn.Module)}
+    if names is None:
+        return {name: model for name, model in found.items() if _is_denoiser(name, model)}
+    names = [names] if isinstance(names, str) else list(names)
+    if missing := [name for name in names if name not in found]:
+        raise bad_input(f"the pipeline has no loaded model named {missing[0]!r}; it has {', '.join(found) or 'none'}")
+    return {name: found[name] for name in names}
+
+
+def _unwrap(model: Any) -> Any:
+    while "_orig_mod" in model._modules:
+        model = model._orig_mod
+    return model
+
+
+def _is_denoiser(name: str, model: Any) -> bool:
+    classes = [kind for kind in type(model).__mro__ if kind.__module__.startswith("diffusers.")]
+    if _NEVER.search(name) or any(".autoencoders." in kind.__module__ for kind in classes):
+        return False
+    return bool(_BY_NAME.search(name)) or any(_BY_CLASS.search(kind.__name__) for kind in classes)
+
+
+def layers(model: Any) -> Layers:
+    holders: dict[int, Any] = {}
+    passing = silent = direct = 0
+    processors = {id(getattr(module, "processor", None)) for module in model.modules()}
+    for module in model.modules():
+        if id(module) in processors or "_orig_mod" in module._modules:  # a compile wrapper mirrors what it wraps
+            continue
+        layer = getattr(module, "processor", None)
+        layer = layer if callable(layer) else module
+        kind: type = type(layer)
+        if isinstance(getattr(kind, "_attention_backend", None), str):
+            continue  # its class insists on one backend, as those that build flex attention's masks do
+        names = _names_used(kind)
+        if settable := hasattr(layer, "_attention_backend"):
+            holders[id(layer)] = layer
+        if settable and "_attention_backend" in names:
+            passing += 1
+        elif "dispatch_attention_fn" in names:
+            silent += 1
+        elif "scaled_dot_product_attention" in names:
+            direct += 1
+    return Layers(list(holders.values()), passing, silent, direct)
+
+
+@cache
+def _names_used(kind: type) -> frozenset[str]:
+    """Every name in the code that calling a `kind` runs: its own methods, and functions from the same files."""
+    classes = [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in ("torch", "builtins")]
+
+    def methods(name: str) -> list[Any]:
+        return [vars(base)[name] for base in classes if name in vars(base)]
+
+    entry = "forward" if issubclass(kind, torch.nn.Module) else "__call__"
+    todo, seen = methods("__call__")[:1] + methods(entry)[:1], set()
+    names: set[str] = set()
+    while todo:
+        function = inspect.unwrap(todo.pop())
+        if not inspect.isfunction(function) or function in seen:
+            continue
+        seen.add(function)
+        used = _names_in(function.__code__)
+        names |= used
+        for name in used:
+            todo += methods(name) if "super" in used else methods(name)[:1]
+            helper = function.__globals__.get(name)
+            if inspect.isfunction(helper) and helper.__module__ == function.__module__:
+                todo.append(helper)
+    return frozenset(names)
+
+
+def _names_in(code: Any) -> set[str]:
+    return set(code.co_names).union(*(_names_in(inner) for inner in code.co_consts if inspect.iscode(inner)))
