@@ -1,0 +1,78 @@
+"""`explain`: the cause behind a pasted error or environment report."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from kerneldoctor.catalogue.names import assumed_gpu
+from kerneldoctor.explainer import source
+from kerneldoctor.explainer.case import Case
+from kerneldoctor.explainer.cleaning import clean
+from kerneldoctor.explainer.clues import read_clues
+from kerneldoctor.explainer.facts.gather import Facts, gather
+from kerneldoctor.explainer.facts.saved import find_saved
+from kerneldoctor.explainer.judging import rule_findings
+from kerneldoctor.explainer.ranking import out_of_memory, rank
+from kerneldoctor.explainer.search import Text
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import Finding, note
+from kerneldoctor.settings import StrPath
+
+
+class ExplainReport(NamedTuple):
+    ok: bool  # a cause is named
+    findings: tuple[Finding, ...]  # the root cause first; with no cause, one `unknown` note
+    environment: Environment  # the facts that were used
+
+
+def explain(
+    text: str | bytes, *, local: bool = False, python: StrPath | None = None, gpu: str | None = None
+) -> ExplainReport:
+    """Name the cause in a traceback, log or bug report.
+
+    The facts come from the text, unless `local` or `python` says that it is about this machine.
+    `gpu` replaces the GPU of either. Raises UsageError for binary input and for more than 32 MiB.
+    """
+    decoded = source.decode(text)
+    saved = find_saved(decoded)
+    cleaned = clean(saved.rest if saved else decoded)
+    if saved is None and (saved := find_saved(cleaned)):  # it was quoted, or each line has a prefix
+        cleaned = saved.rest
+    searchable = Text(cleaned)
+    if local or python is not None:
+        facts = Facts(_this_machine(python, gpu))
+    else:
+        facts = Facts(saved.env, wanted=saved.named) if saved else gather(searchable)
+        if gpu is not None:
+            hardware = facts.env.hardware._replace(gpus=(assumed_gpu(gpu),))
+            facts = facts._replace(env=facts.env._replace(hardware=hardware))
+    case = Case(searchable, facts)
+    findings = rank(case, read_clues(case), rule_findings(facts))
+    return ExplainReport(bool(findings), findings or (_no_cause(case),), facts.env)
+
+
+def explain_file(
+    path: StrPath, *, local: bool = False, python: StrPath | None = None, gpu: str | None = None
+) -> ExplainReport:
+    """`explain` for a file, or for standard input when `path` is "-"."""
+    return explain(source.read(path), local=local, python=python, gpu=gpu)
+
+
+def _this_machine(python: StrPath | None, gpu: str | None) -> Environment:
+    from kerneldoctor import settings
+    from kerneldoctor.probe import interpreter
+    from kerneldoctor.probe.gpus import probe_gpus
+    from kerneldoctor.probe.machine import Machine
+
+    chosen = settings.load(python=python, gpu=gpu)
+    return Machine(interpreter.find(chosen.python), probe_gpus(chosen.gpu)).env
+
+
+def _no_cause(case: Case) -> Finding:
+    if out_of_memory(case):
+        message = "no cause recognised: running out of memory is not a fault of a kernel's installation"
+        return note("unknown", message, "Use a smaller size or batch, or offload the model.")
+    if case.facts.complete:
+        return note("unknown", "no cause recognised, in the text or in the environment")
+    message = "no cause recognised" + ("" if case.text.flat else ": the text is empty")
+    return note("unknown", message, "Give the whole traceback, with the output of `kerneldoctor check --json`.")

@@ -1,0 +1,1 @@
+"""From pasted text to causes: source, cleaning, then facts and clues, then ranking."""

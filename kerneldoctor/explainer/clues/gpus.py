@@ -1,0 +1,237 @@
+"""The GPU and its driver against torch and the kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kerneldoctor import catalogue
+from kerneldoctor.compat import accepts, code_runs, older
+from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, Clue, Weight, backend_of, clue, package_in
+from kerneldoctor.explainer.search import Hit, within
+
+OTHER_BACKEND = "Use another backend, such as native; `kerneldoctor check` lists those that this GPU runs."
+_DRIVER_FIX = "Update the NVIDIA driver, or install a torch built for an older CUDA."
+
+
+def runs_on(case: Case, package: str | None) -> bool | None:
+    """Does any build of this package run on the GPU?"""
+    name = backend_of(package) if package and package != "kernels" else None
+    if name is None or case.gpu is None:
+        return None
+    spec = catalogue.backends()[catalogue.aliases().get(name, [name])[-1]]
+    answer = accepts(catalogue.hardware()[spec.hardware], case.gpu, case.env.python.os)
+    return None if answer == "unknown" else answer == "yes"
+
+
+def torch_has_code(case: Case) -> bool | None:
+    gpu, torch = case.gpu, case.torch
+    if gpu is None:
+        return None
+    if torch and torch.archs:
+        return code_runs(torch.archs, gpu) != "no"
+    if gpu.sm >= 100:
+        return False if older(case.cuda, "12.8") or (torch and older(torch.version, "2.6")) else None
+    return True if 75 <= gpu.sm <= 89 else None
+
+
+def _no_code(case: Case) -> Iterator[Clue]:
+    for hit in case.find(
+        "no kernel image is available",
+        "cudaerrornokernelimagefordevice",
+        "invalid device function",
+        "hiperrornobinaryforgpu",
+        "hip error: device kernel image is invalid",
+        r"fatal: kernel '?\w{1,80}'? is for sm\d",
+        "cutlass[fb]: no kernel found to launch",
+        "arch conditional mma instruction used without targeting",
+        "no device code compatible with",
+    ):
+        package = case.culprit(hit)
+        package = package if package != "triton" else package_in("".join(hit.frames()).replace("triton", ""))
+        has_code = torch_has_code(case)
+        if package is None and has_code:
+            package = case.suspect(hit)
+        what = case.named(package, "a compiled extension")
+        in_torch = clue(
+            hit,
+            Weight.LIKELY,
+            "torch-lacks-arch",
+            f"{case.the_torch} has no code for {case.the_gpu}",
+            _other_torch(case),
+        )
+        in_kernel = clue(
+            hit,
+            Weight.LIKELY,
+            "arch-missing",
+            f"{what} was built without code for {case.the_gpu}",
+            case.reinstall(package),
+        )
+        if has_code is False:
+            yield in_torch._replace(weight=Weight.ROOT)
+        elif runs_on(case, package) is False:
+            yield clue(hit, Weight.SURE, "gpu-unsupported", f"no build of {what} runs on {case.the_gpu}", OTHER_BACKEND)
+        elif has_code:
+            yield in_kernel._replace(weight=Weight.SURE)
+        else:
+            decider = "the GPU's name, with torch.cuda.get_arch_list(),"
+            first, second = (in_kernel, in_torch) if package else (in_torch, in_kernel)
+            yield first._replace(decider=decider)
+            yield second._replace(weight=Weight.POSSIBLE)
+    for hit in case.find(
+        "is not compatible with the current pytorch installation",
+        "pytorch no longer supports this gpu",
+        "minimum and maximum cuda capability supported by this version of pytorch",
+        "the minimum cuda capability supported by this library",
+        "the ccs this version of pytorch was built for",
+        "does not include kernels for this gpu",
+        r"cannot read ~tensilelibrary\w{0,30}\.dat",
+    ):
+        listed = within(hit.after(), r"supports cuda capabilities ((?:(?:sm|compute)_\d{2,3}a?){1,20})")
+        has = f"; it has {listed[1].replace('sm', ' sm').replace('compute', ' compute').strip()}" if listed else ""
+        message = f"{case.the_torch} has no code for {case.the_gpu}{has}"
+        yield clue(hit, Weight.ROOT, "torch-lacks-arch", message, _other_torch(case))
+
+
+def _other_torch(case: Case) -> str:
+    if case.gpu and case.gpu.vendor == "amd":
+        return "Install a ROCm torch built for this GPU, or set HSA_OVERRIDE_GFX_VERSION to a close one that it has."
+    return case.other_torch()
+
+
+def _refused(case: Case) -> Iterator[Clue]:
+    """A kernel looked at the GPU and said no."""
+    for hit in case.find(
+        "only supports? (?:ampere|hopper|blackwell|turing|sm_?\\d\\d|gpus with compute)",
+        "unsupported cuda architecture",
+        "unsupported compute capability",
+        "gpus with compute capability below \\d.\\d are not supported",
+        "must be on a cuda device with compute capability",
+        "requires (?:an? )?(?:ampere|hopper|blackwell) (?:gpu|or newer|arch)",
+        "flash attention currently only supported for compute capability",
+        "expected is_sm\\d\\d[\\w]{0,30} to be true",
+        "bf16 is only supported on a100",
+        "feature '~' requires .target sm_",
+    ):
+        package = case.suspect(hit)
+        if package is None and not case.tied(hit):
+            continue
+        if "feature" in hit[0] and package in (None, "triton") and "bf16" in hit[0]:
+            message = f"{case.the_gpu} has no bfloat16 instructions"
+            yield clue(hit, Weight.LIKELY, "dtype-unsupported", message, "Load the model in torch.float16.")
+        elif case.gpu and case.gpu.vendor == "amd":
+            message = f"this build of {case.named(package, 'the kernel')} is for NVIDIA GPUs, not {case.the_gpu}"
+            yield clue(hit, Weight.SURE, "wrong-vendor", message, OTHER_BACKEND)
+        elif "bf16" not in hit[0]:
+            others = [gpu for gpu in case.env.hardware.gpus if runs_on(case, package) and gpu.sm < 80]
+            card = f"the {others[0].label}" if others else case.the_gpu
+            fix = "Hide that GPU with CUDA_VISIBLE_DEVICES." if others else OTHER_BACKEND
+            message = f"{case.named(package, 'the kernel')} checks the compute capability, and refuses {card}"
+            yield clue(hit, Weight.SURE, "gpu-unsupported", message, fix)
+
+
+def _sage_extension(case: Case) -> Iterator[Clue]:
+    """SageAttention swallows the import error of each extension, and later blames the GPU."""
+    for hit in case.find(r"sm(80|89|90) kernel is not available", r"name '_qattn_sm(80|89|90)' is not defined"):
+        sm, what, fix = case.gpu.sm if case.gpu else None, case.named("sageattention"), case.reinstall("sageattention")
+        suits = sm is None or {"80": sm >= 80, "89": sm == 89 or sm >= 100, "90": sm == 90}[hit[1]]
+        if not suits:
+            message = f"the SM{hit[1]} kernel of {what} was chosen, and {case.the_gpu} cannot run it"
+            yield clue(hit, Weight.SURE, "gpu-unsupported", message, "Use the plain sage backend, or native.")
+            continue
+        decider = f"the error of `import sageattention._qattn_sm{hit[1]}`"
+        message = f"{what} could not import its _qattn_sm{hit[1]} extension and hid the reason"
+        yield clue(hit, Weight.ASIDE, "import-failed", message, fix, decider)
+        yield clue(hit, Weight.POSSIBLE, "arch-missing", f"{what} was built without _qattn_sm{hit[1]}", fix, decider)
+        yield clue(hit, Weight.POSSIBLE, "torch-mismatch", f"{what} was built for another torch", fix, decider)
+
+
+def _driver(case: Case) -> Iterator[Clue]:
+    for hit in case.find(
+        "nvidia driver on your system is too old",
+        "driver version is insufficient for cuda runtime",
+        "cudaerrorinsufficientdriver",
+        "ptx was compiled with an unsupported toolchain",
+        "cudaerrorunsupportedptxversion",
+        "cuda_error_unsupported_ptx_version",
+        "forward compatibility was attempted on non supported",
+        "unsupported display driver / cuda driver combination",
+        "api call is not supported in the installed cuda driver",
+        r"unsatisfied condition: cuda>=",
+        r"triton error \[cuda\]: device kernel image is invalid",
+    ):
+        limit = case.env.hardware.driver_cuda
+        message = (
+            f"the NVIDIA driver{f', which goes up to CUDA {limit},' if limit else ''} is older than this build's CUDA"
+        )
+        fix = case.other_torch() if case.gpu and limit and "ptx" not in hit[0] and older("11.7", limit) else _DRIVER_FIX
+        yield clue(hit, Weight.ROOT, "driver-too-old", message, fix)
+
+
+def _no_device(case: Case) -> Iterator[Clue]:
+    for hit in case.find(
+        "torch not compiled with cuda enabled",
+        "pytorch was compiled without cuda support",
+        "module 'torch._c' has no attribute '_cuda_",
+        "torch is not linked with support for cuda",
+        "cannot (?:get|initialize) cuda ~without aten_cuda",
+    ):
+        if case.env.python.os == "macos" or (case.torch and (case.torch.xpu or case.torch.hip)):
+            message = "the program asks for CUDA, and this machine has another kind of GPU"
+            yield clue(hit, Weight.ROOT, "wrong-vendor", message, "Use this machine's device, such as mps or xpu.")
+        else:
+            yield clue(
+                hit, Weight.ROOT, "torch-cpu-only", f"{case.the_torch} is built without CUDA", case.other_torch()
+            )
+    for hit in case.find(
+        "found no nvidia driver",
+        "no (?:cuda|hip) gpus are available",
+        "no (?:cuda|rocm)-capable device is detected",
+        "nvidia-smi has failed because",
+        "driver/library version mismatch",
+        "cuda driver initialization failed",
+        "cuda unknown error - this may be due",
+        r"error 802: system not yet initialized",
+        r"0 active drivers \(\[\]\)",
+    ):
+        if case.gpu and case.gpu.vendor == "amd" and not (case.torch and case.torch.hip) and "hip" not in hit[0]:
+            message = f"{case.the_torch} looks for an NVIDIA GPU, and this is {case.the_gpu}"
+            yield clue(hit, Weight.ROOT, "wrong-vendor", message, case.other_torch())
+        else:
+            fix = "Make nvidia-smi (or rocminfo) work, check CUDA_VISIBLE_DEVICES, and give a container --gpus all."
+            yield clue(hit, Weight.SURE, "no-gpu", "the GPU runtime finds no usable device or driver", fix)
+    for hit in case.find(
+        "torch is not able to use gpu",
+        r"torch.cuda.is_available\(\) (?:should be true but )?is false",
+    ):
+        yield from _cuda_unavailable(case, hit)
+
+
+def _cuda_unavailable(case: Case, hit: Hit) -> Iterator[Clue]:
+    built = bool(case.torch and (case.torch.cuda or case.torch.hip))
+    cpu, absent = (Weight.POSSIBLE, Weight.ASIDE) if built or not case.gpu else (Weight.ASIDE, Weight.POSSIBLE)
+    decider = "torch.__version__, with the output of nvidia-smi,"
+    yield clue(
+        hit, absent, "no-gpu", "torch sees no GPU", "Make nvidia-smi work, and check CUDA_VISIBLE_DEVICES.", decider
+    )
+    if not built:
+        yield clue(
+            hit, cpu, "torch-cpu-only", "torch sees no GPU, as a CPU-only build does", case.other_torch(), decider
+        )
+
+
+def _crashes(case: Case) -> Iterator[Clue]:
+    """A crash names no cause, unless the package and the GPU are a pair that is known for it."""
+    for hit in case.find("unspecified launch failure", "an illegal (?:instruction|memory access) was encountered"):
+        package = case.suspect(hit)
+        if package == "sageattention" and case.gpu and (case.version(package) or "2.2.0").startswith("2.2.0"):
+            for bad in catalogue.bad_builds():
+                on_gpu = any(span.holds(case.gpu.sm) for span in bad.gpus)
+                if on_gpu and (bad.cuda_below is None or older(case.cuda, bad.cuda_below)):
+                    message = f"the crash fits a sageattention 2.2.0 that {bad.message}"
+                    yield clue(hit, Weight.LIKELY, "known-bad-build", message, f"Use the {bad.instead} backend.", CHECK)
+        if package in ATTENTION and case.culprit(hit) and runs_on(case, package) is False:
+            message = f"{case.named(package)} crashed, and no build of it runs on {case.the_gpu}"
+            yield clue(hit, Weight.LIKELY, "gpu-unsupported", message, OTHER_BACKEND)
+
+
+READERS = (_no_code, _refused, _sage_extension, _driver, _no_device, _crashes)

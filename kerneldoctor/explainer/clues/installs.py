@@ -1,0 +1,175 @@
+"""What pip and uv say when a kernel cannot be installed."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from kerneldoctor.explainer.case import Case, Clue, Weight, clue, in_stack, package_in
+from kerneldoctor.explainer.clues.imports import BUILDING
+from kerneldoctor.explainer.search import Hit, within
+from kerneldoctor.rules.triton import requirement
+
+_WHEEL = r"[a-z][\w.]{1,40}-\d[\w.+%]{0,90}-(?:\d\w{0,9}-)?((?:cp|py)\d{1,3})-(\w{3,7})-([\w.]{3,90})\.whl"
+_NETWORK = (
+    "connection broken by|max retries exceeded|certificate_verify_failed|name resolution|read timed out|proxyerror"
+    "|network is unreachable|connection (?:refused|reset|timed out)|could not fetch url|error sending request"
+)
+
+
+def _ours(name: str) -> str | None:
+    name = name.lower()
+    if re.fullmatch(r"torch(?:vision|audio)?|kernels|mslk|nvidia-cutlass-dsl|nvidia-cudnn-cu\d\d", name):
+        return name
+    return package_in(name)
+
+
+def _no_match(case: Case) -> Iterator[Clue]:
+    for hit in case.find(
+        "could not find a version that satisfies the requirement",
+        "no matching distribution found for",
+        "there (?:is no version|are no versions) of",
+        "because (?=[\\w.=<>+-]{3,60} (?:has no wheels|was not found in the))",
+    ):
+        name = hit.word(r"[A-Za-z][\w-]{0,60}")
+        parent = within(hit.after(160), r"^[^(]{1,100}\(from (?!versions)([\w-]{2,40})")
+        package, user = _ours(name), _ours(parent[1]) if parent else None
+        if not (package or user):
+            continue
+        if within(hit.before(1500), _NETWORK):
+            yield _unreachable(hit, package or name)
+        elif package == "triton" and case.env.python.os == "windows" and name.lower() == "triton":
+            message = "triton has no wheels for Windows; they are published as triton-windows"
+            yield clue(hit, Weight.SURE, "no-wheel", message, case.pip("install", "--no-deps", requirement(case.env)))
+        elif package:
+            message = f"the index has no {name} of that version for this Python and system"
+            fix = case.other_torch() if package.startswith("torch") else case.reinstall(package)
+            yield clue(hit, Weight.SURE, "no-wheel", message, fix)
+        else:
+            message = f"the index has no fitting {name}, which {user} needs"
+            yield clue(hit, Weight.SURE, "no-wheel", message, f"Install {name} from your usual index first.")
+    for hit in case.find("doesn't have a source distribution or wheel for the current platform"):
+        if in_stack(hit.before(200)):
+            package = package_in(hit.before(200))
+            message = f"the locked {package or 'torch'} has no wheel for this Python and system"
+            yield clue(hit, Weight.SURE, "no-wheel", message, case.reinstall(package))
+
+
+def _unreachable(hit: Hit, what: str) -> Clue:
+    fix = "Check the network, proxy and certificates, or fetch the wheel elsewhere with `kerneldoctor download`."
+    return clue(hit, Weight.SURE, "source-unreachable", f"the server that has {what} could not be reached", fix)
+
+
+def _downloads(case: Case) -> Iterator[Clue]:
+    for hit in case.find(
+        "max retries exceeded with url",
+        "failed to (?:download|fetch)",
+        "urlopen error",
+        "read timed out",
+        "connection broken by",
+        "http error [45]\\d\\d",
+    ):
+        near = hit.around(500)
+        wheel = within(near, r"[\w.+%-]{1,160}\.whl|/simple/[\w-]{1,40}|/whl/[\w./-]{1,60}")
+        if not (wheel and in_stack(wheel[0])):
+            continue
+        package = package_in(wheel[0])
+        if within(near, "error 404|404 (?:not found|client error)"):
+            message = f"there is no {package or 'torch'} wheel at that address"
+            yield clue(hit, Weight.LIKELY, "no-wheel", message, case.reinstall(package))
+        elif "failedto" not in hit[0] or within(near, _NETWORK + "|timed out|dns error"):
+            retried = "broken" in hit[0] and case.first("successfully installed")
+            if not retried:
+                yield _unreachable(hit, package or "torch")
+
+
+def _wheels(case: Case) -> Iterator[Clue]:
+    for hit in case.find(
+        "is not a supported wheel on this platform",
+        "dependency is incompatible with the current platform",
+        "the wheel is compatible with",
+    ):
+        near = hit.before(220) if "supported" in hit[0] else hit.around(300)
+        if not in_stack(near):
+            continue
+        package, tags, python = package_in(near), within(near, _WHEEL), case.env.python
+        message = f"the {package or 'torch'} wheel's tags do not fit this Python"
+        if tags:
+            here = " on ".join(filter(None, [python.version, python.os]))
+            message = (
+                f"the {package or 'torch'} wheel is for {tags[1]} on {tags[3]}, which does not fit this Python {here}"
+            )
+        yield clue(hit, Weight.SURE, "wheel-tag-mismatch", message.strip(), case.reinstall(package))
+    for pattern, trouble in (
+        (
+            "has inconsistent (?:version|name)",
+            "has a file name that disagrees with its metadata; a direct URL or path still works",
+        ),
+        ("wheel version does not match filename", "has a file name that disagrees with its metadata"),
+        ("package metadata version '~' does not match", "has a file name that disagrees with its metadata"),
+        ("is not a valid wheel filename", "was renamed, and its name no longer parses"),
+        ("invalid wheel filename", "was renamed, and its name no longer parses"),
+        ("the wheel filename '~' (?:is invalid|has an invalid)", "was renamed, and its name no longer parses"),
+        ("located at ~ is invalid", "is not a sound archive; the download may be cut short, or a web page"),
+        ("badzipfile", "is not a sound archive; the download may be cut short, or a web page"),
+        ("has an invalid wheel", "is malformed"),
+        ("do not match the hashes", "does not have the pinned hash"),
+        ("hash mismatch for", "does not have the pinned hash"),
+    ):
+        for hit in case.find(pattern):
+            near = hit.around(330)
+            if in_stack(near) and ("zip" not in pattern or ".whl" in near):
+                package = package_in(near)
+                yield clue(
+                    hit, Weight.ROOT, "bad-wheel", f"the {package or 'kernel'} wheel {trouble}", case.reinstall(package)
+                )
+
+
+def _compiling(case: Case) -> Iterator[Clue]:
+    for hit in case.find(
+        "failed building wheel for",
+        "failed to build (?:installable wheels for some pyproject.toml based projects \\()?",
+        "could not build wheels for",
+        "failed to download and build",
+        "building wheel for (?=[\\w-]{4,20} \\((?:setup.py|pyproject.toml)\\))",
+    ):
+        package = package_in(hit.word().lower())
+        if package is None or case.first("successfully (?:built|installed)"):  # it may be slow, but it worked
+            if package is None or "buildingwheelfor" == hit[0]:
+                continue
+        message = f"no wheel of {package} fitted, so pip turned to compiling it, which is slow and often fails"
+        yield clue(hit, Weight.LIKELY, "source-build", message, case.reinstall(package))
+    for pattern, code, trouble in (
+        ("cuda_home environment variable is not set", "source-build", "there is no CUDA toolkit"),
+        ("cannot find cuda_home", "source-build", "there is no CUDA toolkit"),
+        ("nvcc was not found", "source-build", "there is no nvcc"),
+        ("no such file or directory: '[^\\x27]{0,80}nvcc", "source-build", "there is no nvcc"),
+        ("error compiling objects for extension", "source-build", "the compiler failed"),
+        ("microsoft visual c\\+\\+ 14.0 or greater is required", "source-build", "there is no C++ compiler"),
+        ("filename too long", "source-build", "its paths are too long for Windows"),
+        ("no gpus found. please specify the target", "source-build", "no GPU is visible to build for"),
+        ("metadata-generation-failed", "source-build", "its setup failed"),
+        ("getting requirements to build wheel did not run", "source-build", "its setup failed"),
+        ("precompiled wheel not found", "source-build", "its publisher has no wheel for this torch"),
+        ("the detected cuda version \\([\\d.]{3,6}\\) mismatches", "cuda-mismatch", "the CUDA toolkit is not torch's"),
+        ("or higher is required (?:to build|for compute capability)", "cuda-mismatch", "the CUDA toolkit is too old"),
+        ("is only supported on cuda \\d\\d.\\d and above", "cuda-mismatch", "the CUDA toolkit is too old"),
+        ("unsupported gpu architecture 'compute_", "cuda-mismatch", "the CUDA toolkit does not know this GPU"),
+    ):
+        for hit in case.find(pattern):
+            package = package_in(hit.around(4000)) or case.suspect(hit)
+            only_torch = within(pattern, "cuda_home|extension|detected") and not within(hit.around(4000), BUILDING)
+            if package or only_torch:
+                message = f"{package or 'an extension'} is being compiled from source, and {trouble}"
+                weight = Weight.SURE if code == "cuda-mismatch" else Weight.LIKELY
+                yield clue(hit, weight, code, message, case.reinstall(package))
+
+
+def _resolver(case: Case) -> Iterator[Clue]:
+    for hit in case.find("have conflicting dependencies", "requirements are unsatisfiable"):
+        if package := package_in(hit.around(600)):
+            message = f"{package} asks for other versions, usually of torch, than the rest of the requirements"
+            yield clue(hit, Weight.LIKELY, "dependency-conflict", message, case.reinstall(package))
+
+
+READERS = (_no_match, _downloads, _wheels, _compiling, _resolver)

@@ -1,0 +1,174 @@
+"""Extensions that do not fit the torch beside them: undefined symbols, and what stands for them on Windows."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+
+from kerneldoctor.compat import is_torch_symbol, minor, numbers, string_abi
+from kerneldoctor.explainer.case import CHECK, Case, Clue, Weight, clue, in_stack, package_in
+from kerneldoctor.explainer.clues.libraries import CUDNN_FIX, MSVC_FIX, libstdcxx_fix
+from kerneldoctor.explainer.search import Hit, within
+
+# A line that holds nothing but more of a name continues it.
+_SYMBOL = r"_Z\w{0,900}(?:\n\w{1,300}(?=\n)){0,12}|[\w:]{1,200}(?:\([\w:<>, &*]{0,400})?"
+# Every torch 2 has these, so only the spelling of their string can be what differs.
+_IN_EVERY_TORCH = (
+    "c10::Error",
+    "c10::Error::Error",
+    "c10::detail::torchCheckFail",
+    "c10::detail::torchInternalAssertFail",
+)
+
+
+def readable(symbol: str) -> str:
+    """The qualified name in a mangled one: c10::Error::what for _ZNK3c105Error4whatEv."""
+    start = re.match(r"_Z(?:T[VIS])?N?[KRO]*", symbol)
+    parts, rest = [], symbol[start.end() :] if start else ""
+    while size := re.match(r"[1-9]\d?", rest):
+        end = size.end() + int(size[0])
+        parts.append(rest[size.end() : end])
+        rest = rest[end:]
+    return ("::".join(parts) or symbol.partition("(")[0])[:80]
+
+
+def _undefined(case: Case) -> Iterator[Clue]:
+    for hit in case.find("undefined symbol:?", "symbol not found:"):
+        symbol = re.sub("^__Z", "_Z", hit.word(_SYMBOL))
+        file = hit.before(240).rpartition("error:")[2].rpartition("-packages/")[2]
+        package = package_in(file) or (None if ".so" in file else case.suspect(hit))
+        if is_torch_symbol(symbol) or symbol.startswith(("c10::", "at::", "torch::")):
+            yield from _torch_symbol(case, hit, symbol, package, file)
+        elif symbol and (package or in_stack(file) or re.match(r"nccl|cuda[A-Z]|cudnn|__nvJit", symbol)):
+            yield _other_symbol(case, hit, symbol, package, file)
+
+
+def _torch_symbol(case: Case, hit: Hit, symbol: str, package: str | None, file: str) -> Iterator[Clue]:
+    name = readable(symbol)
+    if not package and within(file, r"^torch/(?:lib/|_c\.)"):
+        message = f"torch's own library lacks {name}, so files of two torch builds are mixed"
+        fix = "Take any other libtorch out of LD_LIBRARY_PATH; if there is none, reinstall torch."
+        yield clue(hit, Weight.SURE, "package-clash", message, fix)
+        return
+    folder = within(file, r"^([a-z_]\w{1,30})[/.]")
+    what, fix = case.named(package, folder[1] if folder else "a compiled extension"), case.reinstall(package)
+    wants = string_abi(symbol) if symbol.startswith("_Z") else _spelled_abi(symbol)
+    has = case.torch.cxx11_abi if case.torch else None
+    other_torch = f"{what} was built for another torch: it needs {name}, which {case.the_torch} lacks"
+    if wants is None or (wants == has and name not in _IN_EVERY_TORCH):
+        yield clue(hit, Weight.SURE, "torch-mismatch", other_torch, fix)
+        return
+    ours, theirs = ("C++11", "old") if wants else ("old", "C++11")
+    other_abi = f"{what} asks for {name} with the {ours} C++ ABI's string, and {case.the_torch} has the {theirs} ABI"
+    if has is not None or name in _IN_EVERY_TORCH:
+        yield clue(hit, Weight.SURE, "cxx-abi-mismatch", other_abi, fix)
+        return
+    # Every torch since 2.7 has the C++11 ABI, so that is the one to expect of an unknown torch.
+    abi, release = (Weight.POSSIBLE, Weight.LIKELY) if wants else (Weight.LIKELY, Weight.POSSIBLE)
+    decider = "the value of torch._C._GLIBCXX_USE_CXX11_ABI"
+    yield clue(hit, abi, "cxx-abi-mismatch", other_abi, fix, decider)
+    yield clue(hit, release, "torch-mismatch", other_torch, fix, decider)
+
+
+def _spelled_abi(demangled: str) -> bool | None:
+    return True if "__cxx11" in demangled else False if "std::string" in demangled else None
+
+
+def _other_symbol(case: Case, hit: Hit, symbol: str, package: str | None, file: str) -> Clue:
+    name = readable(symbol)
+    lacks = f"{case.named(package, 'a library of torch')} needs {name}, which"
+    if "cudnn" in (file + symbol).lower():
+        return clue(hit, Weight.SURE, "cudnn-mismatch", f"two cuDNN versions are mixed: {name} is undefined", CUDNN_FIX)
+    if re.match(r"cu[A-Z]|nvml", symbol):
+        return clue(hit, Weight.LIKELY, "driver-too-old", f"{lacks} the driver lacks", "Update the NVIDIA driver.")
+    if re.match(r"_*(?:cuda|nvJit|cublas|cusparse|cusolver|cupti|nvrtc|hip)", symbol):
+        fix = "Take other CUDA folders out of LD_LIBRARY_PATH, and use builds for torch's CUDA version."
+        return clue(hit, Weight.SURE, "cuda-mismatch", f"{lacks} the CUDA library that was loaded lacks", fix)
+    if re.match(r"_?Py", symbol):
+        message = f"{lacks} this Python lacks: it was built for another Python version"
+        return clue(hit, Weight.SURE, "wheel-tag-mismatch", message, case.reinstall(package))
+    if re.match(r"_Z(?:T[VIST])?N?K?St|__cxa_|__libc_", symbol):
+        return clue(hit, Weight.SURE, "runtime-too-old", f"{lacks} the C++ runtime lacks", libstdcxx_fix(case))
+    if package:
+        message = f"{lacks} nothing defines: its files are incomplete or come from two builds"
+        return clue(hit, Weight.LIKELY, "package-damaged", message, case.reinstall(package))
+    library = "NCCL" if "nccl" in symbol else "MKL" if symbol.startswith("iJIT") else "library"
+    fix = "Reinstall torch with its dependencies, and take other copies of them out of LD_LIBRARY_PATH."
+    return clue(hit, Weight.SURE, "dependency-conflict", f"{lacks} the {library} that was loaded lacks", fix)
+
+
+def _dll(case: Case) -> Iterator[Clue]:
+    """Windows names neither the symbol nor the library, and words the reason in the user's language."""
+    for hit in case.find("dll load failed while importing"):
+        module, reason = hit.word(r"\w{1,60}").lower(), hit.after(120)
+        package = package_in(f"{module}:") or (case.suspect(hit) if module.startswith("_c") else None)
+        if module in ("libtriton", "cuda_utils", "__triton_launcher") or package == "triton":
+            continue
+        if module == "_c_flashattention":
+            package = "xformers"
+        if package is None:
+            if module == "_c" and "/torch/" in "".join(hit.frames()[-1:]):
+                yield clue(hit, Weight.LIKELY, "runtime-too-old", "Windows cannot load torch's own DLLs", MSVC_FIX)
+            continue
+        what, fix = case.named(package), case.reinstall(package)
+        if "validwin32" in reason:
+            yield clue(hit, Weight.SURE, "wheel-tag-mismatch", f"{what} is built for another processor", fix)
+            continue
+        built = re.search(r"\+.*?cu(1\d)", case.version(package) or "")
+        other_cuda = bool(built and case.cuda and int(built[1]) != numbers(case.cuda)[0])
+        message = f"Windows cannot load {module} of {what}, as happens when it was built for another torch"
+        yield clue(hit, Weight.SURE if "procedure" in reason else Weight.LIKELY, "torch-mismatch", message, fix, CHECK)
+        message = f"{module} of {what} links the runtime DLL of another CUDA than torch's"
+        yield clue(hit, Weight.ROOT if other_cuda else Weight.POSSIBLE, "cuda-mismatch", message, fix, CHECK)
+    for hit in case.find(r"entry point \?~@(?:c10|at|torch)@@", r"winerror 127\]"):
+        if "@@" in hit[0] or case.tied(hit):
+            package = case.culprit(hit)
+            message = f"{case.named(package)} needs a function that the DLLs of {case.the_torch} lack"
+            yield clue(hit, Weight.LIKELY, "torch-mismatch", message, case.reinstall(package))
+
+
+def _xformers(case: Case) -> Iterator[Clue]:
+    fix = case.reinstall("xformers")
+    for hit in case.find(r"xformers can't load c\+\+/cuda extensions", "xformers was built for"):
+        rest = hit.around(260)
+        torch = within(
+            rest,
+            r"pytorch (\d[\w.]{1,24})\+?([\w.]{0,20}?) with cuda \w{1,6} \(you have (\d[\w.]{1,24})\+?([\w.]{0,20})\)",
+        )
+        python = within(rest, r"python (3\.\d{1,2})[\d.]{0,4} \(you have (3\.\d{1,2})")
+        code, message = "torch-mismatch", "xformers was built for another torch, and runs without its operators"
+        if torch:
+            built, have = (f"{torch[n]}+{torch[n + 1]}".rstrip("+") for n in (1, 3))
+            message = f"xformers was built for torch {built}, and this is {have}"
+            if torch[4] == "cpu":
+                code, fix = "torch-cpu-only", case.other_torch()
+            elif torch[4].startswith("rocm") and torch[2].startswith("cu"):
+                code = "wrong-vendor"
+            elif torch[1] == torch[3] and torch[2] and torch[4] and torch[2] != torch[4]:
+                code = "cuda-mismatch"
+            elif built == have and python and python[1] != python[2]:
+                code, message = "wheel-tag-mismatch", f"xformers was built for Python {python[1]}, not {python[2]}"
+        yield clue(hit, Weight.LIKELY, code, message, fix)
+
+
+def _companions(case: Case) -> Iterator[Clue]:
+    """torchvision and torchaudio, which are left behind when installing a kernel replaces torch."""
+    fix = "Reinstall torch, torchvision and torchaudio together, from one index."
+    if case.torch and numbers(case.torch.version)[0] == 2:
+        release = numbers(case.torch.version)[1] + 15
+        if minor(case.version("torchvision") or "") != f"0.{release}":
+            fix = case.pip("install", "--no-deps", f"torchvision==0.{release}.*")
+    for hit in case.find(
+        r"operator torchvision::\w{1,30}? does not exist",
+        r"couldn't load custom c\+\+ ops",
+        "partially initialized module 'torchvision'~has no attribute 'extension",
+        r"could not run 'torchvision::\w{1,30}' with arguments from the 'cuda",
+    ):
+        message = f"{case.named('torchvision')} cannot load its operators: it does not pair with {case.the_torch}"
+        yield clue(hit, Weight.SURE, "torch-mismatch", message, fix)
+    for hit in case.find("detected that pytorch and (torch[a-z]{5,6}) were compiled with different cuda"):
+        fix = "Reinstall torch, torchvision and torchaudio together, from one index."
+        yield clue(hit, Weight.SURE, "cuda-mismatch", f"torch and {hit[1]} were built for different CUDA versions", fix)
+
+
+READERS = (_undefined, _dll, _xformers, _companions)

@@ -1,0 +1,130 @@
+"""triton: absent, of another version than torch expects, or unable to compile."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from kerneldoctor.compat import minor, older
+from kerneldoctor.explainer.case import Case, Clue, Weight, clue
+from kerneldoctor.explainer.clues.gpus import OTHER_BACKEND
+from kerneldoctor.explainer.search import within
+from kerneldoctor.rules.triton import installed, requirement
+
+
+def triton_fix(case: Case) -> str:
+    return case.pip("install", "--force-reinstall", "--no-deps", requirement(case.env))
+
+
+def the_triton(case: Case) -> str:
+    return next((f"{copy.name} {copy.version}" for copy in installed(case.env)), "the installed triton")
+
+
+def _missing(case: Case) -> Iterator[Clue]:
+    fix = case.pip("install", "--no-deps", requirement(case.env))
+    for hit in case.find("cannot find a working triton installation", "torch._inductor.exc.tritonmissing"):
+        yield clue(hit, Weight.SURE, "triton-missing", "torch.compile finds no working triton", fix)
+    for hit in case.find("a matching triton is not available"):
+        yield clue(hit, Weight.SYMPTOM, "triton-missing", "xformers finds no triton, and runs without it", fix)
+
+
+def _toolchain(case: Case) -> Iterator[Clue]:
+    windows, release = case.env.python.os == "windows", minor(case.env.python.version or "3").removesuffix(".0")
+    compiler = (
+        "Upgrade triton-windows, which brings a compiler, or name one in CC." if windows else "sudo apt-get install gcc"
+    )
+    headers = f"sudo apt-get install python{release}-dev"
+    if windows:
+        headers = f"Copy the include and libs folders of a full Python {release} beside python.exe."
+    libcuda = "Point TRITON_LIBCUDA_PATH at the folder that holds the driver's libcuda.so."
+    cache = "Delete the .triton/cache folder in your home folder, and torchinductor_* in the temporary folder."
+    ptxas = "Point TRITON_PTXAS_PATH at the ptxas of a CUDA toolkit that knows this GPU, or upgrade torch."
+    own = (
+        (r"failed to find c(?:\+\+)? compiler", "finds no C compiler", compiler),
+        ("failed to find python libs", "cannot find Python's headers and libraries", headers),
+        ("failed to find (?:msvc|windows sdk)", "finds no C compiler", compiler),
+        ("libcuda.so cannot found", "cannot find libcuda.so", libcuda),
+        ("cannot find (?:ptxas|cuobjdump)", "cannot find its assembler", ptxas),
+        (
+            "dll load failed while importing (?:cuda_utils|__triton_launcher)",
+            "cannot load a helper that it compiled, perhaps for another Python",
+            cache,
+        ),
+        ("triton only support cuda 10.0 or higher", "does not know this CUDA toolkit's version", triton_fix(case)),
+    )
+    for pattern, trouble, fix in own:
+        for hit in case.find(pattern):
+            yield clue(hit, Weight.SURE, "triton-toolchain", f"triton {trouble}", fix)
+    shared = (
+        ("python.h'(?:: no such file|not found|file not found)", "cannot find Python.h", headers),
+        ("cannot open include file: 'python.h", "cannot find Python.h", headers),
+        (r"cannot open (?:input )?file 'python3\d{0,2}.lib", "cannot find Python's import library", headers),
+        ("cannot find -lcuda", "cannot link against libcuda.so", libcuda),
+        ("returned non-zero exit status", "failed to compile its C helper", f"Check the compiler, then: {headers}"),
+        ("compiler: cl is not found", "needs a C++ compiler for torch.compile", "Install MSVC, and put cl on PATH."),
+        (
+            "no working c\\+\\+ compiler found",
+            "needs a C++ compiler for torch.compile",
+            "Install g++, or name one in CXX.",
+        ),
+    )
+    for pattern, trouble, fix in shared:
+        for hit in case.find(pattern):
+            helper = within(
+                hit.around(900),
+                r"cuda_utils|triton_launcher|hip_utils|triton/(?:backends|runtime|third_party|common)|tcc\.exe|inductor",
+            )
+            bare = "python" in pattern and installed(case.env) and not hit.frames() and not case.first("building wheel")
+            if helper or bare or (pattern.startswith("python") and within(hit.before(80), r"/main\.c:")):
+                weight = Weight.LIKELY if pattern.startswith("returned") else Weight.SURE
+                yield clue(hit, weight, "triton-toolchain", f"triton {trouble}", fix)
+    for hit in case.find(
+        r"value '(sm_\d{2,3}[af]?)' is not defined for option 'gpu-name",
+        r"ptx .version [\d.]{3,4} does not support .target (sm_\d{2,3}[af]?)",
+    ):
+        message = f"the ptxas that triton runs is older than {hit[1]}"
+        yield clue(hit, Weight.SURE, "triton-toolchain", message, ptxas)
+    for hit in case.find(r"unsupported .version [\d.]{3,4}; current version is"):
+        yield clue(hit, Weight.SURE, "triton-toolchain", "the ptxas that triton runs is older than its PTX", ptxas)
+
+
+def _code_generation(case: Case) -> Iterator[Clue]:
+    """The compiler's own failures mean that this triton does not know this GPU."""
+    gpu = case.gpu
+    for hit in case.find(
+        "passmanager::run failed",
+        "computecapability not supported",
+        "llvm error: cannot select: intrinsic %llvm.nvvm",
+        r"is not a recognized processor for this target",
+        "unsupported conversion from",
+        "failed to legalize operation 'tt",
+    ):
+        if "recognized" in hit[0] and not within(hit.before(20), r"sm_\d"):
+            continue
+        version = next((copy.version for copy in installed(case.env)), None)
+        if gpu and 0 < gpu.sm < 80 and (gpu.sm < 75 or older(version, "3.3")):
+            yield clue(
+                hit, Weight.LIKELY, "gpu-unsupported", f"triton cannot compile this for {case.the_gpu}", OTHER_BACKEND
+            )
+        elif gpu and gpu.sm == 75:
+            name = "triton-windows" if case.env.python.os == "windows" else "triton"
+            fix = case.pip("install", "--no-deps", f"{name}<3.3")
+            yield clue(hit, Weight.LIKELY, "triton-mismatch", f"triton dropped {case.the_gpu} in 3.3", fix)
+        elif "conversion" not in hit[0]:
+            message = f"{the_triton(case)} cannot compile for {case.the_gpu}"
+            yield clue(hit, Weight.LIKELY, "triton-mismatch", message, triton_fix(case))
+    for hit in case.find("too old to be supported by the triton gpu compiler"):
+        yield clue(
+            hit, Weight.SURE, "gpu-unsupported", f"{case.the_gpu} is too old for triton", "Turn torch.compile off."
+        )
+    for hit in case.find(
+        "type fp8e4nv not supported in this architecture", "fp8e4nv data type is not supported on cuda"
+    ):
+        message = f"triton has no float8_e4m3fn on {case.the_gpu}; it needs compute capability 8.9"
+        yield clue(hit, Weight.SURE, "dtype-unsupported", message, "Use float8_e5m2, float16 or bfloat16 weights.")
+        yield clue(hit, Weight.POSSIBLE, "gpu-unsupported", message, OTHER_BACKEND)
+    for hit in case.find("out of resource: shared memory"):
+        message = f"a triton kernel needs more shared memory than {case.the_gpu} has"
+        yield clue(hit, Weight.LIKELY, "gpu-unsupported", message, OTHER_BACKEND)
+
+
+READERS = (_missing, _toolchain, _code_generation)

@@ -1,0 +1,51 @@
+"""Puts what a text says together, as the Environment that the rules take."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from kerneldoctor import catalogue
+from kerneldoctor.explainer.facts import machine, software
+from kerneldoctor.explainer.facts.statements import statements
+from kerneldoctor.explainer.search import Text
+from kerneldoctor.model.environment import Environment
+
+_ORIGIN = {"facts": "pasted text; whatever it leaves out is unknown"}
+
+
+class Facts(NamedTuple):
+    env: Environment
+    absent: frozenset[str] = frozenset()  # packages that the text says are not installed
+    toolkit: str | None = None  # a CUDA version that the text does not tie to torch
+    wanted: tuple[str, ...] = ()  # backends that were asked for
+
+    @property
+    def complete(self) -> bool:
+        """True when a probe made the environment, so that what it lacks is really absent."""
+        return "facts" not in self.env.origins
+
+
+def gather(text: Text) -> Facts:
+    lower = text.lines.lower()
+    said = statements(lower)
+    python = machine.read_python(text, said)
+    versions = software.read_versions(text, said, lower)
+    env = Environment(
+        python,
+        machine.read_hardware(text, said, lower),
+        software.read_torch(text, said, versions, python),
+        catalogue.builtin_dispatcher(),
+        {name: software.package(name, version, python) for name, version in versions.items()},
+        versions,
+        origins=_ORIGIN,
+    )
+    absent = software.read_absent(said) - set(versions)
+    return Facts(env, absent, machine.stated(said, "cuda", r"v?(1\d\.\d)"), _backends(said.get("wanted", [])[:20]))
+
+
+def _backends(values: list[str]) -> tuple[str, ...]:
+    spelled = re.sub(r"flash[-_ ]?att(?:n|ention)[-_ ]?([234])\b", r"flash\1", " ".join(values))
+    words = (word.replace("-", "_") for word in re.findall(r"[\w-]+", spelled))
+    names = (catalogue.aliases().get(word, [word])[-1] for word in words)
+    return tuple(dict.fromkeys(name for name in names if name in catalogue.backends()))

@@ -1,0 +1,64 @@
+"""kerneldoctor's own JSON, alone or pasted inside other text."""
+
+from __future__ import annotations
+
+import json
+import re
+from itertools import islice
+from typing import Any, NamedTuple
+
+from kerneldoctor.errors import bad_input
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.serial import from_json
+from kerneldoctor.text import shorten
+
+_START = re.compile(r'\{\s{0,200}"(?:schema|ok|findings|backends|environment)"\s{0,9}:')
+_LARGEST = 2**21
+_TRIES = 20
+
+
+class Saved(NamedTuple):
+    env: Environment
+    named: tuple[str, ...]  # the backends that the check was asked about; none for a bare one
+    rest: str  # the text around the document
+
+
+def find_saved(text: str) -> Saved | None:
+    if '"environment"' not in text or '"dispatcher"' not in text:
+        return None
+    for start in islice(_START.finditer(text), _TRIES):
+        window = text[start.start() : start.start() + _LARGEST]
+        try:
+            # Line breaks mean nothing in JSON, and a terminal may have put some inside its strings.
+            document, size = json.JSONDecoder().raw_decode(window.replace("\n", "").replace("\r", ""))
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(document.get("environment"), dict) and "dispatcher" in document["environment"]:
+            env = _environment(document["environment"])
+            rest = text[: start.start()] + "\n" + text[start.start() + _with_breaks(window, size) :]
+            return Saved(env, _named(document, env), rest)
+    return None
+
+
+def _environment(value: object) -> Environment:
+    try:
+        return from_json(Environment, value)
+    except ValueError as fault:
+        message = f"the saved report is damaged: {shorten(str(fault), 200)}"
+        raise bad_input(message, "Save it again with kerneldoctor check --json.") from None
+
+
+def _with_breaks(window: str, size: int) -> int:
+    """The length of the start of `window` that has `size` characters besides its line breaks."""
+    for line in re.finditer(r"[^\r\n]+", window):
+        size -= len(line[0])
+        if size <= 0:
+            return line.end() + size
+    return len(window)
+
+
+def _named(document: dict[str, Any], env: Environment) -> tuple[str, ...]:
+    rows = document.get("backends")
+    names = [row.get("name") for row in rows if isinstance(row, dict)] if isinstance(rows, list) else []
+    named = tuple(dict.fromkeys(name for name in names if isinstance(name, str)))
+    return () if set(named) == set(env.dispatcher.names) else named

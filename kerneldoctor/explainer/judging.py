@@ -1,0 +1,37 @@
+"""Puts facts through the rules of `check`, without taking silence for absence."""
+
+from __future__ import annotations
+
+from kerneldoctor import catalogue
+from kerneldoctor.compat import older
+from kerneldoctor.explainer.case import ATTENTION, backend_of
+from kerneldoctor.explainer.facts.gather import Facts
+from kerneldoctor.model.finding import Finding, unique
+from kerneldoctor.rules.backends import verdict
+from kerneldoctor.rules.diagnosis import diagnose, general_findings
+
+# What the rules conclude from something not being there. A paste shows only part of an environment.
+_FROM_ABSENCE = ("no-gpu", "torch-missing", "package-missing", "dependency-missing", "triton-missing", "import-failed")
+
+
+def rule_findings(facts: Facts) -> tuple[Finding, ...]:
+    env = facts.env
+    if facts.complete:
+        return diagnose(env, facts.wanted).findings
+    installed = [backend_of(name) for name in ATTENTION if name in env.packages and name in catalogue.packages()]
+    found = general_findings(env)
+    # Many pastes come from programs that do not use diffusers' dispatcher, so its floors say nothing of them.
+    dispatches = "diffusers" in env.versions and not older(env.versions["diffusers"], "0.35")
+    if not dispatches:
+        env = env._replace(
+            dispatcher=env.dispatcher._replace(floors={}),
+            versions={name: version for name, version in env.versions.items() if name != "diffusers"},
+        )
+        found = [finding for finding in found if finding.code != "torch-too-old"]
+    for name in dict.fromkeys([*facts.wanted, *filter(None, installed)]):
+        findings = verdict(env, name).findings
+        # That the GPU cannot run a package is no fault until somebody wants it.
+        unasked = () if name in facts.wanted else ("gpu-unsupported", "wrong-vendor", "cuda-mismatch")
+        found += [finding for finding in findings if finding.code not in unasked]
+    kept = [finding for finding in found if finding.code not in _FROM_ABSENCE and finding.severity != "note"]
+    return unique(sorted(kept, key=lambda finding: finding.severity != "error"))

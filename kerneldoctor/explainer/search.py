@@ -1,0 +1,105 @@
+"""Finds phrases in text whatever its case, spacing and line breaks.
+
+Patterns run on a lower-case copy without white space, so no wrapping can split a phrase. A pattern is a regular
+expression that starts with a literal. Its spaces are ignored, `'` is any quote or none, `/` is either slash, and `~`
+is a gap of up to 240 characters. All repetition is bounded, which keeps the time linear.
+"""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections import deque
+from collections.abc import Iterator
+from functools import cache
+from itertools import accumulate, islice
+
+_DROPPED = " \t\n*|"
+_SQUEEZE = str.maketrans('"`\\', "''/", _DROPPED)
+_BLOCK = 1024
+_KEPT = 60  # matches of one pattern that are weighed, from each end of the text
+_TRACEBACK = "traceback(mostrecentcalllast)"
+_FRAME = re.compile(r"file'?([^',]{1,300}?\.py)(?:',line\d|:\d)")
+
+
+@cache
+def _expand(pattern: str) -> str:
+    return pattern.replace(" ", "").replace("'", "'?").replace("~", ".{0,240}?")
+
+
+@cache
+def _lead(pattern: str) -> str:
+    """The literal that every match starts with."""
+    literal = re.match(r"(?:[^\\.\[(){?*+|^$](?![?*{]))*", _expand(pattern))
+    return literal[0] if literal else ""
+
+
+def within(squeezed: str, pattern: str) -> re.Match[str] | None:
+    """Search a short piece of `Text.flat`. Here a pattern need not start with a literal."""
+    return re.search(_expand(pattern), squeezed)
+
+
+class Text:
+    def __init__(self, cleaned: str) -> None:
+        self.lines = cleaned
+        blocks = [cleaned[at : at + _BLOCK].translate(_SQUEEZE) for at in range(0, len(cleaned), _BLOCK)]
+        self._starts = [0, *accumulate(map(len, blocks))]
+        self.flat = "".join(blocks).lower()
+
+    def find(self, *patterns: str) -> Iterator[Hit]:
+        for pattern in patterns:
+            matches = self._matches(pattern)
+            first = list(islice(matches, _KEPT))
+            # Of a flood, each wording counts once, so that one different line in its middle is still seen.
+            rest: dict[str, re.Match[str]] = {}
+            last: deque[re.Match[str]] = deque(maxlen=_KEPT)
+            for match in matches:
+                last.append(match)
+                if len(rest) < _KEPT:
+                    rest.setdefault(match[0], match)
+            yield from (Hit(self, match) for match in (*first, *rest.values(), *last))
+
+    def first(self, *patterns: str) -> Hit | None:
+        return next((Hit(self, match) for pattern in patterns for match in self._matches(pattern)), None)
+
+    def _matches(self, pattern: str) -> Iterator[re.Match[str]]:
+        start = self.flat.find(_lead(pattern))
+        return iter(()) if start < 0 else re.compile(_expand(pattern)).finditer(self.flat, start)
+
+    def place(self, offset: int) -> int:
+        """Where a character of `flat` is in `lines`."""
+        if offset >= len(self.flat):
+            return len(self.lines)
+        block = bisect_right(self._starts, offset) - 1
+        kept = re.finditer(r"[^ \t\n*|]", self.lines[block * _BLOCK : (block + 1) * _BLOCK])
+        return block * _BLOCK + next(islice(kept, offset - self._starts[block], None)).start()
+
+
+class Hit:
+    def __init__(self, text: Text, match: re.Match[str]) -> None:
+        self._text, self._match = text, match
+        self.at = match.start()
+
+    def __getitem__(self, group: int | str) -> str:
+        return self._match[group] or ""
+
+    def word(self, shape: str = r"[\w.+-]{1,120}") -> str:
+        """What follows the match, as it was written. Unlike a group, it ends where the word ends."""
+        start = self._text.place(self._match.end())
+        found = re.match(rf"['\"`]?({shape})", self._text.lines[start : start + 2000])
+        return found[1].replace("\n", "").rstrip(".") if found else ""
+
+    def before(self, size: int = 300) -> str:
+        return self._text.flat[max(0, self.at - size) : self.at]
+
+    def after(self, size: int = 300) -> str:
+        return self._text.flat[self._match.end() : self._match.end() + size]
+
+    def around(self, size: int = 300) -> str:
+        return self.before(size) + self[0] + self.after(size)
+
+    def frames(self) -> list[str]:
+        """The files of the traceback that ends here, innermost last."""
+        trace = self.before(8000).rpartition(_TRACEBACK)[2]
+        found = list(_FRAME.finditer(trace))
+        return [frame[1] for frame in found] if found and len(trace) - found[-1].end() < 1200 else []
