@@ -44,7 +44,12 @@ _attention = _define("attention")
 # Reading a mask waits for the GPU, which a CUDA graph cannot hold.
 _unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
 _masked_attention = _define("masked_attention", **({"tags": (_unsafe,)} if _unsafe else {}))
-_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_exporting() -> bool:
+    """Run for real and not traced, because torch 2.9 traces is_exporting() as true under torch.compile too."""
+    return bool(getattr(torch.compiler, "is_exporting", bool)())
 
 
 def attend(guard: Guard, call: Call) -> Any:

@@ -84,7 +84,7 @@ def layers(model: Any) -> Layers:
         if settable and "_attention_backend" in names:
             passing += 1
         elif "dispatch_attention_fn" in names:
-            silent += 1
+            silent += "AttentionBackendName" not in names  # else its code names a backend itself
         elif "scaled_dot_product_attention" in names:
             direct += 1
     return Layers(list(holders.values()), passing, silent, direct)

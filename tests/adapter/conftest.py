@@ -1,4 +1,5 @@
 import importlib
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,9 @@ STANDINS = Path(__file__).parents[1] / "support" / "standins"
 def on_the_cpu(monkeypatch):
     """Stand-in kernels, and no real GPU, so that the assumed one stands for the CPU on any machine."""
     torch = pytest.importorskip("torch")
+    for name in ("sageattention", "flash_attn", "flash_attn_interface"):
+        if name in sys.modules and not hasattr(sys.modules[name], "CALLS"):
+            pytest.skip(f"diffusers has imported the real {name}, which does not run on the CPU")
     monkeypatch.syspath_prepend(STANDINS)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     sdpa = torch.nn.functional.scaled_dot_product_attention

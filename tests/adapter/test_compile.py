@@ -1,6 +1,18 @@
 import pytest
 
-from tests.adapter.helpers import Layer, backend, close, guarded, key_mask, models, pipeline, qkv, reference, torch
+from tests.adapter.helpers import (
+    Layer,
+    backend,
+    close,
+    dispatch,
+    guarded,
+    key_mask,
+    models,
+    pipeline,
+    qkv,
+    reference,
+    torch,
+)
 
 pytestmark = pytest.mark.torch
 
@@ -57,6 +69,18 @@ def test_gradients_flow_through_a_compiled_layer(name, graphs):
         attend(*tensors).sum().backward()
         grads.append(tensors[0].grad)
     close(*grads)
+
+
+def test_training_and_export_trace_the_kernel_itself(graphs, monkeypatch):
+    layer, _ = guarded("flash")
+    monkeypatch.setattr(dispatch, "flash_attn_func", lambda q, **rest: q * 2)  # so that it shows in the output
+    query, key, value = qkv()
+    exported = torch.export.export(layer, (query, key, value))
+    assert "kerneldoctor" not in exported.graph_module.code
+    assert torch.equal(exported.module()(query, key, value), query * 2)
+    assert torch.equal(
+        torch.compile(layer, backend=graphs, fullgraph=True)(query.requires_grad_(), key, value), query * 2
+    )
 
 
 @pytest.mark.parametrize("build", [models.tiny_sd3, models.tiny_cosmos])

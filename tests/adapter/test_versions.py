@@ -1,7 +1,11 @@
 """The same tests in other environments: one process for each."""
 
+import importlib.util
 import os
+import re
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -29,3 +33,24 @@ def test_older_diffusers(version, hub, monkeypatch):
 def test_pipelines_that_need_transformers():
     layer = envs.layer("transformers==5.24.1", "tokenizers>=0.23.1,<0.24", "typer")
     assert "2 passed" in passes(layer, "tests/adapter/real_pipelines.py")
+
+
+def test_a_later_diffusers_with_a_new_argument_and_a_new_backend(tmp_path):
+    """The installed diffusers, edited as a later release might be, with its checks on."""
+    installed = Path(importlib.util.find_spec("diffusers").origin).parent
+    copy = shutil.copytree(installed, tmp_path / "diffusers", ignore=shutil.ignore_patterns("__pycache__"))
+    path = copy / "models" / "attention_dispatch.py"
+    text = path.read_text()
+    text = re.sub(r"(def dispatch_attention_fn\(.*?    \*,\n)", r"\1    sinks=None,\n", text, count=1, flags=re.S)
+    text = text.replace('    SAGE = "sage"\n', '    SAGE = "sage"\n    LATER = "later"\n')
+    text += "\n_AttentionBackendRegistry.register(AttentionBackendName.LATER)(_native_attention)\n"
+    path.write_text(text)
+    code = """if True:
+        from tests.adapter.helpers import guarded, qkv
+        layer, report = guarded("later")
+        layer(*qkv()), layer(*qkv(), sinks=1), layer(*qkv(size=32)), layer(*qkv(), scale=0.5)
+        print(report.kernel_calls, *report.native_calls)
+    """
+    env = {"PYTHONPATH": tmp_path, "DIFFUSERS_ATTN_CHECKS": "1", "CUDA_VISIBLE_DEVICES": ""}
+    result = envs.run(sys.executable, "-c", code, env=env, cwd=envs.ROOT)
+    assert result.stdout.split() == ["1", "arguments", "head-dim", "scale"], result.stderr
