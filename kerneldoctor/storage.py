@@ -117,3 +117,13 @@ def digest(*parts: object) -> str:
     import hashlib
 
     return hashlib.sha256(ascii(parts).encode()).hexdigest()[:24]
+
+
+def sha256_of(path: str) -> str:
+    import hashlib
+
+    total = hashlib.sha256()
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            total.update(block)
+    return total.hexdigest()

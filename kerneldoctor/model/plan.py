@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from kerneldoctor.model.environment import Package
 from kerneldoctor.model.finding import Finding
+
+Progress = Callable[[str, int, int | None], None]  # what, how far, and of how much
 
 
 class Candidate(NamedTuple):
@@ -54,4 +57,5 @@ class Rejection(NamedTuple):
 class Plan(NamedTuple):
     wheels: tuple[Wheel, ...] = ()  # dependencies first
     rejected: tuple[Rejection, ...] = ()
-    findings: tuple[Finding, ...] = ()  # an error among them means that there is no plan
+    findings: tuple[Finding, ...] = ()
+    failed: str | None = None  # the kernel package for which there is no plan

@@ -30,6 +30,7 @@ class InstallReport(NamedTuple):
     steps: tuple[Step, ...] = ()
     rejected: tuple[Rejection, ...] = ()
     backends: tuple[Verdict, ...] = ()
+    hub: tuple[str, ...] = ()  # the Hub builds that were, or would be, downloaded
     changed: bool = False
 
 
@@ -52,3 +53,24 @@ class UndoReport(NamedTuple):
     findings: tuple[Finding, ...] = ()
     removed: tuple[str, ...] = ()
     restored: tuple[str, ...] = ()
+
+
+class Timing(NamedTuple):
+    backend: str
+    shape: str
+    dims: tuple[int, ...]  # batch, tokens, heads, head size, as run
+    dtype: str
+    median_ms: float
+    spread_ms: float  # the range of the middle half of the repeats
+    error: float  # relative, against float64
+    peak_mib: float | None = None  # measured on a GPU only
+    speedup: float | None = None  # over native
+    build: str = ""
+
+
+class BenchReport(NamedTuple):
+    ok: bool
+    findings: tuple[Finding, ...] = ()
+    setting: str = ""  # the device, driver and versions that the results hold for
+    results: tuple[Timing, ...] = ()
+    auto: str | None = None  # what `auto` now stands for

@@ -1,0 +1,83 @@
+"""From the backends that were asked for to the packages that need a plan, and what to say when there is none."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kerneldoctor import advice, catalogue
+from kerneldoctor.catalogue.types import SourceSpec
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import Finding, Verdict, error, errors, note
+from kerneldoctor.model.plan import Plan
+from kerneldoctor.planner.plan import Want, nearest_first
+from kerneldoctor.rules import backends, triton
+
+_REASONS_SHOWN = 12
+
+
+def obstacles(env: Environment, verdict: Verdict) -> list[Finding]:
+    """What stands in a backend's way and is not for an install to cure."""
+    found = errors(verdict.findings)
+    spec = catalogue.package_of(verdict.name)
+    if verdict.status == "unsupported" or spec is None:
+        return found
+    if not spec.installable:
+        message = f"kerneldoctor installs only wheels, and {spec.name} has none: {spec.advice or 'see its own guide'}"
+        return [error("no-wheel", message, found[0].fix), *found] if found else []
+    package = env.packages.get(spec.name)
+    shadowed = package is not None and package.shadowed_by is not None
+    found = [f for f in found if f.code == "torch-missing" or (shadowed and f.code == "package-clash")]
+    return found + (triton.for_kernel(env, spec.name) if spec.needs_triton and triton.installed(env) else [])
+
+
+def wants(env: Environment, names: Sequence[str], *, fresh: bool = False) -> list[Want]:
+    """`fresh` asks for the kernel's wheel even where it is installed."""
+    by_package: dict[str, list[str]] = {}
+    for name in names:
+        if spec := catalogue.package_of(name):
+            by_package.setdefault(spec.name, []).append(name)
+    return [Want(name, tuple(users), not fresh and is_sound(env, users)) for name, users in by_package.items()]
+
+
+def is_sound(env: Environment, names: Sequence[str]) -> bool:
+    """Is their package installed, and in need of nothing but additions?"""
+    spec = catalogue.package_of(names[0])
+    package = env.packages.get(spec.name) if spec else None
+    if spec is None or package is None:
+        return False
+    found = (f for name in names for f in errors(backends.installed_findings(env, spec, package, name)))
+    return all(backends.is_absence(env, names[0], finding) for finding in found)
+
+
+def reasons(plan: Plan) -> list[Finding]:
+    """Why the nearest wheels were turned down. The report's `rejected` holds them all."""
+    found = []
+    for rejection in nearest_first(plan.rejected)[:_REASONS_SHOWN]:
+        found += [note(r.code, f"{rejection.candidate} ({rejection.source}): {r.message}") for r in rejection.reasons]
+    return found
+
+
+def ways_out(env: Environment, name: str, unasked: Sequence[SourceSpec], verb: Sequence[str]) -> list[Finding]:
+    """When no wheel fits: who else publishes one, which backend would do instead, and how to compile it."""
+    spec, found = catalogue.package_of(name), []
+    if spec is None or not spec.build:
+        return []
+    if unasked:
+        publishers = ", ".join(source.publisher for source in unasked)
+        options = [word for source in unasked for word in ("--source", source.name)]
+        message = f"{spec.name}: {spec.advice}. Not contacted without your consent: {publishers}"
+        found.append(note("source-consent", message, advice.own(env, verb[0], name, *verb[1:], *options)))
+    else:
+        found.append(note("no-wheel", f"{spec.name}: {spec.advice}"))
+    if other := _alternative(env, name):
+        fix = advice.install(env, other.name) if other.status != "ready" else ""
+        found.append(note("no-wheel", f"{other.name} {'can' if fix else 'is ready to'} run on this GPU instead", fix))
+    found.append(note("source-build", f"or compile {spec.name} yourself", advice.build_from_source(env, spec.name)))
+    return found
+
+
+def _alternative(env: Environment, name: str) -> Verdict | None:
+    hopper = env.gpu is not None and env.gpu.sm == 90
+    choices = [*(["_flash_3_hub"] if hopper else []), "_native_cudnn", "flash_hub", "aiter_fa2_hub", "native"]
+    verdicts = (backends.verdict(env, other) for other in choices if other != name)
+    return next((verdict for verdict in verdicts if verdict.status in ("ready", "missing")), None)

@@ -1,0 +1,1 @@
+"""Lists and downloads wheels: pip, simple indexes, GitHub releases and wheelhouses."""

@@ -1,0 +1,104 @@
+"""Which sources to use, given the options. Naming a source is the consent to contact it."""
+
+from __future__ import annotations
+
+import os
+import re
+from urllib.parse import urlsplit
+
+from kerneldoctor import catalogue
+from kerneldoctor.catalogue.names import suggestion
+from kerneldoctor.catalogue.types import SourceSpec
+from kerneldoctor.compat import channel
+from kerneldoctor.errors import bad_input
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.settings import Settings
+from kerneldoctor.text import shorten
+
+
+def local_path(url: str) -> str:
+    from urllib.request import url2pathname
+
+    return url2pathname(urlsplit(url).path)
+
+
+def _checked_url(url: str, option: str) -> str:
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
+            return url
+    except ValueError:
+        pass
+    raise bad_input(f"{option}: {shorten(url, 100)!r} is not an http or https address")
+
+
+def wheelhouses(settings: Settings) -> list[SourceSpec]:
+    found = []
+    for place in settings.find_links:
+        if "://" in place and not place.startswith("file:"):
+            place = _checked_url(place, "--find-links")
+        else:
+            place = local_path(place) if place.startswith("file:") else os.path.expanduser(place)
+            if not os.path.exists(place):
+                raise bad_input(f"the wheelhouse {place!r} does not exist")
+        found.append(SourceSpec("wheelhouse", "your wheelhouse", "links", place))
+    return found
+
+
+def indexes(settings: Settings) -> list[SourceSpec]:
+    """A source that was named has `default` cleared, which is what lets it serve a wheel with no published hash."""
+    named = [_named(text) for text in settings.sources]
+    if settings.no_index:
+        return []
+    return named or [source for source in catalogue.sources() if source.default]
+
+
+def _named(text: str) -> SourceSpec:
+    name, has_url, url = text.partition("=")
+    known = {source.name: source for source in catalogue.sources()}
+    word = name.lower().replace("_", "-")
+    source = known.get({"dao": "dao-ailab", "comfy": "comfy-org", "torch": "pytorch"}.get(word, word))
+    if source is None and not (has_url and re.fullmatch(r"[a-z0-9][\w.-]{0,40}", word)):
+        hint = suggestion(word, known) or f"; use one of {', '.join(known)}, or NAME=URL for your own"
+        raise bad_input(f"unknown source {shorten(name, 60)!r}{hint}")
+    if source and not has_url:
+        return source._replace(default=False)
+    url = _checked_url(url, f"--source {word}").rstrip("/")
+    if source is None:
+        github = re.search(r"/repos/[^/]+/[^/]+/releases$", urlsplit(url).path)
+        return SourceSpec(word, word, "github" if github else "simple", url)
+    return source._replace(url=_mirrored(source.url, url), default=False)
+
+
+def _mirrored(original: str, mirror: str) -> str:
+    """A mirror may be given as its host or as any longer part of the address; the publisher's path completes it."""
+    theirs, given = urlsplit(original).path.strip("/").split("/"), urlsplit(mirror).path.strip("/").split("/")
+    if not original or "{channel}" in mirror or re.fullmatch(r"cpu|cu\d+|rocm[\d.]+|releases", given[-1]):
+        return mirror
+    for length in range(len(theirs), 0, -1):
+        if given[-length:] == theirs[:length]:
+            return "/".join([mirror, *theirs[length:]])
+    if given == [""] or theirs[-1] == "releases":
+        return "/".join([mirror, *theirs])
+    return f"{mirror}/{{channel}}" if "{channel}" in original else mirror
+
+
+def serves(source: SourceSpec, name: str, env: Environment) -> bool:
+    right_system = not source.systems or env.python.os in source.systems
+    # Only PyTorch's index has builds for anything but CUDA.
+    right_gpu = not source.systems or bool(env.torch and env.torch.cuda)
+    return right_system and right_gpu and (not source.packages or name in source.packages)
+
+
+def address(source: SourceSpec, env: Environment) -> str:
+    torch = env.torch
+    build = torch.version.partition("+")[2] if torch else ""
+    if not re.fullmatch(r"cu\d+|rocm[\d.]+", build):
+        build = channel(torch.cuda, torch.hip) if torch else "cpu"
+    return source.url.replace("{channel}", build)
+
+
+def third_parties(name: str, env: Environment, in_use: list[SourceSpec]) -> list[SourceSpec]:
+    """Those that publish this package for this system and have not been given consent."""
+    used = {source.name for source in in_use}
+    return [s for s in catalogue.sources() if not s.default and s.name not in used and serves(s, name, env)]

@@ -1,0 +1,82 @@
+"""The user's own index, reached only through pip, so that its configuration and credentials apply as they are."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+import tempfile
+from urllib.parse import unquote
+
+from kerneldoctor import child
+from kerneldoctor.compat import older
+from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.probe.machine import Machine
+from kerneldoctor.probe.site import read_text
+from kerneldoctor.settings import network_timeout
+from kerneldoctor.text import redact, shorten
+
+_FIX = "Check your network and pip's index settings (pip config list), then try again."
+
+
+def pip_command(machine: Machine) -> list[str]:
+    """The target's own pip if it is recent enough, else the one beside kerneldoctor."""
+    target, version = machine.interpreter.executable, machine.installed_version("pip")
+    if target == sys.executable or (version and not older(version, "22.3")):
+        return [target, "-B", "-m", "pip"]
+    return [sys.executable, "-B", "-m", "pip", "--python", target]
+
+
+class PipIndex:
+    def __init__(self, machine: Machine, mirror: str) -> None:
+        self._pip = pip_command(machine)
+        self._env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", "PIP_QUIET": "0", "PIP_REQUIRE_HASHES": "0"}
+        self._options = ["--only-binary", ":all:", "--no-input", "--disable-pip-version-check", "--retries", "1"]
+        if mirror:  # through the environment, where its password is not on show in the process list
+            self._env["PIP_INDEX_URL"] = mirror
+        if "KERNELDOCTOR_TIMEOUT" in os.environ:
+            self._options += ["--timeout", str(network_timeout())]
+
+    def _run(self, *args: str, timeout: float) -> tuple[child.Result, str]:
+        """Only pip's log tells an index that is down from one that lacks the project."""
+        with tempfile.TemporaryDirectory(prefix="kerneldoctor-") as folder:
+            log = os.path.join(folder, "pip.log")
+            result = child.run([*self._pip, *args, *self._options, "--log", log], timeout=timeout, env=self._env)
+            return result, read_text(log)
+
+    def versions(self, name: str) -> tuple[list[str], KernelDoctorError | None]:
+        """The versions that have a wheel for this interpreter, and the failure of any index that did not answer."""
+        result, log = self._run("index", "versions", name, "--pre", timeout=6 * network_timeout())
+        match = re.search(r"(?m)^Available versions: (.+)$", result.stdout)
+        failed = re.findall(r"Could not fetch URL (https?://\S+): (?!404 )(.+?)(?: - skipping)?\n", log)
+        problem = None
+        if failed:
+            why = re.sub(r"^.*\(Caused by |<[^>]*>[:,]? ?", "", failed[0][1])
+            problem = _unreachable(f"{redact(failed[0][0])} did not answer: {shorten(why, 160)}")
+        elif not match and "No matching distribution" not in result.stderr:
+            problem = _unreachable(f"pip {result.failure}")
+        return match[1].strip().split(", ") if match else [], problem
+
+    def download(self, name: str, version: str, folder: str) -> tuple[str, str]:
+        """The file, which pip has checked against the index's hash, and its URL."""
+        result, log = self._run("download", "--no-deps", "--dest", folder, f"{name}==={version}", timeout=3600)
+        files = os.listdir(folder)
+        if result.status or len(files) != 1:
+            if re.search("DO NOT MATCH THE HASHES|is invalid|inconsistent version|invalid metadata", log):
+                raise KernelDoctorError("bad-wheel", "pip refused it: its hash or its metadata is not the listed one")
+            if re.search("ResolutionImpossible|conflicting dependencies", log):
+                raise KernelDoctorError("dependency-conflict", "a constraint in your pip configuration rules it out")
+            raise _unreachable(f"pip {result.failure}")
+        urls = [
+            url
+            for url in re.findall(r"(?:https?|file)://[^\s#'\"]+\.whl", log)
+            if unquote(url).endswith(f"/{files[0]}")
+        ]
+        local = re.search(r"(?m) Processing (.+\.whl)$", log)
+        if local and any(url.startswith("file:") for url in urls):
+            urls = [url for url in urls if url.startswith("file:")]
+        return os.path.join(folder, files[0]), redact(urls[-1]) if urls else ""
+
+
+def _unreachable(why: str) -> KernelDoctorError:
+    return KernelDoctorError("source-unreachable", f"your pip index: {why}", _FIX)

@@ -1,0 +1,177 @@
+"""The planner's view of the sources: candidates by tier, and wheels fetched and read."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import time
+from collections.abc import Iterator
+from functools import cached_property, partial
+from pathlib import Path
+
+from kerneldoctor import storage
+from kerneldoctor.catalogue.types import SourceSpec
+from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.model.finding import Finding, note, warning
+from kerneldoctor.model.plan import Candidate, Progress, Wheel
+from kerneldoctor.model.serial import from_json, to_json
+from kerneldoctor.planner.names import parse_name
+from kerneldoctor.planner.plan import Listing
+from kerneldoctor.planner.shortlist import platform_fault
+from kerneldoctor.probe.machine import Machine
+from kerneldoctor.settings import Settings
+from kerneldoctor.sources import choice, readers
+from kerneldoctor.sources.pip import PipIndex
+from kerneldoctor.sources.readers import Link
+from kerneldoctor.sources.store import WheelStore
+from kerneldoctor.sources.wheelfile import bad_wheel, check_size, read_wheel
+
+log = logging.getLogger("kerneldoctor")
+_LISTING_SECONDS = 300
+
+
+class Sources(contextlib.ExitStack):
+    """Use it in a `with` block: fetched wheels may not outlive it."""
+
+    def __init__(self, machine: Machine, settings: Settings, progress: Progress | None, *, unattended: bool) -> None:
+        super().__init__()
+        self._machine, self._progress, self._unattended = machine, progress, unattended
+        self._wheelhouses = choice.wheelhouses(settings)
+        self.indexes = choice.indexes(settings)
+        self._listed: dict[tuple[SourceSpec, str], Listing] = {}
+        self._fetched: dict[Candidate, Wheel] = {}
+        self._down: dict[str, KernelDoctorError] = {}
+
+    @cached_property
+    def _store(self) -> WheelStore:
+        return WheelStore(self)
+
+    def tiers(self, name: str) -> Iterator[Listing]:
+        for sources, first_rank in ((self._wheelhouses, 0), (self.indexes, 1)):
+            ranked = [(s, first_rank and place + 1) for place, s in enumerate(sources)]
+            ranked = [(s, rank) for s, rank in ranked if choice.serves(s, name, self._machine.env)]
+            new = [(source, rank) for source, rank in ranked if (source, name) not in self._listed]
+            if new and first_rank:
+                log.info("Looking for %s in: %s", name, ", ".join(source.publisher for source, _ in new))
+            self._list_side_by_side(name, new)
+            listings = [self._listed[source, name] for source, _ in ranked]
+            yield Listing([c for item in listings for c in item.candidates], [f for i in listings for f in i.findings])
+
+    def _list_side_by_side(self, name: str, ranked: list[tuple[SourceSpec, int]]) -> None:
+        pending = {}
+        for source, rank in ranked:
+            if source.reader != "pip" and "://" in source.url:
+                from kerneldoctor.sources.http import in_background
+
+                pending[source] = in_background(partial(self._list, source, name, rank))
+        # pip runs in this thread, so that Ctrl-C stops it.
+        for source, rank in sorted(ranked, key=lambda item: item[0] in pending):
+            self._listed[source, name] = (
+                pending[source].result() if source in pending else self._list(source, name, rank)
+            )
+
+    def _list(self, source: SourceSpec, name: str, rank: int) -> Listing:
+        if source.reader == "pip":
+            versions, problem = PipIndex(self._machine, source.url).versions(name)
+            found = [problem.finding._replace(severity="warning")] if problem else []
+            return Listing([Candidate(name, version, source.name, rank=rank) for version in versions], found)
+        url = choice.address(source, self._machine.env)
+        try:
+            links, found = _remote_links(source, url, name) if "://" in url else (readers.local_links(url), [])
+        except (OSError, *readers.MALFORMED) as exc:
+            why = exc.strerror if isinstance(exc, OSError) else "its answer is not a list of wheels"
+            return Listing((), [warning("source-unreachable", f"{source.publisher} ({url}) cannot be read: {why}")])
+        needs_hash = self._unattended and source.default
+        candidates = [
+            Candidate(name, str(parsed.version), source.name, *link, rank, needs_hash)
+            for link in links
+            if (parsed := parse_name(link.filename)) and parsed.name == name
+        ]
+        return Listing(candidates, found)
+
+    def fetch(self, candidate: Candidate) -> Wheel:
+        if candidate not in self._fetched:
+            if candidate.source in self._down and not candidate.url.startswith("file:"):
+                raise self._down[candidate.source]
+            check_size(candidate.size or 0)
+            self._fetched[candidate] = self._read(*self._obtain(candidate))
+        return self._fetched[candidate]
+
+    def _read(self, candidate: Candidate, path: str, sha256: str) -> Wheel:
+        package, requires_python = read_wheel(path, self._machine)
+        if package.name != candidate.name:
+            raise bad_wheel(f"it is named {candidate.name}, and holds {package.name}")
+        if fault := platform_fault(candidate.filename, requires_python, self._machine.env.python):
+            raise KernelDoctorError.of([fault])
+        return Wheel(candidate, path, sha256, package)
+
+    def _obtain(self, candidate: Candidate) -> tuple[Candidate, str, str]:
+        if candidate.url.startswith("file:"):
+            path = choice.local_path(candidate.url)
+            try:
+                check_size(os.path.getsize(path))
+                sha256 = storage.sha256_of(path)
+            except OSError as exc:
+                raise bad_wheel(f"it cannot be read: {exc.strerror}") from exc
+            if candidate.sha256 not in (None, sha256):
+                raise bad_wheel(f"its sha256 is {sha256}, and its page says {candidate.sha256}")
+            return candidate, path, sha256
+        log.info("Fetching %s", candidate.label)
+        return self._download(candidate) if candidate.url else self._through_pip(candidate)
+
+    def _through_pip(self, candidate: Candidate) -> tuple[Candidate, str, str]:
+        mirror = next(source.url for source in self.indexes if source.reader == "pip")
+        with self._store.scratch() as folder:
+            try:
+                path, url = PipIndex(self._machine, mirror).download(candidate.name, candidate.version, folder)
+            except KernelDoctorError as exc:
+                if exc.code == "source-unreachable":
+                    self._down[candidate.source] = exc
+                raise
+            sha256, filename = storage.sha256_of(path), os.path.basename(path)
+            path = self._store.keep(path, sha256, filename)
+        return candidate._replace(filename=filename, url=url or Path(path).as_uri(), sha256=sha256), path, sha256
+
+    def _download(self, candidate: Candidate) -> tuple[Candidate, str, str]:
+        from kerneldoctor.sources.http import HttpError, TooLarge
+
+        try:
+            return candidate, *self._store.download(candidate, self._progress)
+        except TooLarge as exc:
+            raise bad_wheel(str(exc)) from exc
+        except HttpError as exc:
+            failure = KernelDoctorError("source-unreachable", f"{candidate.source}: {exc}", "Try again later.")
+            if exc.status != 404:  # do not wait for the same outage once for every wheel
+                self._down[candidate.source] = failure
+            raise failure from exc
+
+
+def _remote_links(source: SourceSpec, url: str, name: str) -> tuple[list[Link], list[Finding]]:
+    from kerneldoctor.sources.http import Http, HttpError, TooLarge
+
+    # A wheelhouse is the user's own and changes at any moment, so it is never cached; nor is a password.
+    cached = source.reader != "links" and "@" not in url
+    entry = f"listings/{storage.digest(url, source.reader == 'simple' and name)}.json"
+    with contextlib.suppress(KeyError, TypeError, ValueError):
+        if cached and 0 <= time.time() - (stored := storage.recall(entry))["time"] < _LISTING_SECONDS:
+            return [from_json(Link, row) for row in stored["links"]], []
+    http = Http({("https", "api.github.com"): os.environ.get("GITHUB_TOKEN", "").strip()})
+    try:
+        if source.reader == "github":
+            links = readers.github_releases(http, url)
+        else:
+            links = (
+                readers.simple_index(http, url, name) if source.reader == "simple" else readers.links_page(http, url)
+            )
+    except TooLarge as exc:
+        return [], [warning("bad-wheel", f"the listing of {source.publisher} was refused: {exc}")]
+    except HttpError as exc:
+        if exc.status == 404:
+            return [], [note("no-wheel", f"{source.publisher} has no page for {name}: {exc}")]
+        limited = source.reader == "github" and exc.status in (403, 429)
+        fix = "Set GITHUB_TOKEN for a higher rate limit, or try again later." if limited else "Try again later."
+        return [], [warning("source-unreachable", f"{source.publisher}: {exc}", fix)]
+    if cached and links:
+        storage.remember(entry, {"time": time.time(), "links": to_json(links)})
+    return links, []

@@ -1,0 +1,131 @@
+"""Reads a wheel without installing it, refusing one that is malformed, unsafe or past a limit."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import re
+import shutil
+import struct
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import IO
+
+from kerneldoctor import catalogue
+from kerneldoctor.compat import canonical
+from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.model.environment import Package
+from kerneldoctor.probe import contents
+from kerneldoctor.probe.machine import Machine
+from kerneldoctor.probe.site import headers, record_rows
+from kerneldoctor.text import shorten
+
+MAX_WHEEL = 4 << 30
+MAX_UNPACKED = 16 << 30
+MAX_FILES = 100_000
+_MAX_TEXT = 32 << 20
+_UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError, struct.error, OSError)
+
+
+def bad_wheel(why: str) -> KernelDoctorError:
+    return KernelDoctorError("bad-wheel", why, "Get the file again from its publisher, or use another.")
+
+
+def check_size(size: int) -> None:
+    if size > MAX_WHEEL:
+        raise bad_wheel(f"it has {size >> 20:,} MiB, past the limit of 4 GiB")
+
+
+def read_wheel(path: str, machine: Machine, *, always_binaries: bool = False) -> tuple[Package, str | None]:
+    """The package and its Requires-Python. A plain dependency's binaries are left unread unless asked for."""
+    try:
+        check_size(os.path.getsize(path))
+        _check_directory(path)
+        with zipfile.ZipFile(path) as archive:
+            return _read(archive, machine, always_binaries)
+    except _UNREADABLE as exc:
+        if getattr(exc, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise bad_wheel(f"it is not a whole zip file: {shorten(str(exc), 120)}") from exc
+
+
+def _check_directory(path: str) -> None:
+    """zipfile reads the whole directory at once, so its size is checked first."""
+    with open(path, "rb") as file:
+        file.seek(max(0, os.path.getsize(path) - 66_000))
+        tail = file.read()
+    end = tail.rfind(b"PK\x05\x06")
+    if end >= 76 and tail[end - 76 : end - 72] == b"PK\x06\x06":
+        count, size = struct.unpack_from("<QQ", tail, end - 76 + 32)
+    else:
+        count, size = struct.unpack_from("<HI", tail, end + 10) if end >= 0 else (0, 0)
+    if count > MAX_FILES or size > 64 << 20:
+        raise bad_wheel(f"it lists more than the limit of {MAX_FILES:,} files")
+
+
+def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    """By the path that each will have under site-packages."""
+    infos = archive.infolist()
+    if len(infos) > MAX_FILES:
+        raise bad_wheel(f"it lists more than the limit of {MAX_FILES:,} files")
+    if sum(info.file_size for info in infos) > MAX_UNPACKED:
+        raise bad_wheel("it unpacks to more than the limit of 16 GiB")
+    members = {}
+    for info in infos:
+        name = info.orig_filename
+        if re.search(r"^[/\\]|^[A-Za-z]:|(^|[/\\])\.\.([/\\]|$)|[\x00-\x1f]", name):
+            raise bad_wheel(f"its path {shorten(name, 80)!r} leaves the target folder or is not a plain name")
+        if info.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # others unpack without a bound
+            raise bad_wheel("it is compressed in a way that wheels are not")
+        path = re.sub(r"^[^/]+\.data/(purelib|platlib)/", "", name)
+        if path in members:
+            raise bad_wheel(f"it holds {shorten(path, 80)!r} twice")
+        if not info.is_dir():
+            members[path] = info
+    return members
+
+
+def _read(archive: zipfile.ZipFile, machine: Machine, always_binaries: bool) -> tuple[Package, str | None]:
+    members = _members(archive)
+    folders = {path.partition("/")[0] for path in members if re.match(r"[^/]+\.dist-info/", path)}
+    if len(folders) != 1:
+        raise bad_wheel(f"it has {len(folders)} dist-info folders, and a wheel has one")
+    info = folders.pop()
+
+    def text(name: str) -> str:
+        member = members.get(f"{info}/{name}")
+        if member is None or member.file_size > _MAX_TEXT:
+            raise bad_wheel(f"its {name} is missing or too large")
+        return archive.read(member).decode(errors="replace")
+
+    text("WHEEL")
+    fields = headers(text("METADATA"))
+    name, version = canonical(fields.get("name", [""])[0]), fields.get("version", [""])[0]
+    if not re.fullmatch(r"[a-z0-9][a-z0-9-]*", name) or not re.fullmatch(r"[0-9v][\w.+!-]*", version, re.ASCII):
+        raise bad_wheel("its METADATA has no valid name and version")
+    if canonical(info.partition("-")[0]) != name:
+        raise bad_wheel(f"its METADATA names {name}, and its folder is {shorten(info, 80)}")
+    requires = tuple(fields.get("requires-dist", ()))
+    package = Package(name, version, requires, build=contents.build_id(record_rows(text("RECORD"))))
+
+    @contextlib.contextmanager
+    def opener(path: str) -> Iterator[IO[bytes]]:
+        # Seeking backwards in a zip member unpacks it again from the start, so it is unpacked once.
+        with archive.open(members[path]) as member, tempfile.SpooledTemporaryFile(8 << 20) as copy:
+            shutil.copyfileobj(member, copy, 1 << 20)
+            copy.seek(0)
+            yield copy
+
+    if always_binaries or name in catalogue.packages() or any(re.match(r"torch\b(?![-.])", r) for r in requires):
+        package = package._replace(
+            marks=contents.read_marks(name, members, opener),
+            extensions=contents.read_extensions(members, opener, machine.loader, machine.interpreter.site),
+        )
+        for path in members.keys() - {extension.path for extension in package.extensions}:
+            with archive.open(members[path]) as member:
+                while member.read(1 << 20):  # reading checks its CRC
+                    pass
+    return package, next(iter(fields.get("requires-python", ())), None)
