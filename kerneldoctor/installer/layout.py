@@ -23,6 +23,11 @@ class Layout(NamedTuple):
     def journal(self) -> str:
         return os.path.join(self.state, JOURNAL)
 
+    @property
+    def lock(self) -> str:
+        """In a venv, this is the file that uv locks too."""
+        return os.path.join(os.path.dirname(self.state), ".lock")
+
 
 def layouts(interpreter: Interpreter) -> list[Layout]:
     """Every place that an install for this interpreter may have used, best first."""

@@ -1,0 +1,191 @@
+"""A list of renames that happens wholly or not at all, whenever the process dies.
+
+The intent is synced to disk before the first rename, and one more rename commits it. Until then, whoever holds the
+lock next takes every rename back.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+import shutil
+from typing import NamedTuple
+
+from kerneldoctor import storage
+from kerneldoctor.installer.layout import Layout
+from kerneldoctor.installer.swap import inside
+from kerneldoctor.model.finding import Finding, note, warning
+from kerneldoctor.model.plan import Step
+from kerneldoctor.model.serial import from_json, to_json
+
+FORMAT = 1
+RECORD = "record.json"  # a committed journal: this folder can be undone
+_ABANDONED = "abandoned.json"
+_KEPT = 3
+
+
+class Move(NamedTuple):
+    """Paths are relative to the environment. An empty side stands for a folder that is just made or removed."""
+
+    source: str
+    target: str
+    fingerprint: str = ""  # of what arrives in the environment
+
+
+class Journal(NamedTuple):
+    folder: str  # this transaction's, in the state folder
+    moves: tuple[Move, ...]
+    steps: tuple[Step, ...] = ()  # empty for an undo
+    replaced: tuple[str, ...] = ()
+
+
+def new_folder(layout: Layout) -> str:
+    """Numbered, not dated: the nodes of a cluster disagree about the time."""
+    folder = os.path.join(layout.state, f"{max(map(int, _folders(layout)), default=0) + 1}")
+    os.makedirs(os.path.join(folder, "old"))
+    return folder
+
+
+def fingerprint(path: str) -> str:
+    """Names, sizes and content; of a large file, its two ends. Bytecode caches come and go, and are left out."""
+    total = hashlib.sha256()
+    walk = [(parent, names) for parent, _, names in os.walk(path) if os.path.basename(parent) != "__pycache__"]
+    files = [os.path.join(parent, name) for parent, names in walk for name in names] if os.path.isdir(path) else [path]
+    for file in sorted(files):
+        total.update(os.fsencode(file[len(path) :]) + b"\0")
+        if not file.endswith(".pyc") and os.path.isfile(file):
+            size = os.path.getsize(file)
+            with open(file, "rb") as stream:
+                total.update(b"%d\0" % size + stream.read(4 << 20))
+                stream.seek(max(stream.tell(), size - (1 << 20)))
+                total.update(stream.read())
+    return total.hexdigest()[:32]
+
+
+def read(layout: Layout, path: str) -> Journal | None:
+    """Raises `store-damaged`."""
+    document = storage.read_document(path, FORMAT)
+    try:
+        journal = None if document is None else from_json(Journal, document)
+    except ValueError as exc:
+        raise storage.damaged(path, str(exc)) from exc
+    for name in (name for move in journal.moves for name in move[:2] if name) if journal else ():
+        if not any(inside(absolute(layout, name), home) for home in (layout.root, layout.site)):
+            raise storage.damaged(path, f"it names {name}, outside the environment")
+    if journal and not journal.folder.isdecimal():
+        raise storage.damaged(path, "it names no transaction")
+    return journal
+
+
+def absolute(layout: Layout, name: str) -> str:
+    return os.path.normpath(os.path.join(layout.root, name))
+
+
+def run(layout: Layout, journal: Journal) -> None:
+    """Apply and commit, or on any error or signal take everything back and raise."""
+    try:
+        storage.write_document(layout.journal, FORMAT, to_json(journal))
+        storage.sync(os.path.dirname(layout.state))
+        for move in journal.moves:
+            _move(layout, move.source, move.target)
+        _sync(layout, journal)
+        if journal.steps:
+            os.rename(layout.journal, os.path.join(layout.state, journal.folder, RECORD))
+        else:
+            os.unlink(layout.journal)
+        storage.sync(layout.state)
+    finally:
+        if os.path.exists(layout.journal):
+            _reverse(layout, journal)
+
+
+def _move(layout: Layout, source: str, target: str) -> None:
+    if not target:
+        os.rmdir(absolute(layout, source))
+    elif not source:
+        os.makedirs(absolute(layout, target), exist_ok=True)
+    else:
+        os.rename(absolute(layout, source), absolute(layout, target))
+
+
+def _sync(layout: Layout, journal: Journal) -> None:
+    for folder in {os.path.dirname(absolute(layout, name)) for move in journal.moves for name in move[:2] if name}:
+        storage.sync(folder)
+
+
+def _happened(layout: Layout, move: Move) -> bool:
+    """Judged by the side in the state folder, which nothing else touches."""
+    source, target = absolute(layout, move.source), absolute(layout, move.target)
+    if not move.source or not move.target:
+        return os.path.isdir(target) if move.target else not os.path.isdir(source)
+    return os.path.lexists(target) if inside(target, layout.state) else not os.path.lexists(source)
+
+
+def _reverse(layout: Layout, journal: Journal) -> None:
+    for move in reversed(journal.moves):
+        if _happened(layout, move) and (not move.target or os.path.lexists(absolute(layout, move.target))):
+            _move(layout, move.target, move.source)
+    _sync(layout, journal)
+    os.unlink(layout.journal)
+    storage.sync(layout.state)
+
+
+def _changed_since(layout: Layout, journal: Journal) -> bool:
+    """Has another tool put something where the reversal would have to write?"""
+    done = [move for move in journal.moves if move.source and move.target and _happened(layout, move)]
+    arrived = {absolute(layout, move.target): move.fingerprint for move in done if move.fingerprint}
+    left = (absolute(layout, move.source) for move in done if not move.fingerprint)
+    return any(os.path.lexists(path) and fingerprint(path) != was for path, was in arrived.items()) or any(
+        os.path.lexists(path) and not any(path == new or inside(path, new) for new in arrived) for path in left
+    )
+
+
+def settle(layout: Layout) -> list[Finding]:
+    """Under the lock: take back a transaction that did not commit, and clear its litter."""
+    found = []
+    if journal := read(layout, layout.journal):
+        folder = os.path.join(layout.state, journal.folder)
+        if _changed_since(layout, journal):
+            os.rename(layout.journal, os.path.join(folder, _ABANDONED))
+            message = f"an interrupted install was left as it is, because its packages changed since; see {folder}"
+            found.append(warning("install-interrupted", message))
+        else:
+            _reverse(layout, journal)
+            found.append(note("install-interrupted", "an interrupted install or undo was taken back"))
+    tidy(layout)
+    return found
+
+
+def _folders(layout: Layout) -> list[str]:
+    names = os.listdir(layout.state) if os.path.isdir(layout.state) else []
+    return sorted(filter(str.isdecimal, names), key=int)
+
+
+def records(layout: Layout) -> list[str]:
+    """The committed installs, oldest first."""
+    return [path for name in _folders(layout) if os.path.exists(path := os.path.join(layout.state, name, RECORD))]
+
+
+def litter(layout: Layout) -> list[str]:
+    """Unfinished work and old backups."""
+    if not os.path.isdir(layout.state):
+        return []
+    folders = [os.path.join(layout.state, name) for name in _folders(layout)]
+    ended = [f for f in folders if any(os.path.exists(os.path.join(f, name)) for name in (RECORD, _ABANDONED))][-_KEPT:]
+    if not ended:
+        return [layout.state]
+    temporary = (os.path.join(layout.state, name) for name in os.listdir(layout.state) if name.endswith(".tmp"))
+    stages = filter(os.path.exists, (os.path.join(folder, "stage") for folder in ended))
+    return [*(folder for folder in folders if folder not in ended), *stages, *temporary]
+
+
+def tidy(layout: Layout) -> None:
+    if os.path.exists(layout.journal):
+        return  # its backups are still needed
+    for path in litter(layout):
+        # The record goes first, so that a half-removed backup is never taken for a whole one.
+        for file in (os.path.join(path, RECORD), path):
+            with contextlib.suppress(OSError):
+                os.unlink(file)
+        shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,158 @@
+"""Works out the renames that turn the old environment into the new one. Ownership comes from RECORD."""
+
+from __future__ import annotations
+
+import filecmp
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from kerneldoctor import advice, catalogue
+from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.installer.layout import STATE, Layout
+from kerneldoctor.installer.stage import Staged
+from kerneldoctor.probe.machine import Machine
+from kerneldoctor.probe.site import Dist, dists_in, read_text, record_rows
+
+
+class Swap(NamedTuple):
+    """In the order of the renames. What `import` looks for leaves first and arrives last, so it is never partial."""
+
+    leaving: list[str]
+    arriving: list[tuple[str, str]]  # staged path, live path
+    replaced: list[str]  # names and versions
+
+
+def inside(path: str, folder: str) -> bool:
+    return path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def _resolved(path: str) -> str:
+    """Links in the folders are followed (lib64 is often one); a link at the end is itself the file."""
+    folder, name = os.path.split(os.path.normpath(path))
+    return os.path.join(os.path.realpath(folder), name)
+
+
+def _files(dist: Dist) -> Iterator[str]:
+    for path, _, _ in record_rows(dist.record()):
+        full = os.path.normpath(os.path.join(dist.root, path))
+        yield full if inside(full, dist.root) else _resolved(full)
+
+
+def plan_swap(machine: Machine, layout: Layout, staged: Staged) -> Swap:
+    return _Swapper(machine, layout, staged).swap()
+
+
+class _Swapper:
+    def __init__(self, machine: Machine, layout: Layout, staged: Staged) -> None:
+        self.machine, self.layout, self.staged = machine, layout, staged
+        names = [dist.name for dist in staged.dists]
+        specs = [catalogue.packages()[name] for name in names if name in catalogue.packages()]
+        self.entries = [name.replace("-", "_") for name in names] + [m for s in specs for m in reversed(s.modules)]
+        installed = list(dists_in(layout.site))
+        self.old = [dist for dist in installed if dist.name in names]
+        self.old_files = {path for dist in self.old for path in (*_files(dist), dist.info)}
+        # Parsing every RECORD is slow, so only those that mention one of the same top-level names are read.
+        tops = {row[0].split("/")[0] for d in (*staged.dists, *self.old) for row in record_rows(d.record())}
+        others = (d for d in installed if d.name not in names and _mentions(d.record(), tops))
+        self.owners = {path: dist.name for dist in others for path in _files(dist)}
+        self.shared = {folder for path in self.owners for folder in self._folders_of(path)}
+        self.leaving: dict[str, None] = {}
+        self.arriving: list[tuple[str, str]] = []
+
+    def swap(self) -> Swap:
+        for dist in self.staged.dists:
+            self._check_other_copies(dist)
+        for path in sorted(self.old_files):
+            if path not in self.owners and inside(path, self.layout.root) and os.path.lexists(path):
+                alone = (f for f in self._folders_of(path) if f not in self.shared and not f.endswith("__pycache__"))
+                unit = next(alone, path)
+                if unit != path or inside(path, self.layout.site) or not os.path.isdir(path):
+                    self.leaving[unit] = None
+        self._merge(self.staged.folder, os.path.splitdrive(self.layout.site)[0] + os.sep)
+        return Swap(
+            sorted(self.leaving, key=self._importance, reverse=True),
+            sorted(self.arriving, key=lambda move: self._importance(move[1])),
+            [f"{dist.name} {dist.version()}" for dist in self.old],
+        )
+
+    def _folders_of(self, path: str) -> list[str]:
+        """Those between site-packages and the path, outermost first."""
+        parts = path[len(self.layout.site) + 1 :].split(os.sep)[:-1] if inside(path, self.layout.site) else []
+        return [os.path.join(self.layout.site, *parts[: depth + 1]) for depth in range(len(parts))]
+
+    def _importance(self, path: str) -> tuple[int, int]:
+        stem = os.path.basename(path).removesuffix(".py")
+        if stem == "__init__":
+            return len(self.entries) + 2, -path.count(os.sep)
+        if stem in self.entries:
+            return len(self.entries) + 1 - self.entries[::-1].index(stem), 0
+        return int("." not in stem and inside(path, self.layout.site)), 0
+
+    def _check_other_copies(self, new: Dist) -> None:
+        """Refuse where the result would be hidden, would hide another distribution, or would confuse conda."""
+        site, env = self.machine.site, self.machine.env
+        earlier = site.path[: site.path.index(self.layout.site)] if self.layout.site in site.path else []
+        for copy in site.copies(new.name):
+            if copy.root in earlier:
+                message = f"{new.name} is also installed in {copy.root}, which would hide the new one"
+                raise KernelDoctorError("package-clash", message, advice.pip(env, "uninstall", new.name))
+            if copy in self.old and read_text(os.path.join(copy.info, "INSTALLER")).strip() == "conda":
+                message = f"conda installed {new.name}, and would not know that it was replaced"
+                raise KernelDoctorError("install-refused", message, f"conda remove --force {new.name}")
+        homes = {self.layout.site, *(copy.root for copy in site.copies(new.name))}
+        for path, _, _ in record_rows(new.record()):
+            top = path.removesuffix("/__init__.py").removesuffix(".py")
+            found = site.module(top) if top != path and top.isidentifier() else None
+            folder = os.path.dirname(found or "")
+            if found and folder not in homes and (top in self.entries or any(dists_in(folder))):
+                message = f"{new.name} provides the module {top}, and so does {found}"
+                raise KernelDoctorError("package-clash", message, f"Remove or rename {found}.")
+
+    def _merge(self, staged: str, live: str) -> None:
+        for name in sorted(os.listdir(staged)):
+            source, target = os.path.join(staged, name), _resolved(os.path.join(live, name))
+            if name == STATE:
+                raise KernelDoctorError("bad-wheel", f"the wheel would write into {STATE}")
+            if target in self.owners:
+                self._owned(source, target)
+            elif target in self.leaving or not os.path.lexists(target):
+                self._arrive(source, target)
+            elif self._is_leftover(target):
+                self.leaving = {path: None for path in (*self.leaving, target) if not inside(path, target)}
+                self._arrive(source, target)
+            elif os.path.isdir(source) and os.path.isdir(target):
+                self._merge(source, os.path.realpath(target))
+            else:
+                message = f"the wheel would overwrite {target}, which belongs to no package"
+                raise KernelDoctorError("package-clash", message, "Move that file away, then try again.")
+
+    def _arrive(self, source: str, target: str) -> None:
+        if not inside(target, self.layout.root) and not inside(target, self.layout.site):
+            raise KernelDoctorError("install-refused", f"{target} lies outside {self.layout.root}")
+        self.arriving.append((source, target))
+
+    def _is_leftover(self, target: str) -> bool:
+        """What an interrupted pip leaves: the package's own modules, with no RECORD to claim them."""
+        if not inside(target, self.layout.site) or target in self.shared:
+            return False
+        top = target[len(self.layout.site) + 1 :].split(os.sep)[0]
+        own = any(top == entry or top.startswith((f"{entry}.", f"{entry}_2_cuda.")) for entry in self.entries)
+        return own or target.endswith(".pyc")
+
+    def _owned(self, source: str, target: str) -> None:
+        # The packages of a namespace all ship the same __init__.py; the one that is there stays.
+        name = os.path.basename(target)
+        if name.startswith("__init__.") and (name.endswith(".pyc") or _same(source, target)):
+            return
+        owner = self.owners[target]
+        message = f"the wheel would overwrite {target}, which belongs to {owner}"
+        raise KernelDoctorError("package-clash", message, advice.pip(self.machine.env, "uninstall", owner))
+
+
+def _same(first: str, second: str) -> bool:
+    return os.path.isfile(second) and filecmp.cmp(first, second, shallow=False)
+
+
+def _mentions(record: str, tops: set[str]) -> bool:
+    return any(top in record for top in tops)

@@ -1,0 +1,135 @@
+"""Installing, undoing and recovering, each all or nothing. The caller holds the lock."""
+
+from __future__ import annotations
+
+import errno
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+from kerneldoctor import storage
+from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.installer import journal
+from kerneldoctor.installer.journal import Journal, Move
+from kerneldoctor.installer.layout import Layout
+from kerneldoctor.installer.stage import Staged, stage
+from kerneldoctor.installer.swap import Swap, inside, plan_swap
+from kerneldoctor.model.plan import Step, Wheel
+from kerneldoctor.probe.machine import Machine
+from kerneldoctor.probe.site import dists_in
+
+
+def explained(exc: OSError) -> KernelDoctorError:
+    """A file system's error as a finding. By the time this is called, the environment is the old one."""
+    if exc.errno in (errno.ENOSPC, errno.EDQUOT):
+        fix = "Free some disk space, then try again."
+    elif isinstance(exc, PermissionError):
+        fix = "Check that you may write there. On Windows, close every program that has loaded the package."
+    else:
+        fix = "Check that the folder exists and is writable, then try again."
+    where = f" ({exc.filename})" if exc.filename else ""
+    return KernelDoctorError("install-failed", f"nothing was changed: {exc.strerror or exc}{where}", fix)
+
+
+def install(
+    machine: Machine, layout: Layout, wheels: Sequence[Wheel], steps: Sequence[Step], prove: Callable[[Staged], None]
+) -> None:
+    """Stage the wheels, let `prove` test them there, and only then rename them into place."""
+    try:
+        os.makedirs(layout.site, exist_ok=True)
+        folder = journal.new_folder(layout)
+        staged = stage(machine, layout, wheels, os.path.join(folder, "stage"))
+        plan_swap(machine, layout, staged)  # a clash is found before any of the new code runs
+        flusher = threading.Thread(target=_flush, args=(staged.folder,), daemon=True)
+        flusher.start()
+        prove(staged)
+        flusher.join()
+        swap = plan_swap(machine, layout, staged)
+        try:
+            journal.run(layout, _journal(layout, folder, swap, steps, swap.leaving))
+        except OSError as exc:
+            if exc.errno != errno.EXDEV:
+                raise
+            # Docker's overlay file system cannot rename a folder that came from an earlier layer, only its files.
+            pieces = [piece for path in swap.leaving for piece in _pieces(path)]
+            journal.run(layout, _journal(layout, folder, swap, steps, pieces))
+    finally:
+        journal.tidy(layout)
+
+
+def _flush(folder: str) -> None:
+    for parent, _, names in os.walk(folder):
+        for name in (*names, "."):
+            storage.sync(os.path.join(parent, name))
+
+
+def _pieces(path: str) -> Iterator[str]:
+    """A folder's files, with __init__.py first, and then the folder itself, marked by a trailing separator."""
+    if os.path.islink(path) or not os.path.isdir(path):
+        yield path
+        return
+    for name in sorted(os.listdir(path), key=lambda name: (name != "__init__.py", name)):
+        yield from _pieces(os.path.join(path, name))
+    yield path + os.sep
+
+
+def _aside(layout: Layout, folder: str, paths: Sequence[str]) -> list[Move]:
+    backup = os.path.relpath(os.path.join(folder, "old"), layout.root)
+    return [
+        Move(os.path.relpath(path, layout.root), "" if path.endswith(os.sep) else os.path.join(backup, str(number)))
+        for number, path in enumerate(paths)
+    ]
+
+
+def _journal(layout: Layout, folder: str, swap: Swap, steps: Sequence[Step], leaving: Sequence[str]) -> Journal:
+    arriving = [
+        Move(os.path.relpath(source, layout.root), os.path.relpath(target, layout.root), journal.fingerprint(source))
+        for source, target in swap.arriving
+    ]
+    moves = (*_aside(layout, folder, leaving), *arriving)
+    return Journal(os.path.basename(folder), moves, tuple(steps), tuple(swap.replaced))
+
+
+def undo(layout: Layout, record: str) -> Journal:
+    """Take back the install that this record describes, and return it."""
+    done = journal.read(layout, record)
+    assert done
+    arrived = {journal.absolute(layout, move.target): move.fingerprint for move in done.moves if move.fingerprint}
+    left = [move for move in reversed(done.moves) if not move.fingerprint]
+    _check_unchanged(layout, done, arrived, left)
+    back = [Move(move.target, move.source, _print(layout, move.target)) for move in left]
+    try:
+        folder = journal.new_folder(layout)
+        leaving = [*(path for path in reversed(arrived) if os.path.lexists(path)), record]
+        try:
+            journal.run(layout, Journal(os.path.basename(folder), (*_aside(layout, folder, leaving), *back)))
+        except OSError as exc:
+            if exc.errno != errno.EXDEV:
+                raise
+            message = "that install lies in an earlier layer of this container's image, whose folders cannot be moved"
+            raise KernelDoctorError("undo-refused", message, "Rebuild the image without it.") from exc
+    finally:
+        journal.tidy(layout)
+    return done
+
+
+def _print(layout: Layout, name: str) -> str:
+    return journal.fingerprint(journal.absolute(layout, name)) if name else ""
+
+
+def _check_unchanged(layout: Layout, done: Journal, arrived: dict[str, str], left: list[Move]) -> None:
+    def refuse(why: str) -> KernelDoctorError:
+        return KernelDoctorError("undo-refused", f"the last install cannot be undone: {why}", "Use pip to change it.")
+
+    for path, was in arrived.items():
+        if "__pycache__" not in path and (not os.path.lexists(path) or journal.fingerprint(path) != was):
+            raise refuse(f"{path} has been changed or removed since")
+    for dist in dists_in(layout.site):
+        if dist.name in {step.name for step in done.steps} and dist.info not in arrived:
+            raise refuse(f"{dist.info} has been installed since")
+    for move in left:
+        home = journal.absolute(layout, move.source)
+        if move.target and not os.path.lexists(journal.absolute(layout, move.target)):
+            raise refuse(f"the backup of {home} is gone")
+        if os.path.lexists(home) and not any(home == path or inside(home, path) for path in arrived):
+            raise refuse(f"something else now lies at {home}")
