@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kerneldoctor import catalogue, storage
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding
+from kerneldoctor.model.report import Timing
 from kerneldoctor.model.serial import from_json, to_json
 
 TRIALS = "trials.json"
@@ -77,3 +78,19 @@ def record_trials(env: Environment, results: dict[str, Finding | None]) -> None:
                 entries.pop(name, None)
                 if failure:
                     entries[name] = to_json(failure)
+
+
+def timings(env: Environment) -> list[Timing]:
+    """The stored results that still hold: same setting, and the same build of the kernel."""
+    try:
+        stored = [from_json(Timing, row) for rows in read(BENCH, env).values() for row in rows]
+    except (TypeError, ValueError):
+        return []
+    return [timing for timing in stored if timing.build == key(env, timing.backend) and timing.median_ms > 0]
+
+
+def record_timings(env: Environment, results: Sequence[Timing]) -> None:
+    """A run replaces earlier ones of its shape, since only times from one run can be compared."""
+    with editing(BENCH, env) as entries:
+        for shape in {timing.shape for timing in results}:
+            entries[shape] = to_json([timing for timing in results if timing.shape == shape])

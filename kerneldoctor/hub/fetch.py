@@ -1,0 +1,123 @@
+"""Finds the build of a Hub kernel that fits, and downloads it into the Hub's cache. Nothing here imports it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from typing import NamedTuple
+
+from kerneldoctor import storage
+from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.hub import cache, grants, integrity, local, trust, variants
+from kerneldoctor.hub.cache import Build, File, Metadata
+from kerneldoctor.hub.client import Entry, Hub, Revision
+from kerneldoctor.installer.lock import hold
+from kerneldoctor.model.environment import Environment, HubRef
+from kerneldoctor.model.plan import Progress
+
+
+class Remote(NamedTuple):
+    build: Build
+    entries: tuple[Entry, ...] = ()  # none when the build is already on disk
+    publisher_trusted: bool | None = None
+
+
+def resolve(ref: HubRef, env: Environment, parents: tuple[str, ...] = ()) -> list[Remote]:
+    """What to download, dependencies first. Each is judged for trust before anything of it is fetched."""
+    if builds := local.locate(ref, env, thorough=True).builds:
+        return [Remote(build) for build in builds]
+    if ref.repo in parents or not trust.is_repo(ref.repo):
+        raise KernelDoctorError("api-drift", f"{ref.repo} is no repository, or depends on itself")
+    pinned, publisher_trusted = _consent(ref.repo, env)
+    hub = Hub()
+    revision = hub.revision(ref.repo, pinned or ref.ref)
+    entries: dict[str, list[Entry]] = {}
+    for entry in hub.files(revision):
+        parts = entry.path.split("/")
+        if len(parts) > 2 and parts[0] == "build" and not integrity.is_bytecode_cache(entry.path):
+            entries.setdefault(parts[1], []).append(entry)
+    lacks_gpu = ""
+    for variant in variants.fitting(entries, env):
+        metadata = _metadata(hub, revision, f"build/{variant}/metadata.json", entries[variant])
+        if variants.runs_on_gpu(metadata.archs, env):
+            below = [item for need in metadata.depends for item in resolve(need, env, (*parents, ref.repo))]
+            build = Build(ref.repo, revision.kind, ref.ref, revision.commit, variant, metadata)
+            return [*below, Remote(build, tuple(entries[variant]), publisher_trusted)]
+        lacks_gpu = f"its build {variant} has code only for {', '.join(metadata.archs)}"
+    torch, gpu = env.torch.version if env.torch else "", env.gpu.label if env.gpu else "CPU"
+    why = lacks_gpu or f"it has builds for: {variants.on_offer(entries, env)}"
+    message = f"{ref.repo} {ref.ref} has no build for torch {torch} on the {gpu}; {why}"
+    raise KernelDoctorError("hub-no-variant", message, "Use one of those torch builds, or another backend.")
+
+
+def _consent(repo: str, env: Environment) -> tuple[str | None, bool | None]:
+    """The commit that a grant pins, if a grant is what allows it, and what the Hub says of the publisher."""
+    consent, problems = grants.in_force()
+    granted = next(iter(trust.granted_commits(repo, consent)), None)
+
+    def decide(publisher_trusted: bool) -> trust.Decision:
+        return trust.decide(repo, granted, publisher_trusted=publisher_trusted, grants=consent, variables=env.variables)
+
+    decision, seen = decide(False), None
+    if decision.reason == "no-consent":
+        try:
+            seen = Hub().publisher_trusted(repo)
+            decision = decide(seen)
+        except KernelDoctorError as exc:  # unknown is no
+            problems.append(exc.finding._replace(severity="note"))
+    if not decision.allowed:
+        raise KernelDoctorError.of([local.refusal(env, repo, decision), *problems])
+    return granted if decision.reason == "grant" else None, seen
+
+
+def _metadata(hub: Hub, revision: Revision, path: str, entries: list[Entry]) -> Metadata:
+    if all(entry.path != path for entry in entries):
+        return Metadata()  # the oldest builds have none
+    try:
+        return cache.parse_metadata(hub.read(revision, path))
+    except ValueError as exc:
+        raise KernelDoctorError("api-drift", f"{path} of {revision.repo} cannot be read: {exc}") from exc
+
+
+def download(remote: Remote, progress: Progress | None) -> Build:
+    """Make the build's folder hold exactly its files, and return it with their hashes."""
+    build = remote.build
+    if not remote.entries:
+        return build
+    root, prefix = cache.repo_folder(build.repo, build.kind), f"build/{build.variant}/"
+    with hold(os.path.join(os.path.dirname(root), ".locks", os.path.basename(root), "kerneldoctor.lock")):
+        wanted = {entry.path[len(prefix) :]: entry for entry in remote.entries}
+        for path in integrity.listing(build.folder):
+            if path not in wanted:
+                os.unlink(os.path.join(build.folder, path))
+        # The module that Python looks for comes last, so that a build is not importable before it is whole.
+        order = sorted(wanted, key=lambda path: (path.endswith("__init__.py"), -path.count("/")))
+        files = {path: _fetch_file(build, path, wanted[path], progress) for path in order}
+    return build._replace(files=files)
+
+
+def _fetch_file(build: Build, path: str, entry: Entry, progress: Progress | None) -> File:
+    target, digest = os.path.join(build.folder, path), build.metadata.digests.get(path)
+    if os.path.isfile(target):
+        file, git_id = integrity.hashes(target)
+        if entry.sha256 == file.sha256 or (git_id == entry.git_id and _as_published(file, entry, digest)):
+            return file
+    root = cache.repo_folder(build.repo, build.kind)
+    partial = os.path.join(root, "blobs", f"{storage.digest(build.commit, entry.path)}.incomplete")
+    for folder in (os.path.dirname(partial), os.path.dirname(target)):
+        os.makedirs(folder, exist_ok=True)
+    Hub().download(Revision(build.repo, build.kind, build.commit), entry, partial, progress)
+    file = integrity.hashes(partial)[0]
+    if not _as_published(file, entry, digest):
+        os.unlink(partial)
+        message = f"{entry.path} of {build.repo} arrived with another size or hash than the Hub publishes"
+        raise KernelDoctorError("hub-tampered", message, "Try again; if it stays so, tell the publisher.")
+    if os.path.isdir(target) and not os.path.islink(target):
+        shutil.rmtree(target)
+    os.replace(partial, target)
+    return file
+
+
+def _as_published(file: File, entry: Entry, digest: str | None) -> bool:
+    listed = file.size == entry.size and entry.sha256 in (None, file.sha256)
+    return listed and (digest is None or integrity.matches_digest(file, digest))

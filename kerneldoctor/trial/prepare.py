@@ -1,0 +1,59 @@
+"""In the child: load a backend the way an app will, saying before each step what is about to run."""
+
+from __future__ import annotations
+
+import ctypes
+import importlib.util
+import os
+from collections.abc import Callable
+from typing import Any
+
+from kerneldoctor import catalogue
+from kerneldoctor.adapter import binding
+from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.hub.load import load
+from kerneldoctor.text import shorten
+
+Emit = Callable[[dict[str, Any]], None]
+
+
+def prepare(job: dict[str, Any], emit: Emit) -> None:
+    """Raises KernelDoctorError."""
+    name = job["backend"]
+    package = catalogue.package_of(name)
+    if package:
+        module = package.bindings[0].module if package.bindings else package.modules[0]
+        emit({"doing": f"importing {module}"})
+        loaded = binding.import_module(module)
+        for path in (*package.calls, *(item.attr for item in package.bindings if item.module == module and item.attr)):
+            binding.resolve(loaded, path)
+        for path in job["extensions"]:
+            emit({"doing": f"loading {os.path.basename(path)}"})
+            _load_extension(path, assumed_gpu=job["assumed_gpu"])
+    if importlib.util.find_spec("diffusers") is None:
+        return
+    emit({"doing": "importing diffusers' dispatcher"})
+    if job["hub"]:
+        binding.import_module(binding.DISPATCH)
+        emit({"doing": f"loading {job['hub'][-1][0]}"})
+        load(name, job["hub"])
+    binding.bind(name)
+    try:
+        with binding.import_module(binding.DISPATCH).attention_backend(name):
+            pass
+    except (AttributeError, RuntimeError, ValueError) as exc:
+        raise KernelDoctorError("api-drift", f"diffusers will not set {name}: {shorten(str(exc))}") from exc
+
+
+def _load_extension(path: str, *, assumed_gpu: bool) -> None:
+    """Packages swallow the failure of their own extension, so the loader is asked directly."""
+    try:
+        ctypes.CDLL(path, mode=getattr(os, "RTLD_NOW", 0))
+    except OSError as exc:
+        if not (assumed_gpu and needs_driver(str(exc))):
+            message = f"{os.path.basename(path)} cannot be loaded: {shorten(str(exc).replace(f'{path}: ', ''))}"
+            raise KernelDoctorError("import-failed", message) from exc
+
+
+def needs_driver(message: str) -> bool:
+    return "libcuda.so" in message or "no NVIDIA driver" in message
