@@ -7,17 +7,41 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from kerneldoctor.adapter.report import Report as Report
+    from kerneldoctor.api.benching import bench as bench
+    from kerneldoctor.api.checking import check as check
+    from kerneldoctor.api.downloading import download as download
+    from kerneldoctor.api.explaining import explain as explain
+    from kerneldoctor.api.inspecting import inspect as inspect
+    from kerneldoctor.api.installing import install as install
+    from kerneldoctor.api.installing import undo as undo
+    from kerneldoctor.api.trusting import trust as trust
     from kerneldoctor.backend import Backend as Backend
+    from kerneldoctor.ensure import ensure_backend as ensure_backend
     from kerneldoctor.errors import KernelDoctorError as KernelDoctorError
     from kerneldoctor.errors import UsageError as UsageError
     from kerneldoctor.model.finding import Finding as Finding
+    from kerneldoctor.model.finding import Verdict as Verdict
+    from kerneldoctor.model.report import document as document
 
 # Loaded on first use, because this import sits on every app's start-up path.
 _HOMES = {
     "Backend": "backend",
     "Finding": "model.finding",
+    "Report": "adapter.report",
     "KernelDoctorError": "errors",
     "UsageError": "errors",
+    "Verdict": "model.finding",
+    "bench": "api.benching",
+    "check": "api.checking",
+    "document": "model.report",
+    "download": "api.downloading",
+    "ensure_backend": "ensure",
+    "explain": "api.explaining",
+    "inspect": "api.inspecting",
+    "install": "api.installing",
+    "trust": "api.trusting",
+    "undo": "api.installing",
 }
 __all__ = list(_HOMES)
 

@@ -13,15 +13,16 @@ import zlib
 
 from kerneldoctor import __version__, storage
 from kerneldoctor.model.finding import Finding
+from kerneldoctor.model.gpu import Gpu
 
-_PREFIXES = ("DIFFUSERS_", "XFORMERS_", "TRITON_", "KERNELDOCTOR_HOME", "LD_LIBRARY_PATH", "CC")
+_PREFIXES = ("DIFFUSERS_", "XFORMERS_", "TRITON_", "KERNELDOCTOR_HOME", "KERNELDOCTOR_INSTALL", "LD_LIBRARY_PATH", "CC")
 
 
 class Watch:
     """The files that a probe looked at, and how they were just before it did."""
 
-    def __init__(self) -> None:
-        self.seen: dict[str, list[int] | None] = {}
+    def __init__(self, seen: dict[str, list[int] | None] | None = None) -> None:
+        self.seen = seen or {}
 
     @staticmethod
     def signature(path: str) -> list[int] | None:
@@ -35,6 +36,9 @@ class Watch:
         signature = self.signature(path)
         self.seen.setdefault(path, signature)
         return signature is not None
+
+    def changed(self) -> bool:
+        return any(self.signature(path) != was for path, was in self.seen.items())
 
     def size(self, path: str) -> int | None:
         signature = self.seen.setdefault(path, self.signature(path))
@@ -54,18 +58,18 @@ def _entry(key: str) -> str:
     return f"ready/{zlib.crc32(key.encode()) & 0xFF:02x}.json"
 
 
-def recall(key: str) -> tuple[str, list[Finding]] | None:
+def recall(key: str) -> tuple[str, Gpu | None, list[Finding]] | None:
     entry = storage.recall(_entry(key))
     try:
-        if entry["key"] == key and all(Watch.signature(path) == was for path, was in entry["files"].items()):
-            return str(entry["name"]), [Finding(*row) for row in entry["findings"]]
+        if entry["key"] == key and entry["files"] and not Watch(entry["files"]).changed():
+            return str(entry["name"]), entry["gpu"] and Gpu(*entry["gpu"]), [Finding(*row) for row in entry["findings"]]
     except (KeyError, TypeError, AttributeError):
         return None
     return None
 
 
-def remember(key: str, watch: Watch, name: str, findings: list[Finding]) -> None:
+def remember(key: str, watch: Watch, name: str, gpu: Gpu | None, findings: list[Finding]) -> None:
     # Where timestamps are whole seconds, a change within the same tick would not show.
     recent = time.time_ns() - 3_000_000_000
     if not any(was and was[0] > recent and was[0] % 1_000_000_000 == 0 for was in watch.seen.values()):
-        storage.remember(_entry(key), {"key": key, "files": watch.seen, "name": name, "findings": findings})
+        storage.remember(_entry(key), {"key": key, "files": watch.seen, "name": name, "gpu": gpu, "findings": findings})

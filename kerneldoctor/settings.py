@@ -70,7 +70,7 @@ def network_timeout() -> float:
 
 
 def child_timeout() -> float:
-    return seconds("KERNELDOCTOR_CHILD_TIMEOUT", 120)
+    return seconds("KERNELDOCTOR_CHILD_TIMEOUT", 90)
 
 
 def _many(given: Many, variable: str) -> list[str]:

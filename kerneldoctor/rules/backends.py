@@ -16,7 +16,7 @@ ADDABLE = ("package-missing", "dependency-missing", "triton-missing", "torch-mis
 
 
 def verdict(env: Environment, name: str) -> Verdict:
-    barriers = _diffusers_findings(env, name) or _hardware_findings(env, name)
+    barriers = _diffusers_findings(env, name) or hardware_findings(env, name)
     software = _software_findings(env, name)
     status: Status = "ready"
     if errors(barriers):
@@ -25,7 +25,7 @@ def verdict(env: Environment, name: str) -> Verdict:
     elif any(finding.code == "hub-untrusted" for finding in errors(software)):
         status = "untrusted"
     elif errors(software):
-        status = "missing" if all(_is_absence(env, name, finding) for finding in errors(software)) else "broken"
+        status = "missing" if all(is_absence(env, name, finding) for finding in errors(software)) else "broken"
     leading = {"untrusted": ("hub-untrusted",)}.get(status, ())
     ordered = sorted(
         barriers + software,
@@ -35,7 +35,7 @@ def verdict(env: Environment, name: str) -> Verdict:
     return Verdict(name, status, unique([*ordered, *others]))
 
 
-def _is_absence(env: Environment, name: str, finding: Finding) -> bool:
+def is_absence(env: Environment, name: str, finding: Finding) -> bool:
     spec = catalogue.package_of(name)
     package = env.packages.get(spec.name) if spec else None
     # A library that a binary links is not something that an install can add.
@@ -54,7 +54,7 @@ def _diffusers_findings(env: Environment, name: str) -> list[Finding]:
     return [error("api-drift", f"this diffusers no longer has the {name} backend", advice.own(env, "check"))]
 
 
-def _hardware_findings(env: Environment, name: str) -> list[Finding]:
+def hardware_findings(env: Environment, name: str) -> list[Finding]:
     spec = catalogue.backends().get(name)
     if spec is None:
         return [note("unknown", f"{name} is newer than this kerneldoctor, so what it needs is unknown")]

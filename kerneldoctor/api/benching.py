@@ -1,0 +1,117 @@
+"""`bench`: the speed and accuracy of each ready backend."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+from kerneldoctor import settings
+from kerneldoctor.api.common import look, resolve
+from kerneldoctor.api.trials import run_trials
+from kerneldoctor.catalogue.names import suggestion
+from kerneldoctor.errors import KernelDoctorError, bad_input
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import Finding, note, unique
+from kerneldoctor.model.plan import Progress
+from kerneldoctor.model.report import BenchReport, Timing
+from kerneldoctor.model.serial import from_json
+from kerneldoctor.rules import auto
+from kerneldoctor.rules.backends import verdict
+from kerneldoctor.rules.diagnosis import all_verdicts
+from kerneldoctor.text import shorten
+from kerneldoctor.trial import memory, runner
+from kerneldoctor.trial.launch import Event, launch
+
+# Batch, tokens, heads, head size.
+SHAPES = {
+    "flux": (1, 4608, 24, 128),  # 1024 x 1024: 4,096 image and 512 text tokens
+    "wan": (1, 32760, 12, 128),  # Wan 2.1 1.3B, 81 frames of 832 x 480
+    "sdxl": (2, 4096, 10, 64),  # 1024 x 1024 with guidance, its largest self-attention
+}
+_MAX_ELEMENTS = 1 << 31
+
+
+def bench(
+    *backends: str,
+    shapes: str | Iterable[str] = "flux",
+    dtype: str = "bfloat16",
+    repeats: int = 15,
+    python: settings.StrPath | None = None,
+    gpu: str | None = None,
+    progress: Progress | None = None,
+) -> BenchReport:
+    """Time these backends, or all that are ready, beside native, and store the result for `auto`."""
+    sizes = dict(map(_shape, [shapes] if isinstance(shapes, str) else shapes))
+    if dtype not in ("float16", "bfloat16") or not 3 <= repeats <= 1000 or not sizes:
+        raise bad_input("bench needs a shape, float16 or bfloat16, and 3 to 1000 repeats")
+    env = look(settings.load(python, gpu)).env
+    names, fresh = resolve(env, backends), env._replace(failed_trials={})
+    # What `auto` would be without results always runs too, as the one to beat.
+    baselines = ["native", auto.choose(fresh, ())]
+    verdicts = [verdict(fresh, name) for name in dict.fromkeys([*baselines, *names])] if names else all_verdicts(fresh)
+    tried, jobs, findings = run_trials(env, verdicts)
+    for before, after in zip(verdicts, tried, strict=True):
+        if after.evidence == "files" or after.status != "ready":
+            findings += after.findings if before.status == "ready" or after.name in (*names, "native") else ()
+    payload = {"shapes": sizes, "shrinkable": [*SHAPES], "dtype": dtype, "repeats": repeats}
+    results = _time(env, jobs, payload, findings, progress)
+    try:
+        if results:
+            memory.record_timings(env, results)
+    except KernelDoctorError as exc:
+        findings.append(exc.finding._replace(severity="warning"))
+    env = env._replace(failed_trials=memory.failed_trials(env))
+    ok = bool(results) and set(names) <= {timing.backend for timing in results}
+    return BenchReport(ok, unique(findings), memory.setting(env), tuple(results), auto.choose(env, memory.timings(env)))
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    word = text.strip().lower()
+    if word in SHAPES:
+        return word, SHAPES[word]
+    if not re.fullmatch(r"([1-9][0-9]{0,8}\s*[,x]\s*){3}[1-9][0-9]{0,3}", word):
+        hint = suggestion(word, SHAPES) or f"; use {', '.join(SHAPES)}, or BATCH,TOKENS,HEADS,HEAD_SIZE"
+        raise bad_input(f"unknown shape {shorten(text, 60)!r}{hint}")
+    batch, tokens, heads, size = map(int, re.split("[,x]", word))
+    if batch * tokens * heads * size > _MAX_ELEMENTS:
+        raise bad_input(f"the shape {word} has more than the limit of {_MAX_ELEMENTS:,} elements")
+    return f"{batch}x{tokens}x{heads}x{size}", (batch, tokens, heads, size)
+
+
+def _time(
+    env: Environment,
+    jobs: list[dict[str, Any]],
+    payload: dict[str, Any],
+    findings: list[Finding],
+    progress: Progress | None,
+) -> list[Timing]:
+    def on_event(event: Event) -> None:
+        if progress and "progress" in event:
+            progress(*event["progress"])
+
+    while jobs:
+        events, result = launch(env.python.executable, "timing", {**payload, "jobs": jobs}, on_event)
+        if any("finished" in event for event in events):
+            break
+        # Time the rest again without it: times from different processes cannot be compared.
+        last = next(
+            (e for e in reversed(events) if "backend" in e), {"backend": jobs[0]["backend"], "doing": "starting"}
+        )
+        findings.append(runner.death(last["doing"], result))
+        jobs = [job for job in jobs if job["backend"] != last["backend"]]
+    else:
+        return []
+    for event in (event for event in events if "skipped" in event):
+        findings.append(
+            note("call-unsupported", f"{event['skipped']} was left out on {event['shape']}: {event['why']}")
+        )
+    timings = [from_json(Timing, event["timing"]) for event in events if "timing" in event]
+    native = {timing.shape: timing.median_ms for timing in timings if timing.backend == "native"}
+    return [
+        timing._replace(
+            speedup=native[timing.shape] / timing.median_ms if timing.shape in native else None,
+            build=memory.key(env, timing.backend),
+        )
+        for timing in timings
+    ]

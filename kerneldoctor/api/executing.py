@@ -1,0 +1,91 @@
+"""Carries out a confirmed plan: download, stage, prove in a child process, swap."""
+
+from __future__ import annotations
+
+import logging
+import shutil
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from kerneldoctor.api import trials
+from kerneldoctor.api.planning import Proposal
+from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.hub import cache
+from kerneldoctor.hub.cache import Build
+from kerneldoctor.installer import transaction
+from kerneldoctor.installer.layout import writable_layout
+from kerneldoctor.installer.stage import Staged
+from kerneldoctor.model.environment import HubKernel
+from kerneldoctor.model.finding import Finding, Verdict
+from kerneldoctor.model.plan import Progress
+from kerneldoctor.probe.machine import Machine
+from kerneldoctor.rules.backends import verdict
+from kerneldoctor.trial import memory, runner
+
+if TYPE_CHECKING:
+    from kerneldoctor.hub.fetch import Remote
+
+log = logging.getLogger("kerneldoctor")
+
+
+def carry_out(
+    machine: Machine,
+    names: Sequence[str],
+    proposal: Proposal,
+    remotes: Mapping[str, Sequence[Remote]],
+    progress: Progress | None,
+) -> tuple[list[Verdict], list[Finding]]:
+    """The verdicts afterwards, and what else there is to say. If it raises, the environment is as it was."""
+    env, wheels = machine.env, proposal.plan.wheels
+    builds = _download(remotes, progress)
+    outcomes: dict[str, runner.Outcome] = {}
+    problems: list[Finding] = []
+
+    def prove(staged: Staged | None) -> None:
+        roots = {dist.name: dist.root for dist in staged.dists} if staged else {}
+        arriving = {w.package.name: w.package._replace(location=roots[w.package.name]) for w in wheels}
+        kernels = {
+            name: HubKernel(chain[-1].repo, chain[-1].commit, chain[-1].variant) for name, chain in builds.items()
+        }
+        future = env._replace(packages={**env.packages, **arriving}, hub={**env.hub, **kernels})
+        jobs = [runner.job(future, name, builds.get(name, ())) for name in names]
+        real_gpu = bool(env.gpu and not env.gpu.assumed)
+        folders = list(dict.fromkeys(roots.values()))
+        outcomes.update(runner.try_backends(future, jobs, run=real_gpu, staged=folders, models="kernels" in arriving))
+        problems.extend(trials.remember(future, {memory.key(future, n): (n, o) for n, o in outcomes.items()}))
+        for name, outcome in outcomes.items():
+            if outcome.failure:
+                _discard(remotes.get(name, ()))
+                code, _, message, _ = outcome.failure
+                fix = "Use another backend, or another build of this one."
+                raise KernelDoctorError(code, f"{name} failed its test, so nothing was installed: {message}", fix)
+
+    if wheels:
+        log.info("Staging %s", ", ".join(f"{step.name} {step.version}" for step in proposal.steps))
+        transaction.install(machine, writable_layout(machine.interpreter), wheels, proposal.steps, prove)
+    else:
+        prove(None)
+    try:
+        for name, chain in remotes.items():
+            for remote, build in zip(chain, builds[name], strict=True):
+                if remote.entries:
+                    cache.record(build.repo, build, remote.publisher_trusted)
+    except KernelDoctorError as exc:
+        problems.append(exc.finding)
+    after = machine.again().env
+    return [trials.after_trial(after, verdict(after, name), outcomes[name]) for name in names], problems
+
+
+def _download(remotes: Mapping[str, Sequence[Remote]], progress: Progress | None) -> dict[str, list[Build]]:
+    if not remotes:
+        return {}
+    from kerneldoctor.hub import fetch
+
+    return {name: [fetch.download(remote, progress) for remote in chain] for name, chain in remotes.items()}
+
+
+def _discard(chain: Sequence[Remote]) -> None:
+    """A build that failed its test must not look ready."""
+    for remote in chain:
+        if remote.entries:
+            shutil.rmtree(remote.build.folder, ignore_errors=True)

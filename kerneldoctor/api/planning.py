@@ -1,0 +1,93 @@
+"""From backends to a plan, asking the sources and the Hub. Shared by `install`, `download` and `ensure_backend()`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from kerneldoctor.catalogue.types import SourceSpec
+from kerneldoctor.compat import older
+from kerneldoctor.hub import cache
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import Finding, errors, unique, warning
+from kerneldoctor.model.plan import Plan, Step
+from kerneldoctor.planner import wants as planning
+from kerneldoctor.planner.plan import Want, plan
+from kerneldoctor.probe.machine import Machine
+from kerneldoctor.sources import choice
+from kerneldoctor.sources.supply import Sources
+from kerneldoctor.text import redact
+
+if TYPE_CHECKING:
+    from kerneldoctor.hub.fetch import Remote
+
+Consent = Callable[[str, Sequence[SourceSpec]], Sequence[SourceSpec]]  # a package and its publishers, to those allowed
+
+
+class Proposal(NamedTuple):
+    """What an install is about to do."""
+
+    steps: tuple[Step, ...]
+    hub: tuple[str, ...]  # each Hub build to download, in words
+    plan: Plan
+
+
+def make_plan(
+    machine: Machine,
+    env: Environment,
+    wants: Sequence[Want],
+    sources: Sources,
+    consent: Consent | None,
+    verb: Sequence[str],
+) -> Plan:
+    """When the sources in use cannot serve, `consent` is asked about third parties, and the plan is made again."""
+    asked: set[str] = set()
+    while True:
+        result = plan(env, wants, sources, machine.installed_version)
+        failed = result.failed
+        unasked = choice.third_parties(failed, env, sources.indexes) if failed else []
+        if not (failed and unasked and consent and failed not in asked and (allowed := consent(failed, unasked))):
+            break
+        asked.add(failed)
+        sources.indexes += allowed
+    found = [*result.findings, *planning.reasons(result)]
+    if failed:
+        backend = next(want.backends[0] for want in wants if want.package == failed)
+        found += planning.ways_out(env, backend, unasked, verb)
+    for wheel in result.wheels:
+        if not wheel.candidate.sha256 and not wheel.candidate.url.startswith("file:"):
+            message = (
+                f"{wheel.candidate.source} publishes no hash for {wheel.candidate.filename}; it has {wheel.sha256}"
+            )
+            found.append(warning("unverified-wheel", message))
+    return result._replace(findings=unique(_with_fix(found)))
+
+
+def _with_fix(found: list[Finding]) -> list[Finding]:
+    """The first way out is the fix of the error that leads the list."""
+    way = next((finding.fix for finding in found if finding.severity == "note" and finding.fix), "")
+    return [finding._replace(fix=way) if finding in errors(found) and not finding.fix else finding for finding in found]
+
+
+def with_hub_needs(env: Environment, wants: list[Want], remotes: Mapping[str, Sequence[Remote]]) -> list[Want]:
+    """Add what the Hub kernels' own metadata demands to the want for `kernels`."""
+    also, floor = cache.needs(remote.build for chain in remotes.values() for remote in chain)
+    recent = not older(env.versions.get("kernels"), floor)
+    return [
+        want._replace(also=also, floor=floor, keep=want.keep and recent) if want.package == "kernels" else want
+        for want in wants
+    ]
+
+
+def steps_of(machine: Machine, result: Plan) -> tuple[Step, ...]:
+    return tuple(
+        Step(
+            wheel.package.name,
+            wheel.package.version,
+            redact(wheel.candidate.url),
+            wheel.sha256,
+            wheel.candidate.source,
+            machine.installed_version(wheel.package.name),
+        )
+        for wheel in result.wheels
+    )

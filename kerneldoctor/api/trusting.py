@@ -1,0 +1,95 @@
+"""`trust`: list, grant and withdraw consent for Hub kernels."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from kerneldoctor import settings
+from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
+from kerneldoctor.hub import grants
+from kerneldoctor.hub.trust import Grant, is_repo
+from kerneldoctor.model.finding import Finding, error, note, warning
+from kerneldoctor.probe import interpreter
+from kerneldoctor.probe.dispatcher import probe_dispatcher
+from kerneldoctor.probe.site import Site
+from kerneldoctor.text import shorten
+
+
+class Offer(NamedTuple):
+    """What a grant would allow."""
+
+    repo: str
+    publisher: str
+    publisher_trusted: bool
+    commit: str
+    files: tuple[str, ...]
+
+
+class TrustReport(NamedTuple):
+    ok: bool
+    findings: tuple[Finding, ...] = ()
+    grants: tuple[Grant, ...] = ()  # those in force afterwards
+    offer: Offer | None = None
+
+
+def trust(
+    repo: str | None = None,
+    *,
+    revoke: bool = False,
+    python: settings.StrPath | None = None,
+    confirm: Callable[[Offer], bool] | None = None,
+) -> TrustReport:
+    """With no repository, list. Else grant `OWNER/NAME[@REVISION]` at one commit, or with `revoke` withdraw it."""
+    name, _, revision = (repo or "").partition("@")
+    if (repo is not None or revoke) and not is_repo(name):
+        raise bad_input(f"{shorten(name, 80)!r} is not a Hub repository; name one like SageAttention/sage-attention")
+    offer, found = None, []
+    try:
+        if revoke:
+            found = _revoke(name, revision)
+        elif repo is not None:
+            offer = _offer(name, revision, python)
+            found = _grant(offer, confirm)
+    except UsageError:
+        raise
+    except KernelDoctorError as exc:
+        found = list(exc.findings)
+    in_force, problems = grants.in_force()
+    problems = [problem for problem in problems if problem.message not in {finding.message for finding in found}]
+    ok = all(f.severity != "error" for f in found) and all(problem.code != "store-damaged" for problem in problems)
+    return TrustReport(ok, (*found, *problems), tuple(in_force), offer)
+
+
+def _offer(repo: str, revision: str, python: settings.StrPath | None) -> Offer:
+    from kerneldoctor.hub.client import Hub
+
+    # The branch that the installed diffusers asks for is the one that will be loaded.
+    site = Site(interpreter.find(None if python is None else os.fspath(python)).path)
+    used = next((ref for ref in probe_dispatcher(site).hub.values() if ref.repo.lower() == repo.lower()), None)
+    hub = Hub()
+    found = hub.revision(used.repo if used else repo, revision or (used.ref if used else None))
+    files = tuple(entry.path for entry in hub.files(found))
+    return Offer(found.repo, found.repo.partition("/")[0], hub.publisher_trusted(found.repo), found.commit, files)
+
+
+def _grant(offer: Offer, confirm: Callable[[Offer], bool] | None) -> list[Finding]:
+    if confirm and not confirm(offer):
+        return [error("hub-untrusted", "nothing was granted, as it was not confirmed", "Run it again with --yes.")]
+    grant = Grant(offer.repo, offer.commit, time.strftime("%Y-%m-%d"))
+    grants.update(lambda before: [grant, *(old for old in before if old[:2] != grant[:2])])
+    if settings.is_true(os.environ.get("DIFFUSERS_DISABLE_REMOTE_CODE")):
+        return [note("hub-untrusted", "DIFFUSERS_DISABLE_REMOTE_CODE is set, and overrules every grant")]
+    return []
+
+
+def _revoke(repo: str, commit: str) -> list[Finding]:
+    def matches(grant: Grant) -> bool:
+        return grant.repo.lower() == repo.lower() and grant.commit.startswith(commit)
+
+    removed = grants.update(lambda before: [grant for grant in before if not matches(grant)])
+    if carried := [grant for grant in grants.in_force()[0] if matches(grant)]:
+        return [error("hub-untrusted", f"{carried[0].granted} still grants {repo}", "Remove it there too.")]
+    return [] if removed else [warning("hub-untrusted", f"there was no grant for {repo}")]

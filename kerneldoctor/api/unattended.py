@@ -1,0 +1,133 @@
+"""The install inside an app: gated, once per process, and remembered briefly when it fails."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import os
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from kerneldoctor import advice, catalogue, ready, settings, storage
+from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import Finding, error, errors, note
+from kerneldoctor.probe.machine import Machine
+from kerneldoctor.rules.backends import ADDABLE, verdict
+
+if TYPE_CHECKING:
+    from kerneldoctor.api.planning import Proposal
+
+log = logging.getLogger("kerneldoctor")
+_FAILURE_SECONDS = 300
+_attempts: dict[str, tuple[Finding, ...]] = {}  # by package or Hub repository: why this process's one try failed
+
+
+def make_ready(
+    machine: Machine, name: str, options: settings.Settings, gate: settings.Gate
+) -> tuple[Machine, list[Finding]]:
+    """The backend's findings after any install; it is ready if none is an error."""
+    judged = verdict(machine.env, name)
+    if judged.status in ("ready", "unsupported") or catalogue.package_of(name) is None:
+        return machine, list(judged.findings)
+    env = machine.env
+    subject = env.dispatcher.hub[name].repo if name in env.dispatcher.hub else _package(name)
+    # Mid-swap, a package looks broken; only the lock tells that from one that is.
+    unsettled = env.interrupted_install or machine.site.watch.changed()
+    if gate == "off" or (not unsettled and _needs_replacing(env, name) and gate != "replace"):
+        return machine, [*judged.findings, *_why_not(env, name, gate)]
+    if subject in _attempts:
+        return machine, [*_attempts[subject], *judged.findings]
+    failure = _install(machine, name, subject, options, gate)
+    importlib.invalidate_caches()
+    machine = machine.again()
+    found = list(verdict(machine.env, name).findings)
+    if not errors(found):
+        return machine, found
+    if all(finding.code != "hub-untrusted" for finding in errors(found)):  # a grant may follow at any time
+        _attempts[subject] = tuple(failure)
+    return machine, [*failure, *found]
+
+
+def _package(name: str) -> str:
+    spec = catalogue.package_of(name)
+    return spec.name if spec else name
+
+
+def _needs_replacing(env: Environment, name: str) -> bool:
+    return any(finding.code not in (*ADDABLE, "hub-untrusted") for finding in errors(verdict(env, name).findings))
+
+
+def _why_not(env: Environment, name: str, gate: settings.Gate) -> list[Finding]:
+    why = "forbids installing" if gate == "off" else "is not 1, so nothing that is installed gets replaced"
+    return [note("install-refused", f"KERNELDOCTOR_INSTALL {why}", advice.install(env, name))]
+
+
+def _install(
+    machine: Machine, name: str, subject: str, options: settings.Settings, gate: settings.Gate
+) -> list[Finding]:
+    """One attempt, under the environment's lock. Returns why it failed, if it did."""
+    from kerneldoctor.api import installing
+    from kerneldoctor.sources.supply import Sources
+
+    if early := installing.without_work(machine, [name]):
+        return list(early.findings)
+    try:
+        with installing.as_findings(), installing.exclusive(machine) as machine:
+            env = machine.env
+            if verdict(env, name).status == "ready":
+                return []
+            if _needs_replacing(env, name) and gate != "replace":
+                return _why_not(env, name, gate)
+            entry = _failure_entry(machine, name, subject, options)
+            failure = storage.recall(entry)
+            if 0 <= time.time() - failure.get("time", 0) < _FAILURE_SECONDS:
+                return [Finding(*row) for row in failure["findings"]]
+            vetoes: list[Finding] = []
+
+            def confirm(proposal: Proposal) -> bool:
+                vetoes.extend(_veto(env, name, proposal, gate))
+                return not vetoes
+
+            log.info("Installing %s for the %s attention backend", subject, name)
+            try:
+                with Sources(machine, options, None, unattended=True) as supply, installing.as_findings():
+                    report = installing.attempt(
+                        machine, [name], supply, installing.Manner(confirm=confirm, unattended=True)
+                    )
+                found = [] if report.ok else list(report.findings)
+            except KernelDoctorError as exc:
+                found = list(exc.findings)
+            if found and not vetoes:
+                storage.remember(entry, {"time": time.time(), "findings": found})
+            return vetoes or found
+    except KernelDoctorError as exc:
+        return list(exc.findings)
+
+
+def _veto(env: Environment, name: str, proposal: Proposal, gate: settings.Gate) -> list[Finding]:
+    """A package is replaced only when the gate says so, and never under the feet of this process."""
+    for step in (step for step in proposal.steps if step.replaces):
+        if gate != "replace":
+            return [finding._replace(severity="error") for finding in _why_not(env, name, gate)]
+        modules = catalogue.packages()[step.name].modules
+        if any(loaded.partition(".")[0] in modules for loaded in list(sys.modules)):
+            message = (
+                f"{step.name} {step.replaces} is already imported, so it cannot be replaced; run this, then restart"
+            )
+            return [error("restart-needed", message, advice.install(env, name))]
+    return []
+
+
+def _failure_entry(machine: Machine, name: str, subject: str, options: settings.Settings) -> str:
+    """A failure holds only while nothing that could cure it has changed."""
+    env = machine.env
+    places = [machine.interpreter.site, storage.data_path("trust.json"), *options.find_links]
+    places += [entry.path for place in options.find_links if os.path.isdir(place) for entry in os.scandir(place)]
+    variables = sorted(
+        item for item in os.environ.items() if item[0].startswith(("PIP_", "HF_", "KERNELDOCTOR_", "DIFFUSERS_"))
+    )
+    stamps = [(place, ready.Watch.signature(place)) for place in sorted(places)]
+    digest = storage.digest(name, subject, options, env.gpu and env.gpu.arch, env.versions, variables, stamps)
+    return f"failures/{digest}.json"

@@ -1,0 +1,51 @@
+"""`kerneldoctor download`."""
+
+from __future__ import annotations
+
+import click
+
+from kerneldoctor.api.downloading import download
+from kerneldoctor.cli import options, output, terminal
+
+
+@click.command()
+@options.backends(required=True)
+@click.option("--dest", required=True, metavar="DIR", help="Where the wheels and requirements.txt go.")
+@options.yes
+@options.sources
+@options.python
+@options.gpu
+@options.as_json
+def command(
+    backends: tuple[str, ...],
+    dest: str,
+    yes: bool,
+    sources: tuple[str, ...],
+    find_links: tuple[str, ...],
+    no_index: bool,
+    python: str | None,
+    gpu: str | None,
+    as_json: bool,
+) -> None:
+    """Fetch the wheels and a hash-pinned requirements file."""
+    with terminal.narrating() as progress:
+        report = download(
+            *backends,
+            dest=dest,
+            python=python,
+            gpu=gpu,
+            sources=sources,
+            find_links=find_links,
+            no_index=no_index,
+            consent=None if yes else terminal.consent,
+            progress=progress,
+        )
+
+    def show() -> None:
+        output.findings(report.findings)
+        for step in report.steps:
+            output.say(f"Saved {step.name} {step.version}, from {step.source}")
+        if report.requirements:
+            output.say("Install with: ", (f"pip install --no-deps --require-hashes -r {report.requirements}", "bold"))
+
+    output.finish(report, as_json, show)

@@ -1,0 +1,35 @@
+"""`kerneldoctor inspect`."""
+
+from __future__ import annotations
+
+import click
+
+from kerneldoctor.api.inspecting import inspect
+from kerneldoctor.cli import options, output
+from kerneldoctor.cli.output import say
+from kerneldoctor.model.report import InspectReport
+
+
+@click.command()
+@click.argument("wheel", type=click.Path())
+@options.python
+@options.gpu
+@options.as_json
+def command(wheel: str, python: str | None, gpu: str | None, as_json: bool) -> None:
+    """Say whether a wheel file will work here."""
+    report = inspect(wheel, python=python, gpu=gpu)
+    output.finish(report, as_json, lambda: _show(report))
+
+
+def _show(report: InspectReport) -> None:
+    if package := report.package:
+        say((f"{package.name} {package.version}", "bold"), "" if package.extensions else " (no compiled code)")
+        for extension in package.extensions:
+            code = "unknown" if extension.gpu_code is None else " ".join(extension.gpu_code) or "none"
+            facts = f"{extension.torch_symbols} torch symbols, GPU code: {code}"
+            say(f"  {extension.path}: {'unreadable' if extension.unreadable else facts}")
+    output.findings(report.findings)
+    doubt = (
+        " as far as can be told" if any(finding.code in ("unknown", "no-gpu") for finding in report.findings) else ""
+    )
+    say((f"It fits{doubt}" if report.ok else "It does not fit", "bold"), " (read from the file; nothing was run).")

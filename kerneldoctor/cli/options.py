@@ -1,0 +1,43 @@
+"""The options that several commands share. Their variables are read by `settings`, for the library's sake."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import click
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
+python = click.option("--python", metavar="PATH", help="The interpreter or virtual environment to work on.")
+gpu = click.option("--gpu", metavar="SPEC", help="Assume this GPU: sm_89, 8.9, gfx942, 'RTX 4090'.")
+yes = click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
+
+
+def _complete(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
+    from kerneldoctor import catalogue
+
+    return sorted({name for name in ("auto", *catalogue.backends(), *catalogue.aliases()) if name.startswith(typed)})
+
+
+def backends(*, required: bool) -> Callable[[F], F]:
+    metavar = "BACKEND..." if required else "[BACKEND...]"
+    return click.argument("backends", nargs=-1, required=required, metavar=metavar, shell_complete=_complete)
+
+
+def sources(function: F) -> F:
+    for option in (
+        click.option("--no-index", is_flag=True, help="Use nothing but the wheelhouses."),
+        click.option("--find-links", multiple=True, metavar="DIR_OR_URL", help="A wheelhouse, tried first."),
+        click.option(
+            "--source",
+            "sources",
+            multiple=True,
+            metavar="NAME[=URL]",
+            help="Use only these sources, and consent to them: pip, pytorch, dao-ailab, astral, comfy-org, "
+            "woct0rdho, mjun0812, or your own.",
+        ),
+    ):
+        function = option(function)
+    return function

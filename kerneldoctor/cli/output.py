@@ -1,0 +1,79 @@
+"""Printing. Every line goes through `say`, which removes whatever could drive a terminal."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import textwrap
+from collections.abc import Callable, Iterable
+from typing import Any, NoReturn
+
+import click
+
+from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.model.finding import Finding
+from kerneldoctor.model.report import SCHEMA, document
+from kerneldoctor.model.serial import to_json
+from kerneldoctor.text import printable, redact
+
+COLOURS = {
+    "error": "red",
+    "warning": "yellow",
+    "note": "cyan",
+    "ready": "green",
+    "missing": "yellow",
+    "broken": "red",
+    "untrusted": "magenta",
+}
+
+
+def say(*parts: str | tuple[str, str | None], err: bool = False) -> None:
+    """Print one line. A part may be a pair of text and colour ("bold" too); colour needs a terminal and no NO_COLOR."""
+    line = ""
+    for part in parts:
+        text, colour = (part, None) if isinstance(part, str) else part
+        text = redact(printable(text))
+        if colour and not os.environ.get("NO_COLOR"):
+            text = click.style(text, bold=True) if colour == "bold" else click.style(text, fg=colour)
+        line += text
+    click.echo(line, err=err)
+
+
+def width() -> int:
+    """Text is wrapped only for a terminal; a pipe gets whole lines."""
+    try:
+        return max(60, os.get_terminal_size(sys.stdout.fileno()).columns - 1)
+    except (OSError, ValueError):
+        return 100_000
+
+
+def findings(found: Iterable[Finding], *, indent: str = "", err: bool = False) -> None:
+    """The fix stands on a line of its own and is never wrapped, so that it can be pasted."""
+    fixes = set()
+    for finding in found:
+        label = f"{finding.severity} [{finding.code}] "
+        room = max(30, width() - len(indent) - 4)
+        lines = textwrap.wrap(label + finding.message, room, break_long_words=False, break_on_hyphens=False)
+        say(indent, (finding.severity, COLOURS[finding.severity]), lines[0][len(finding.severity) :], err=err)
+        for line in lines[1:]:
+            say(f"{indent}    {line}", err=err)
+        if finding.fix and finding.fix not in fixes:
+            fixes.add(finding.fix)
+            say(f"{indent}    fix: ", (finding.fix, "bold"), err=err)
+
+
+def finish(report: Any, as_json: bool, render: Callable[[], None]) -> NoReturn:
+    """Print a report either way, and exit by its `ok`."""
+    if as_json:
+        click.echo(json.dumps(document(report), indent=2))
+    else:
+        render()
+    raise click.exceptions.Exit(0 if report.ok else 1)
+
+
+def fail(exc: KernelDoctorError, status: int) -> int:
+    if "--json" in sys.argv[1:]:
+        click.echo(json.dumps({"schema": SCHEMA, "ok": False, "findings": to_json(exc.findings)}, indent=2))
+    say("kerneldoctor: ", " ".join(exc.message.split()), f" ({exc.fix})" if exc.fix else "", err=True)
+    return status

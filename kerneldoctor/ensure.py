@@ -1,0 +1,46 @@
+"""`ensure_backend()`. This file is the quick path, and imports as little as it can."""
+
+from __future__ import annotations
+
+import sys
+
+from kerneldoctor import ready, settings
+from kerneldoctor.backend import Backend
+from kerneldoctor.errors import UsageError
+from kerneldoctor.probe.gpus import probe_gpus
+
+
+def ensure_backend(
+    *backends: str,
+    strict: bool = False,
+    sources: settings.Many = None,
+    find_links: settings.Many = None,
+    no_index: bool = False,
+    gpu: str | None = None,
+) -> Backend:
+    """The first of these backends that can work here, installing it as far as KERNELDOCTOR_INSTALL allows.
+
+    With no argument, "auto". Falls back to native, with the reasons in `.findings`. Raises ValueError for an unknown
+    name, and otherwise only with `strict`, which raises KernelDoctorError instead of falling back.
+    """
+    names = backends or ("auto",)
+    options = settings.load(None, gpu, sources, find_links, no_index)
+    try:
+        hardware = probe_gpus(options.gpu)
+    except UsageError as exc:
+        from kerneldoctor.api.selecting import refuse
+
+        return refuse(names, exc, strict=strict)
+    key = ready.key(names, hardware)
+    if known := ready.recall(key):
+        name, first_gpu, findings = known
+        backend = Backend(name, True, findings, gpu=first_gpu, strict=strict)
+        if "diffusers" not in sys.modules:
+            return backend
+        from kerneldoctor.api.activating import still_works
+
+        if still_works(backend):
+            return backend
+    from kerneldoctor.api.selecting import select
+
+    return select(names, options, hardware, key, strict=strict)
