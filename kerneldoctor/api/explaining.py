@@ -36,7 +36,7 @@ def explain(
     decoded = source.decode(text)
     saved = find_saved(decoded)
     cleaned = clean(saved.rest if saved else decoded)
-    if saved is None and (saved := find_saved(cleaned)):  # it was quoted, or each line has a prefix
+    if saved is None and (saved := find_saved(cleaned, last_try=True)):  # it was quoted, or its lines have prefixes
         cleaned = saved.rest
     searchable = Text(cleaned)
     if local or python is not None:
@@ -74,5 +74,8 @@ def _no_cause(case: Case) -> Finding:
         return note("unknown", message, "Use a smaller size or batch, or offload the model.")
     if case.facts.complete:
         return note("unknown", "no cause recognised, in the text or in the environment")
-    message = "no cause recognised" + ("" if case.text.flat else ": the text is empty")
-    return note("unknown", message, "Give the whole traceback, with the output of `kerneldoctor check --json`.")
+    if not case.text.flat:
+        return note("unknown", "the text is empty", "Errors go to standard error; capture it with 2>&1.")
+    return note(
+        "unknown", "no cause recognised", "Give the whole traceback, with the output of `kerneldoctor check --json`."
+    )

@@ -13,7 +13,7 @@ from kerneldoctor.model.finding import Finding, error
 
 
 class Weight(IntEnum):
-    SYMPTOM = 1  # says only that something failed; any other cause replaces it
+    SYMPTOM = 1  # says little more than that something failed; any other cause replaces it
     POSSIBLE = 2  # another reading of the same line
     ASIDE = 3  # a real fault, but the program went on
     LIKELY = 4
@@ -34,12 +34,12 @@ def clue(hit: Hit, weight: Weight, code: str, message: str, fix: str, decider: s
 
 # How each package shows in paths, module names and messages. Where two start at one place, the first wins.
 _SIGNS = {
-    "xformers": r"xformers(?:/[\w/.-]{0,120})?",  # with the FlashAttention that it bundles
+    "xformers": r"xformers(?:/[\w/.-]{0,120})?|_c_flashattention",  # with the FlashAttention that it bundles
     "sageattn3": r"sageattn3|fp4attn_cuda|fp4quant_cuda",
-    "sageattention": r"sage[-_]?att(?:ention|n)|_qattn|_fused(?:\.|:)",
+    "sageattention": r"(?<!mes)sage[-_]?att(?:ention|n)|attention_sage|_qattn|_fused(?:\.|:)",
     "flash-attn-4": r"flash[-_]attn(?:[-_]4|[./]cute)",
-    "flash-attn-3": r"flash[-_]?att(?:n|ention)[-_]?3|(?<!flash_attn[./])flash_attn_interface|(?:flash-attention/)?hopper/",
-    "flash-attn": r"flash[-_]attn|flash-?attention",
+    "flash-attn-3": r"flash[-_]?att(?:n|ention)(?:[-_]?3|/hopper)|(?<!flash_attn[./])flash_attn_interface",
+    "flash-attn": r"flash[-_]?attn|flash-?attention",
     "aiter": r"(?<![a-z])aiter(?![a-z_])",
     "kernels": r"packages/kernels/|kernels-community|kernels--",
     "triton": r"triton(?!client|server|_?inference)",
@@ -74,6 +74,10 @@ class Case:
         self.find, self.first = text.find, text.first
         self.gpu, self.torch = facts.env.gpu, facts.env.torch
         self.cuda = (self.torch.cuda if self.torch else None) or facts.toolkit
+        built_for = "amd" if self.torch and self.torch.hip else "intel" if self.torch and self.torch.xpu else None
+        mac = "apple" if facts.env.python.os == "macos" else None
+        self.make = self.gpu.vendor if self.gpu else facts.make or built_for or mac
+        self.not_nvidia = self.make not in (None, "nvidia")
         self.the_gpu = f"the {self.gpu.label}" if self.gpu else "this GPU"
         self.the_torch = f"torch {self.torch.version}" if self.torch else "the installed torch"
 

@@ -23,6 +23,9 @@ _PLAIN = {
     "\ufeff": "",
     "\0": "",
 }
+_WRITTEN_NEWLINE = re.compile(r"\\(?:r\\)?n(?![a-z_\n])")  # in JSON or a repr, but not in C:\nodes
+# ComfyUI's report stamps each piece that was printed, so also in the middle of a line.
+_STAMP = re.compile(r"20\d\d-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6} - ")
 _CONTROLS = bytes([*range(9), *range(11, 32), 127])
 _TIME = r"\d\d?:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z| ?[+-]\d\d:?\d\d| UTC| [AP]M)?"
 _DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d|\d\d[-/.]\d\d(?:[-/.]\d{4})?)[T ]"
@@ -35,6 +38,7 @@ _PREFIX = "|".join(
         rf"(?:{_DATE})?{_TIME}(?: [-|]|:)?",
         r"\[(?:rank ?\d{1,6}|default\d{1,3}|\d{1,6}| *\d{1,6}\.\d{1,9}|INFO|DEBUG|stdout|stderr)\]:?",
         r"\([\w .-]{0,40}pid=\d{1,9}[^)\n]{0,40}\)",  # Ray, vLLM
+        rf"(?:ERROR|WARNING|INFO) \d\d-\d\d {_TIME} \[?[\w.]{{1,60}}:\d{{1,6}}\]",  # vLLM
         r"#\d{1,3} \d{1,5}\.\d{1,3}(?= )",  # docker build
         r"[\w.-]{1,40}[-_]\d{1,2} {1,20}\|(?= )",  # docker compose
         r"(?:INFO|DEBUG)(?::[\w.]{1,40}:|:| {1,8}[-|]|(?= ))",
@@ -54,8 +58,9 @@ def clean(text: str) -> str:
     text = _BARE_COLOUR.sub("", _ESCAPES.sub("", text) if "[" in text or "\x1b" in text else text)
     for written, meant in _PLAIN.items():
         text = text.replace(written, meant)
+    text = _WRITTEN_NEWLINE.sub("\n", text)
     text = _unwrap(f"\n{text}\n")
-    stripped = "".join(_PREFIXES.sub("\n", piece) for piece in pieces(text))
+    stripped = "".join(_PREFIXES.sub("\n", _STAMP.sub("", piece)) for piece in pieces(text))
     if len(stripped) != len(text):  # the lines may have been wrapped before they got their prefixes
         text = _unwrap(stripped)
     return text.encode("ascii", "ignore").translate(None, _CONTROLS).decode()
@@ -65,8 +70,8 @@ def pieces(text: str, size: int = 2**18) -> Iterator[str]:
     """Runs of whole lines, so that no step holds an object for every line of a large log."""
     start = 0
     while start < len(text):
-        end = text.find("\n", start + size)
-        end = len(text) if end < 0 else end
+        end = text.find("\n", start + size, start + 2 * size)
+        end = start + 2 * size if end < 0 else end  # an endless line is cut too
         yield text[start:end]
         start = end
 

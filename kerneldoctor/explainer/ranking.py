@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kerneldoctor.explainer.case import CHECK, Case, Clue, Weight
-from kerneldoctor.model.finding import Finding, note, unique
+from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, Clue, Weight, package_in
+from kerneldoctor.model.finding import Finding, error, note, unique
 from kerneldoctor.rules.machine import gpu_blocker
 
 # The errors that follow when torch cannot use the GPU, by the reason.
@@ -69,8 +69,16 @@ def _lesser(clue: Clue, best: Clue) -> Finding:
     return clue.finding._replace(severity="warning")
 
 
+def _cpu_torch(case: Case, best: Clue) -> Finding | None:
+    """The rules need a GPU to object to a CPU-only torch. A failing GPU kernel shows that one is meant."""
+    if case.torch and case.torch.cpu_only and not case.not_nvidia and package_in(best.finding.message) in ATTENTION:
+        message = f"{case.the_torch} is a CPU-only build, so no GPU kernel can be built or loaded beside it"
+        return error("torch-cpu-only", message, case.other_torch())
+    return None
+
+
 def _with_rules(case: Case, best: Clue, found: list[Finding], faults: list[Finding]) -> list[Finding]:
-    blocker, code = gpu_blocker(case.env), best.finding.code
+    blocker, code = gpu_blocker(case.env) or _cpu_torch(case, best), best.finding.code
     if blocker and (code == blocker.code or code in _FOLLOWS[blocker.code].split()):
         follows = (blocker.code, "unknown", *_FOLLOWS[blocker.code].split())
         found = [blocker, *(finding for finding in found if finding.code not in follows)]

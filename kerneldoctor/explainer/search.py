@@ -19,7 +19,8 @@ _SQUEEZE = str.maketrans('"`\\', "''/", _DROPPED)
 _BLOCK = 1024
 _KEPT = 60  # matches of one pattern that are weighed, from each end of the text
 _TRACEBACK = "traceback(mostrecentcalllast)"
-_FRAME = re.compile(r"file'?([^',]{1,300}?\.py)(?:',line\d|:\d)")
+# As Python, IPython, pytest and rich write a frame. A warning's location looks alike, and is none.
+_FRAME = re.compile(r"\.py(?:'?,line\d|:\d{1,6}(?!\d|:[a-z]{0,20}warning))")
 
 
 @cache
@@ -45,6 +46,7 @@ class Text:
         blocks = [cleaned[at : at + _BLOCK].translate(_SQUEEZE) for at in range(0, len(cleaned), _BLOCK)]
         self._starts = [0, *accumulate(map(len, blocks))]
         self.flat = "".join(blocks).lower()
+        self._firsts: dict[tuple[str, ...], Hit | None] = {}
 
     def find(self, *patterns: str) -> Iterator[Hit]:
         for pattern in patterns:
@@ -56,11 +58,14 @@ class Text:
             for match in matches:
                 last.append(match)
                 if len(rest) < _KEPT:
-                    rest.setdefault(match[0], match)
+                    rest.setdefault(self.flat[match.start() : match.end() + 16], match)
             yield from (Hit(self, match) for match in (*first, *rest.values(), *last))
 
     def first(self, *patterns: str) -> Hit | None:
-        return next((Hit(self, match) for pattern in patterns for match in self._matches(pattern)), None)
+        if patterns not in self._firsts:  # readers ask again for each of their hits
+            hits = (Hit(self, match) for pattern in patterns for match in self._matches(pattern))
+            self._firsts[patterns] = next(hits, None)
+        return self._firsts[patterns]
 
     def _matches(self, pattern: str) -> Iterator[re.Match[str]]:
         start = self.flat.find(_lead(pattern))
@@ -83,6 +88,11 @@ class Hit:
     def __getitem__(self, group: int | str) -> str:
         return self._match[group] or ""
 
+    def written(self, group: int) -> str:
+        """A group in its own case."""
+        start, end = self._match.span(group)
+        return self._text.lines[self._text.place(start) : self._text.place(end)].translate(_SQUEEZE)
+
     def word(self, shape: str = r"[\w.+-]{1,120}") -> str:
         """What follows the match, as it was written. Unlike a group, it ends where the word ends."""
         start = self._text.place(self._match.end())
@@ -99,7 +109,11 @@ class Hit:
         return self.before(size) + self[0] + self.after(size)
 
     def frames(self) -> list[str]:
-        """The files of the traceback that ends here, innermost last."""
+        """The last files of the traceback that ends here, innermost last."""
         trace = self.before(8000).rpartition(_TRACEBACK)[2]
         found = list(_FRAME.finditer(trace))
-        return [frame[1] for frame in found] if found and len(trace) - found[-1].end() < 1200 else []
+        if not found or len(trace) - found[-1].end() > 1200:
+            return []
+        paths = (trace[max(0, frame.start() - 200) : frame.start() + 3] for frame in found[-12:])
+        # What a user calls the folders above site-packages says nothing about the code.
+        return [re.split(r"file'|[',()]|-(?=packages/)", path)[-1] for path in paths]

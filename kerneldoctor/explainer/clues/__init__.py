@@ -2,11 +2,25 @@
 
 from __future__ import annotations
 
-from kerneldoctor.explainer.case import Case, Clue
-from kerneldoctor.explainer.clues import calls, gpus, hub, imports, installs, libraries, symbols, triton, versions
+from kerneldoctor.explainer.case import Case, Clue, Weight
+from kerneldoctor.explainer.clues import (
+    calls,
+    gpus,
+    hub,
+    imports,
+    installs,
+    libraries,
+    symbols,
+    triton,
+    versions,
+    wording,
+)
 
 _AREAS = (symbols, libraries, gpus, triton, hub, imports, versions, installs, calls)
 
 
 def read_clues(case: Case) -> list[Clue]:
-    return [clue for area in _AREAS for reader in area.READERS for clue in reader(case)]
+    clues = [clue for area in _AREAS for reader in area.READERS for clue in reader(case)]
+    if all(clue.weight == Weight.SYMPTOM for clue in clues):
+        clues += [clue for reader in wording.READERS for clue in reader(case)]
+    return clues

@@ -9,10 +9,10 @@ from kerneldoctor.explainer.case import ATTENTION, NATIVE, Case, Clue, Weight, c
 from kerneldoctor.explainer.clues.gpus import OTHER_BACKEND
 from kerneldoctor.explainer.search import Hit, within
 
-_HALF = "Load the model in torch.bfloat16 or torch.float16, and cast queries, keys and values to it."
+HALF = "Load the model in torch.bfloat16 or torch.float16, and cast queries, keys and values to it."
 _TROUBLES = {
     "mask-unsupported": ("takes no attention mask of this kind, and the model passes one", NATIVE),
-    "dtype-unsupported": ("does not take the data type of these tensors", _HALF),
+    "dtype-unsupported": ("does not take the data type of these tensors", HALF),
     "head-dim-unsupported": ("does not take this head size", NATIVE),
     "call-unsupported": ("does not take an argument of this call", NATIVE),
     "gpu-unsupported": ("has no kernel for this GPU", OTHER_BACKEND),
@@ -28,6 +28,8 @@ _REFUSALS = {
         "does not support (?:an? |custom |arbitrary )?(?:attention |attn_)mask",
         "attention mask must be of type bool",
         "attention masks are supported for xformers",
+        "attn_bias is not correctly aligned",
+        "invalid shape for attention bias",
         "mask must not be set for flash attention",
     ),
     "dtype-unsupported": (
@@ -50,6 +52,7 @@ _REFUSALS = {
         "does not support head_?dim",
         "backward for head dim > \\d\\d",
         "invalid head dim",
+        "build does not support hdim",
     ),
     "call-unsupported": (
         "enable_gqa' is not (?:yet )?supported",
@@ -58,11 +61,13 @@ _REFUSALS = {
         "does not support (?:setting )?'return_lse",
         "a custom 'scale' is not supported",
         "backward pass is not implemented for (?:sage|npu)",
-        "this flash attention build does not support",
+        "this flash attention build does not support (?!hdim)",
     ),
     "no-gpu": (
         "query, key, and value must be on a cuda device\\.",
         "input tensors must be on cuda",
+        r"flash attention \d is not available on cpu",
+        "cannot be accessed from triton",
         "could not run '(?:flash_attn|xformers)\\w{0,8}::\\w{1,60}' with arguments from the 'cpu",
     ),
 }
@@ -109,7 +114,7 @@ def _refused(case: Case) -> Iterator[Clue]:
                 continue
             yield _refusal(case, hit, code, case.named(package, "the attention backend"))
     for hit in case.find("all tensors must have the same dtype"):
-        if case.suspect(hit) == "sageattention":
+        if case.suspect(hit) == "sageattention" or (hit.before(15) == "assertionerror:" and not hit.frames()):
             yield _refusal(case, hit, "dtype-unsupported", case.named("sageattention"))
 
 
@@ -125,10 +130,15 @@ def _xformers(case: Case) -> Iterator[Clue]:
         reasons = general[1] if general else reasons
         code = next((code for code, pattern in _XFORMERS_REASONS if within(reasons, pattern)), None)
         if within(reasons, "wasn't buil[dt]") or code is None:
-            amd = case.gpu and case.gpu.vendor == "amd"
             message = f"{what} has no compiled operators that load beside {case.the_torch}"
             weight = Weight.ASIDE if code or "wasn" in reasons else Weight.SYMPTOM
-            yield clue(hit, weight, "wrong-vendor" if amd else "torch-mismatch", message, case.reinstall("xformers"))
+            yield clue(
+                hit,
+                weight,
+                "wrong-vendor" if case.not_nvidia else "torch-mismatch",
+                message,
+                case.reinstall("xformers"),
+            )
         elif code == "arch-missing":
             message = f"{what} has no kernel for {case.the_gpu}, which is newer than it"
             yield clue(hit, Weight.SURE, "gpu-unsupported", message, OTHER_BACKEND)
@@ -148,7 +158,7 @@ def _sdpa(case: Case) -> Iterator[Clue]:
         codes = ["wrong-vendor", "gpu-unsupported", "dtype-unsupported", "mask-unsupported"]
         if gpu and gpu.vendor == "nvidia":
             codes = codes[1:] if gpu.sm < 80 else codes[2:]
-        elif case.torch and case.torch.cuda:
+        elif case.make == "nvidia" or (case.torch and case.torch.cuda and not case.make):
             codes = codes[1:]
         if case.env.python.os == "windows" and "wrong-vendor" not in codes:
             codes.insert(1 if gpu and gpu.sm < 80 else 0, "arch-missing")
@@ -158,8 +168,12 @@ def _sdpa(case: Case) -> Iterator[Clue]:
                 case, hit, code, who, weight, "the GPU's name, with the warnings that torch printed just before,"
             )
     for hit in case.find("torch was not compiled with flash attention", "use_flash_attention was not enabled"):
-        message = f"{case.the_torch} was built without its flash kernel, as on Windows, and uses another"
-        yield clue(hit, Weight.SYMPTOM, "arch-missing", message, "Nothing is broken; for speed, use the cudnn backend.")
+        message = f"{case.the_torch} was built without its flash kernel, as on Windows"
+        yield clue(
+            hit, Weight.SYMPTOM, "arch-missing", message, "Allow torch's other kernels, or use the cudnn backend."
+        )
+    for hit in case.find("attention only supports gpu architectures"):
+        yield _refusal(case, hit, "gpu-unsupported", "torch's fused attention", Weight.SYMPTOM)
 
 
 def _silent(case: Case) -> Iterator[Clue]:
@@ -169,6 +183,7 @@ def _silent(case: Case) -> Iterator[Clue]:
         *(f"{thing}s? (?:is|are) (?:all |pure )?(?:black|noise|nan|garbage)" for thing in ("image", "output", "video")),
         "garbage (?:images?|outputs?|videos?)",
         "invalid value encountered in cast",
+        "nans? (?:or infs? )?(?:values )?(?:detected|was produced|in (?:the )?output)",
     ):
         package = package_in(hit.around(200))
         package = package or (case.suspect(hit) if case.facts.wanted else None)

@@ -30,8 +30,10 @@ def torch_has_code(case: Case) -> bool | None:
     if torch and torch.archs:
         return code_runs(torch.archs, gpu) != "no"
     if gpu.sm >= 100:
-        return False if older(case.cuda, "12.8") or (torch and older(torch.version, "2.6")) else None
-    return True if 75 <= gpu.sm <= 89 else None
+        if older(case.cuda, "12.8") or (torch and older(torch.version, "2.6")):
+            return False
+        return True if torch and torch.cuda else None
+    return True if 75 <= gpu.sm <= 90 else None
 
 
 def _no_code(case: Case) -> Iterator[Clue]:
@@ -49,7 +51,7 @@ def _no_code(case: Case) -> Iterator[Clue]:
         package = case.culprit(hit)
         package = package if package != "triton" else package_in("".join(hit.frames()).replace("triton", ""))
         has_code = torch_has_code(case)
-        if package is None and has_code:
+        if package is None and (has_code or (case.gpu and case.gpu.sm >= 100)):
             package = case.suspect(hit)
         what = case.named(package, "a compiled extension")
         in_torch = clue(
@@ -109,24 +111,36 @@ def _refused(case: Case) -> Iterator[Clue]:
         "requires (?:an? )?(?:ampere|hopper|blackwell) (?:gpu|or newer|arch)",
         "flash attention currently only supported for compute capability",
         "expected is_sm\\d\\d[\\w]{0,30} to be true",
-        "bf16 is only supported on a100",
+        "needs target feature mai-insts",
+        r"sdpa only supports mi\d",
+        "one of gpu archs of ~ is invalid",
+        "no target compute capabilities",
         "feature '~' requires .target sm_",
     ):
         package = case.suspect(hit)
-        if package is None and not case.tied(hit):
+        if not (within(hit[0], "is_sm|cuda|compute|ampere|hopper|blackwell|mi\\d|archs|mai-insts") or case.tied(hit)):
             continue
         if "feature" in hit[0] and package in (None, "triton") and "bf16" in hit[0]:
             message = f"{case.the_gpu} has no bfloat16 instructions"
             yield clue(hit, Weight.LIKELY, "dtype-unsupported", message, "Load the model in torch.float16.")
-        elif case.gpu and case.gpu.vendor == "amd":
+        elif case.not_nvidia and not within(hit[0], r"mai-insts|archs|mi\d"):
             message = f"this build of {case.named(package, 'the kernel')} is for NVIDIA GPUs, not {case.the_gpu}"
             yield clue(hit, Weight.SURE, "wrong-vendor", message, OTHER_BACKEND)
-        elif "bf16" not in hit[0]:
+        else:
             others = [gpu for gpu in case.env.hardware.gpus if runs_on(case, package) and gpu.sm < 80]
             card = f"the {others[0].label}" if others else case.the_gpu
             fix = "Hide that GPU with CUDA_VISIBLE_DEVICES." if others else OTHER_BACKEND
             message = f"{case.named(package, 'the kernel')} checks the compute capability, and refuses {card}"
             yield clue(hit, Weight.SURE, "gpu-unsupported", message, fix)
+
+
+def _composable_kernel(case: Case) -> Iterator[Clue]:
+    for hit in case.find("invalid argument for (?:fmha|batch_prefill)"):
+        message = f"the ROCm build of {case.named(case.suspect(hit), 'the kernel')} has no instance for"
+        yield clue(
+            hit, Weight.LIKELY, "gpu-unsupported", f"{message} {case.the_gpu}", OTHER_BACKEND, "the GPU's gfx name"
+        )
+        yield clue(hit, Weight.POSSIBLE, "head-dim-unsupported", f"{message} this head size", OTHER_BACKEND)
 
 
 def _sage_extension(case: Case) -> Iterator[Clue]:
@@ -172,10 +186,11 @@ def _no_device(case: Case) -> Iterator[Clue]:
         "torch not compiled with cuda enabled",
         "pytorch was compiled without cuda support",
         "module 'torch._c' has no attribute '_cuda_",
+        r"could not run 'aten::empty[\w.]{0,20}' with arguments from the 'cuda",
         "torch is not linked with support for cuda",
         "cannot (?:get|initialize) cuda ~without aten_cuda",
     ):
-        if case.env.python.os == "macos" or (case.torch and (case.torch.xpu or case.torch.hip)):
+        if case.make in ("apple", "intel"):
             message = "the program asks for CUDA, and this machine has another kind of GPU"
             yield clue(hit, Weight.ROOT, "wrong-vendor", message, "Use this machine's device, such as mps or xpu.")
         else:
@@ -193,8 +208,8 @@ def _no_device(case: Case) -> Iterator[Clue]:
         r"error 802: system not yet initialized",
         r"0 active drivers \(\[\]\)",
     ):
-        if case.gpu and case.gpu.vendor == "amd" and not (case.torch and case.torch.hip) and "hip" not in hit[0]:
-            message = f"{case.the_torch} looks for an NVIDIA GPU, and this is {case.the_gpu}"
+        if case.not_nvidia and not (case.torch and case.torch.hip) and within(hit[0], "nvidia|cuda"):
+            message = f"{case.the_torch} looks for an NVIDIA GPU, and {case.the_gpu} is of another make"
             yield clue(hit, Weight.ROOT, "wrong-vendor", message, case.other_torch())
         else:
             fix = "Make nvidia-smi (or rocminfo) work, check CUDA_VISIBLE_DEVICES, and give a container --gpus all."
@@ -220,8 +235,12 @@ def _cuda_unavailable(case: Case, hit: Hit) -> Iterator[Clue]:
 
 
 def _crashes(case: Case) -> Iterator[Clue]:
-    """A crash names no cause, unless the package and the GPU are a pair that is known for it."""
-    for hit in case.find("unspecified launch failure", "an illegal (?:instruction|memory access) was encountered"):
+    """A crash alone names no cause. One beside a kernel package may."""
+    for hit in case.find(
+        "unspecified launch failure",
+        "an illegal (?:instruction|memory access) was encountered",
+        "error: misaligned address",
+    ):
         package = case.suspect(hit)
         if package == "sageattention" and case.gpu and (case.version(package) or "2.2.0").startswith("2.2.0"):
             for bad in catalogue.bad_builds():
@@ -232,6 +251,10 @@ def _crashes(case: Case) -> Iterator[Clue]:
         if package in ATTENTION and case.culprit(hit) and runs_on(case, package) is False:
             message = f"{case.named(package)} crashed, and no build of it runs on {case.the_gpu}"
             yield clue(hit, Weight.LIKELY, "gpu-unsupported", message, OTHER_BACKEND)
+        elif package in ATTENTION:
+            message = f"a GPU kernel crashed, and this build of {case.named(package)} may be at fault"
+            fix = f"Try the native backend; if that works, change the build: {case.reinstall(package)}"
+            yield clue(hit, Weight.SYMPTOM, "known-bad-build", message, fix)
 
 
-READERS = (_no_code, _refused, _sage_extension, _driver, _no_device, _crashes)
+READERS = (_no_code, _refused, _composable_kernel, _sage_extension, _driver, _no_device, _crashes)

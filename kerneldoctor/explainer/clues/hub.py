@@ -9,33 +9,29 @@ from kerneldoctor import advice
 from kerneldoctor.explainer.case import Case, Clue, Weight, clue
 from kerneldoctor.explainer.search import Hit, within
 
-_REPO = r"[A-Za-z0-9][\w.-]{0,60}/[\w.-]{1,80}"
+_REPO = r"[a-z0-9][\w.-]{0,60}/[\w.-]{1,80}"
 _ONLINE = "Go online, or check HF_ENDPOINT, HF_HUB_OFFLINE and the proxy; then `kerneldoctor install` keeps a copy."
 _KERNEL_REQUEST = (
     r"packages/kernels/|kernels-community|/api/kernels/|/kernels/[\w.-]{1,60}/[\w.-]{1,80}/resolve|get_kernel|kernels--"
 )
 
 
-def _trust(case: Case) -> Iterator[Clue]:
-    def consent(hit: Hit) -> tuple[str, str]:
-        named = (
-            found.word(_REPO) for found in case.find("kernel repository", "' loads") if 0 < hit.at - found.at < 200
-        )
-        repo = next(filter(None, named), "")
-        fix = (
-            advice.own(case.env, "trust", repo)
-            if repo
-            else "Read the kernel's code, then run `kerneldoctor trust REPO`."
-        )
-        return repo or "the kernel", fix
+def _consent(case: Case, hit: Hit) -> tuple[str, str]:
+    """The repository that a refusal names, and how to allow it."""
+    for found in case.find(rf"kernel repository \x27({_REPO})\x27", rf"loads \x27({_REPO})\x27"):
+        if abs(hit.at - found.at) < 200:
+            return found.written(1), advice.own(case.env, "trust", found.written(1))
+    return "the kernel", "Read the kernel's code, then run `kerneldoctor trust REPO`."
 
-    for hit in case.find("is not from a trusted publisher", "not published by a trusted kernel publisher"):
-        repo, fix = consent(hit)
+
+def _trust(case: Case) -> Iterator[Clue]:
+    if hit := case.first("is not from a trusted publisher", "not published by a trusted kernel publisher"):
+        repo, fix = _consent(case, hit)
         yield clue(
             hit, Weight.SURE, "hub-untrusted", f"{repo} is remote code from a publisher that is not trusted", fix
         )
-    for hit in case.find("could not verify publisher trust status"):
-        repo, fix = consent(hit)
+    if hit := case.first("could not verify publisher trust status"):
+        repo, fix = _consent(case, hit)
         decider = "whether that machine can open the publisher's page on the Hub"
         yield clue(
             hit, Weight.LIKELY, "hub-untrusted", f"the Hub did not vouch for the publisher of {repo}", fix, decider
@@ -91,7 +87,10 @@ def _reach(case: Case) -> Iterator[Clue]:
     ):
         # A model that cannot be downloaded is none of our business.
         if within("".join(hit.frames()) + hit.around(400), _KERNEL_REQUEST) or (
-            not hit.frames() and "kernels" in case.env.packages and "/api/organizations/" in hit.around(400)
+            not hit.frames()
+            and case.version("kernels")
+            and within(hit.around(200), "/api/organizations/|offline mode")
+            and "/resolve/" not in hit.around(400)
         ):
             yield clue(hit, Weight.LIKELY, "hub-unreachable", "the request to the Hub for a kernel failed", _ONLINE)
 

@@ -14,8 +14,9 @@ from kerneldoctor.rules import builds, triton
 
 _OWNERS = {
     **{module: spec.name for spec in catalogue.packages().values() for module in spec.modules},
-    **{"sageattn3": "sageattn3", "sageattn": "sageattention", "sage_attention": "sageattention"},
-    **{"flash_attention": "flash-attn", "flash-attn": "flash-attn"},
+    **dict.fromkeys(("sageattn", "sage_attention"), "sageattention"),
+    **dict.fromkeys(("flash_attention", "flash-attn"), "flash-attn"),
+    "sageattn3": "sageattn3",
 }
 _EXTENSIONS = {
     **dict.fromkeys(("flash_attn_2_cuda", "flash_attn_cuda"), "flash-attn"),
@@ -38,7 +39,7 @@ _HARMLESS = r"warning|fall(?:ing)? ?back|proceeding without|will not be enabled|
 
 
 def _no_module(case: Case) -> Iterator[Clue]:
-    for hit in case.find("no module named", "no package metadata was found for"):
+    for hit in case.find("no module named", "no such module", "no package metadata was found for"):
         name = hit.word(r"[\w.-]{1,80}")
         soft = within(hit.before(120) + hit.after(80), _HARMLESS)
         for found in _module(case, hit, name):
@@ -67,12 +68,31 @@ def _module(case: Case, hit: Hit, name: str) -> Iterator[Clue]:
         yield clue(hit, Weight.SURE, "package-too-old", message, case.pip("install", "--upgrade", "diffusers"))
     elif within(hit.around(1500), BUILDING):
         return
-    elif (user := package_in("".join(hit.frames()[-1:])) or (top in _DEPENDENCIES and case.suspect(hit))) and top:
+    elif top in ("packaging", "wheel", "psutil", "ninja") and not hit.frames() and case.suspect(hit) == "flash-attn":
+        message = f"flash-attn is being compiled from source, and its setup needs {top}"
+        yield clue(hit, Weight.ASIDE, "source-build", message, case.reinstall("flash-attn"))
+    elif top in _DEPENDENCIES and inner:
+        message = f"the installed {_DEPENDENCIES[top]} has no {name}: it is not the release that the kernel expects"
+        yield clue(hit, Weight.SURE, "dependency-conflict", message, "Install the version that the kernel declares.")
+    elif inner and re.fullmatch(r"\w+_[0-9a-f]{7,16}", top) and package_in(top):  # how `kernels` names a loaded build
+        message = f"the Hub kernel's build lacks its own module {inner}"
+        yield clue(hit, Weight.LIKELY, "package-damaged", message, "Use a later revision of the kernel.")
+    elif (
+        top in _DEPENDENCIES
+        or (top and package_in("".join(hit.frames()[-1:])))
+        or (top == "einops" and case.suspect(hit))
+    ):
         needed = _DEPENDENCIES.get(top, top)
         known = top in _DEPENDENCIES or top in ("einops", "packaging", "setuptools", "numpy", "tomlkit", "sigstore")
         # The name comes from the text, so only one that is known to be right goes into a command.
         fix = case.pip("install", needed) if known else f"Install the package that provides {top}."
-        yield clue(hit, Weight.SURE, "dependency-missing", f"{case.named(user)} imports {name}, which is absent", fix)
+        yield clue(
+            hit,
+            Weight.SURE,
+            "dependency-missing",
+            f"{case.named(case.suspect(hit), 'the kernel')} imports {name}, which is absent",
+            fix,
+        )
 
 
 def _caller_fix(case: Case, hit: Hit) -> str:
@@ -175,12 +195,17 @@ def _asked_for(case: Case) -> Iterator[Clue]:
         "the 'flash-attn' package must be installed",
         "the 'kernels' package isn't available",
         "kernels' is (?:either )?not installed",
+        "error: kernels are not available",
         "assert flash_attn_\\d_available",
         f"error: {names} (?:library |package |module )?(?:is |was )?(?:not (?:installed|available|found)|required)",
     ):
         package = "kernels" if "kernels" in hit[0] else package_in(hit[0].replace("_2_", ""))
         fix = advice.install(case.env, "flash_hub") if package == "kernels" else case.reinstall(package)
-        yield clue(hit, Weight.ASIDE, "package-missing", f"the program needs {package}, and cannot import it", fix)
+        if package == "kernels" and case.version(package):
+            message = f"{case.named('transformers')} takes {case.named(package)} for absent: it is outside its range"
+            yield clue(hit, Weight.LIKELY, "dependency-conflict", message, case.pip("install", "transformers[kernels]"))
+        else:
+            yield clue(hit, Weight.ASIDE, "package-missing", f"the program needs {package}, and cannot import it", fix)
     for hit in case.find("requires python dependency"):
         needed = hit.word()
         known = catalogue.version_table("hub_python").get(needed)
@@ -195,7 +220,7 @@ def _damaged(case: Case) -> Iterator[Clue]:
             message = f"a file of {case.named(package, 'torch or its libraries')} is cut short or corrupt"
             yield clue(hit, Weight.SURE, "package-damaged", message, case.reinstall(package))
     for hit in case.find(
-        "tried to register an operator ~with the same name and overload name multiple times",
+        "with the same name and overload name multiple times",
         "only a single torch_library can be used to register the namespace",
     ):
         message = "two loaded extensions register the same torch operators"
@@ -203,13 +228,21 @@ def _damaged(case: Case) -> Iterator[Clue]:
         yield clue(hit, Weight.SURE, "package-clash", message, fix)
 
 
+def _other_python(case: Case) -> Iterator[Clue]:
+    for hit in case.find(r"module was compiled for python 3\.\d", r"module use of python3\d{1,2}\.dll conflicts"):
+        package = case.suspect(hit) or ("triton" if triton.installed(case.env) and not hit.frames() else None)
+        if package:
+            message = f"{case.named(package)} was built for another Python version"
+            yield clue(hit, Weight.SURE, "wheel-tag-mismatch", message, case.reinstall(package))
+
+
 def _failed(case: Case) -> Iterator[Clue]:
     for hit in case.find("failed to import", "could not import", "cannot import"):
         near = hit.before(40) + hit.after(40)
         package = package_in(near) or package_in("".join(hit.frames()[-2:]))
-        if package in ATTENTION and not hit.after(4) == "name":
+        if package in ATTENTION and hit.after(4) != "name":
             message = f"{case.named(package)} fails to import, and the text does not show why"
             yield clue(hit, Weight.SYMPTOM, "import-failed", message, advice.own(case.env, "check"))
 
 
-READERS = (_no_module, _not_usable, _asked_for, _damaged, _failed)
+READERS = (_no_module, _not_usable, _asked_for, _damaged, _other_python, _failed)

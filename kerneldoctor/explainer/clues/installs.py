@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from kerneldoctor.explainer.case import Case, Clue, Weight, clue, in_stack, package_in
+from kerneldoctor.explainer.clues.gpus import OTHER_BACKEND
 from kerneldoctor.explainer.clues.imports import BUILDING
 from kerneldoctor.explainer.search import Hit, within
 from kerneldoctor.rules.triton import requirement
@@ -61,11 +62,14 @@ def _unreachable(hit: Hit, what: str) -> Clue:
 
 
 def _downloads(case: Case) -> Iterator[Clue]:
+    finished = case.first("successfully installed")  # then a retry worked
     for hit in case.find(
         "max retries exceeded with url",
         "failed to (?:download|fetch)",
         "urlopen error",
         "read timed out",
+        "remote end closed connection",
+        "connection reset by peer",
         "connection broken by",
         "http error [45]\\d\\d",
     ):
@@ -77,10 +81,8 @@ def _downloads(case: Case) -> Iterator[Clue]:
         if within(near, "error 404|404 (?:not found|client error)"):
             message = f"there is no {package or 'torch'} wheel at that address"
             yield clue(hit, Weight.LIKELY, "no-wheel", message, case.reinstall(package))
-        elif "failedto" not in hit[0] or within(near, _NETWORK + "|timed out|dns error"):
-            retried = "broken" in hit[0] and case.first("successfully installed")
-            if not retried:
-                yield _unreachable(hit, package or "torch")
+        elif not finished and ("failedto" not in hit[0] or within(near, _NETWORK + "|timed out|dns error")):
+            yield _unreachable(hit, package or "torch")
 
 
 def _wheels(case: Case) -> Iterator[Clue]:
@@ -108,6 +110,7 @@ def _wheels(case: Case) -> Iterator[Clue]:
         ("wheel version does not match filename", "has a file name that disagrees with its metadata"),
         ("package metadata version '~' does not match", "has a file name that disagrees with its metadata"),
         ("is not a valid wheel filename", "was renamed, and its name no longer parses"),
+        (r"invalid requirement: '[\w-]{4,20}==[\d.]{3,9}-", "was renamed, and its name no longer parses"),
         ("invalid wheel filename", "was renamed, and its name no longer parses"),
         ("the wheel filename '~' (?:is invalid|has an invalid)", "was renamed, and its name no longer parses"),
         ("located at ~ is invalid", "is not a sound archive; the download may be cut short, or a web page"),
@@ -126,6 +129,7 @@ def _wheels(case: Case) -> Iterator[Clue]:
 
 
 def _compiling(case: Case) -> Iterator[Clue]:
+    finished = case.first("successfully (?:built|installed)")
     for hit in case.find(
         "failed building wheel for",
         "failed to build (?:installable wheels for some pyproject.toml based projects \\()?",
@@ -134,9 +138,8 @@ def _compiling(case: Case) -> Iterator[Clue]:
         "building wheel for (?=[\\w-]{4,20} \\((?:setup.py|pyproject.toml)\\))",
     ):
         package = package_in(hit.word().lower())
-        if package is None or case.first("successfully (?:built|installed)"):  # it may be slow, but it worked
-            if package is None or "buildingwheelfor" == hit[0]:
-                continue
+        if package is None or (hit[0] == "buildingwheelfor" and finished):
+            continue
         message = f"no wheel of {package} fitted, so pip turned to compiling it, which is slow and often fails"
         yield clue(hit, Weight.LIKELY, "source-build", message, case.reinstall(package))
     for pattern, code, trouble in (
@@ -148,6 +151,12 @@ def _compiling(case: Case) -> Iterator[Clue]:
         ("microsoft visual c\\+\\+ 14.0 or greater is required", "source-build", "there is no C++ compiler"),
         ("filename too long", "source-build", "its paths are too long for Windows"),
         ("no gpus found. please specify the target", "source-build", "no GPU is visible to build for"),
+        ("build backend (?:failed|returned an error)", "source-build", "its setup failed"),
+        ("errors? generated when compiling for", "source-build", "the compiler failed"),
+        ("invalid cross-device link", "source-build", "its setup cannot move the wheel that it fetched"),
+        ("killed signal terminated program", "source-build", "the compiler ran out of memory"),
+        ("ninja: build stopped", "source-build", "the compiler failed"),
+        ("csrc/\\w{1,30} is missing", "source-build", "its submodules are absent"),
         ("metadata-generation-failed", "source-build", "its setup failed"),
         ("getting requirements to build wheel did not run", "source-build", "its setup failed"),
         ("precompiled wheel not found", "source-build", "its publisher has no wheel for this torch"),
@@ -158,11 +167,28 @@ def _compiling(case: Case) -> Iterator[Clue]:
     ):
         for hit in case.find(pattern):
             package = package_in(hit.around(4000)) or case.suspect(hit)
-            only_torch = within(pattern, "cuda_home|extension|detected") and not within(hit.around(4000), BUILDING)
-            if package or only_torch:
+            only_torch = within(
+                pattern, "cuda_home|extension|detected|csrc|higher|gpu.architecture|nvcc"
+            ) and not within(hit.around(4000), BUILDING)
+            if case.not_nvidia and within(pattern, "cuda_home|nvcc") and (package or "cannot" in pattern):
+                message = f"{package or 'the package'} compiles with CUDA, and {case.the_gpu} is not NVIDIA's"
+                yield clue(hit, Weight.SURE, "wrong-vendor", message, OTHER_BACKEND)
+            elif package or only_torch:
                 message = f"{package or 'an extension'} is being compiled from source, and {trouble}"
                 weight = Weight.SURE if code == "cuda-mismatch" else Weight.LIKELY
                 yield clue(hit, weight, code, message, case.reinstall(package))
+
+
+def _unpacked(case: Case) -> Iterator[Clue]:
+    """Only a source package is unpacked into such a folder."""
+    for hit in case.find(
+        r"pip-install-\w{4,12}/{1,4}([a-z][\w-]{4,16})_[0-9a-z]{4}", r"sdists-v\d{1,2}/\w{3,8}/([\w-]{4,16})/"
+    ):
+        package = package_in(hit[1])
+        # A compiled kernel's own errors name the folder that it was built in, so this only stands in for silence.
+        if package and "error" in hit.around(1000):
+            message = f"pip turned to compiling {package} from source, and that failed"
+            yield clue(hit, Weight.SYMPTOM, "source-build", message, case.reinstall(package))
 
 
 def _resolver(case: Case) -> Iterator[Clue]:
@@ -172,4 +198,4 @@ def _resolver(case: Case) -> Iterator[Clue]:
             yield clue(hit, Weight.LIKELY, "dependency-conflict", message, case.reinstall(package))
 
 
-READERS = (_no_match, _downloads, _wheels, _compiling, _resolver)
+READERS = (_no_match, _downloads, _wheels, _compiling, _unpacked, _resolver)

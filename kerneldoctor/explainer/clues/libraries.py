@@ -30,6 +30,16 @@ def _absent(case: Case) -> Iterator[Clue]:
             yield from _library(case, hit, "lib" + names[-1].rpartition("librarylib")[2].removeprefix("lib"))
 
 
+def _absent_dll(case: Case) -> Iterator[Clue]:
+    for hit in case.find(r"cudart64_(1\d)\d?\.dll"):
+        if within(hit.around(80), "not find|not found|missing|not locate") and not within(
+            hit.before(200), "dso_loader|dlerror"
+        ):
+            package = case.suspect(hit)
+            needs = f"{case.named(package, 'the program')} needs {hit[0]}, which Windows cannot find"
+            yield from _cuda_library(case, hit, needs, int(hit[1]), package, hit[0])
+
+
 def _library(case: Case, hit: Hit, name: str) -> Iterator[Clue]:
     package = case.suspect(hit)
     needs = f"{case.named(package, 'the program')} needs {name}, which the loader cannot find"
@@ -125,6 +135,11 @@ def _cudnn(case: Case) -> Iterator[Clue]:
     ):
         message = "the parts of cuDNN that were loaded are not those of the version that torch needs"
         yield clue(hit, Weight.LIKELY, "cudnn-mismatch", message, CUDNN_FIX)
+    for hit in case.find(
+        r"with cudnn version below", "cudnn version is too old", r"requires cudnn (?:version)?[>=v]{0,2}\d"
+    ):
+        message = f"this call needs a newer cuDNN than {case.the_torch} loaded"
+        yield clue(hit, Weight.LIKELY, "cudnn-mismatch", message, f"Upgrade torch. {CUDNN_FIX}")
     for hit in case.find(r"cudnn version \d{4,6} is not compatible with devices"):
         message = f"the cuDNN of {case.the_torch} has dropped {case.the_gpu}"
         yield clue(hit, Weight.SURE, "cudnn-mismatch", message, case.other_torch())
@@ -136,8 +151,11 @@ def _cudnn(case: Case) -> Iterator[Clue]:
         )
         yield clue(hit, Weight.POSSIBLE, "dependency-missing", f"{message}; it may not find NVRTC", _RESTORE, decider)
         yield clue(hit, Weight.POSSIBLE, "call-unsupported", f"{message}; it may not take these shapes", fix, decider)
+    for hit in case.find("cudnn_status_not_initialized"):
+        message = "cuDNN did not start, as happens when the one that was loaded is not torch's"
+        yield clue(hit, Weight.SYMPTOM, "cudnn-mismatch", message, CUDNN_FIX)
     for hit in case.find(r"nvrtc: error: failed to open ((?:lib)?nvrtc-builtins)"):
         yield clue(hit, Weight.SURE, "dependency-missing", f"NVRTC cannot find its {hit[1]} library", _RESTORE)
 
 
-READERS = (_absent, _runtimes, _cudnn)
+READERS = (_absent, _absent_dll, _runtimes, _cudnn)

@@ -104,8 +104,6 @@ def _dll(case: Case) -> Iterator[Clue]:
         package = package_in(f"{module}:") or (case.suspect(hit) if module.startswith("_c") else None)
         if module in ("libtriton", "cuda_utils", "__triton_launcher") or package == "triton":
             continue
-        if module == "_c_flashattention":
-            package = "xformers"
         if package is None:
             if module == "_c" and "/torch/" in "".join(hit.frames()[-1:]):
                 yield clue(hit, Weight.LIKELY, "runtime-too-old", "Windows cannot load torch's own DLLs", MSVC_FIX)
@@ -129,7 +127,9 @@ def _dll(case: Case) -> Iterator[Clue]:
 
 def _xformers(case: Case) -> Iterator[Clue]:
     fix = case.reinstall("xformers")
-    for hit in case.find(r"xformers can't load c\+\+/cuda extensions", "xformers was built for"):
+    for hit in case.find(
+        r"xformers can't load c\+\+/cuda extensions", "xformers was built for", r"need to compile c\+\+ extensions to"
+    ):
         rest = hit.around(260)
         torch = within(
             rest,
@@ -153,22 +153,25 @@ def _xformers(case: Case) -> Iterator[Clue]:
 
 def _companions(case: Case) -> Iterator[Clue]:
     """torchvision and torchaudio, which are left behind when installing a kernel replaces torch."""
-    fix = "Reinstall torch, torchvision and torchaudio together, from one index."
+    fix = together = "Reinstall torch, torchvision and torchaudio together, from one index."
     if case.torch and numbers(case.torch.version)[0] == 2:
         release = numbers(case.torch.version)[1] + 15
         if minor(case.version("torchvision") or "") != f"0.{release}":
             fix = case.pip("install", "--no-deps", f"torchvision==0.{release}.*")
     for hit in case.find(
         r"operator torchvision::\w{1,30}? does not exist",
+        r"could not load this library:~libtorchaudio",
         r"couldn't load custom c\+\+ ops",
         "partially initialized module 'torchvision'~has no attribute 'extension",
         r"could not run 'torchvision::\w{1,30}' with arguments from the 'cuda",
     ):
-        message = f"{case.named('torchvision')} cannot load its operators: it does not pair with {case.the_torch}"
-        yield clue(hit, Weight.SURE, "torch-mismatch", message, fix)
+        name = "torchaudio" if "audio" in hit[0] else "torchvision"
+        message = f"{case.named(name)} cannot load its operators: it does not pair with {case.the_torch}"
+        yield clue(hit, Weight.SURE, "torch-mismatch", message, fix if name == "torchvision" else together)
     for hit in case.find("detected that pytorch and (torch[a-z]{5,6}) were compiled with different cuda"):
-        fix = "Reinstall torch, torchvision and torchaudio together, from one index."
-        yield clue(hit, Weight.SURE, "cuda-mismatch", f"torch and {hit[1]} were built for different CUDA versions", fix)
+        yield clue(
+            hit, Weight.SURE, "cuda-mismatch", f"torch and {hit[1]} were built for different CUDA versions", together
+        )
 
 
 READERS = (_undefined, _dll, _xformers, _companions)

@@ -10,6 +10,12 @@ from kerneldoctor.explainer.clues.gpus import OTHER_BACKEND
 from kerneldoctor.explainer.search import within
 from kerneldoctor.rules.triton import installed, requirement
 
+# The C file that triton compiles on first use, and the tools that it does that with.
+_HELPER = (
+    r"cuda_utils|triton_launcher|hip_utils|triton/{1,2}(?:backends|runtime|third_party|common)|tcc(?:\.exe|:)|inductor"
+    r"|/tmp\w{1,12}/{1,2}main\.c"
+)
+
 
 def triton_fix(case: Case) -> str:
     return case.pip("install", "--force-reinstall", "--no-deps", requirement(case.env))
@@ -54,10 +60,15 @@ def _toolchain(case: Case) -> Iterator[Clue]:
     for pattern, trouble, fix in own:
         for hit in case.find(pattern):
             yield clue(hit, Weight.SURE, "triton-toolchain", f"triton {trouble}", fix)
+    for hit in case.find(r"winerror (?:5|32|183)\]~(?:torchinductor_|\.triton/)"):
+        yield clue(hit, Weight.LIKELY, "triton-toolchain", "triton cannot write to its cache", cache)
     shared = (
         ("python.h'(?:: no such file|not found|file not found)", "cannot find Python.h", headers),
         ("cannot open include file: 'python.h", "cannot find Python.h", headers),
         (r"cannot open (?:input )?file 'python3\d{0,2}.lib", "cannot find Python's import library", headers),
+        ("library 'python3\\d{0,2}' not found", "cannot find Python's import library", headers),
+        ("cuda.h: no such file", "cannot find cuda.h", triton_fix(case)),
+        ("py_ssize_t_clean macro must be defined", "loads a helper that was compiled for another Python", cache),
         ("cannot find -lcuda", "cannot link against libcuda.so", libcuda),
         ("returned non-zero exit status", "failed to compile its C helper", f"Check the compiler, then: {headers}"),
         ("compiler: cl is not found", "needs a C++ compiler for torch.compile", "Install MSVC, and put cl on PATH."),
@@ -69,12 +80,9 @@ def _toolchain(case: Case) -> Iterator[Clue]:
     )
     for pattern, trouble, fix in shared:
         for hit in case.find(pattern):
-            helper = within(
-                hit.around(900),
-                r"cuda_utils|triton_launcher|hip_utils|triton/(?:backends|runtime|third_party|common)|tcc\.exe|inductor",
-            )
-            bare = "python" in pattern and installed(case.env) and not hit.frames() and not case.first("building wheel")
-            if helper or bare or (pattern.startswith("python") and within(hit.before(80), r"/main\.c:")):
+            helper = within(hit.around(900), _HELPER)
+            bare = not (pattern.startswith("returned") or hit.frames() or case.first("building wheel"))
+            if helper or (bare and (installed(case.env) or "lcuda" in pattern)):
                 weight = Weight.LIKELY if pattern.startswith("returned") else Weight.SURE
                 yield clue(hit, weight, "triton-toolchain", f"triton {trouble}", fix)
     for hit in case.find(
@@ -97,6 +105,7 @@ def _code_generation(case: Case) -> Iterator[Clue]:
         r"is not a recognized processor for this target",
         "unsupported conversion from",
         "failed to legalize operation 'tt",
+        r"error: 'tt\.\w{1,30}?' op ",
     ):
         if "recognized" in hit[0] and not within(hit.before(20), r"sm_\d"):
             continue
@@ -112,6 +121,16 @@ def _code_generation(case: Case) -> Iterator[Clue]:
         elif "conversion" not in hit[0]:
             message = f"{the_triton(case)} cannot compile for {case.the_gpu}"
             yield clue(hit, Weight.LIKELY, "triton-mismatch", message, triton_fix(case))
+    for hit in case.find(
+        "cannot set attribute 'src' directly", r"jitcallable\._set_src", "must be called with a dataclass type"
+    ):
+        if (
+            "dataclass" not in hit[0]
+            or within("".join(hit.frames()), "_inductor")
+            or (installed(case.env) and not hit.frames())
+        ):
+            message = f"{the_triton(case)} is newer than its caller expects"
+            yield clue(hit, Weight.SURE, "triton-mismatch", message, triton_fix(case))
     for hit in case.find("too old to be supported by the triton gpu compiler"):
         yield clue(
             hit, Weight.SURE, "gpu-unsupported", f"{case.the_gpu} is too old for triton", "Turn torch.compile off."

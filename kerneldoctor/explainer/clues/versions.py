@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
+from kerneldoctor import catalogue
 from kerneldoctor.compat import older
-from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, Clue, Weight, clue, package_in
+from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, Clue, Weight, backend_of, clue, package_in
 from kerneldoctor.explainer.clues.triton import the_triton, triton_fix
 from kerneldoctor.explainer.facts.statements import VERSION
 from kerneldoctor.explainer.search import Hit, within
+from kerneldoctor.rules.builds import floor
 from kerneldoctor.rules.dependencies import kernels_conflict
 
 # The torch release that brought each name that attention code is known to trip over.
@@ -33,14 +35,14 @@ _ARRIVED = {
     "float4_e2m1fn_x2": "2.8",
 }
 _FA4_PARTS = ("cutlass", "quack", "tvm_ffi")
-_FUNCTIONS = r"(?:flash_?attn|sageattn|memory_efficient_attention|_flash_attention|varlen_fwd|fwd\(\))"
+_FUNCTIONS = r"flash_?att|sageattn|attention_(?:sage|flash|xformers)|memory_efficient_attention|varlen_fwd|fwd\(\)"
 
 
 def _lacking(case: Case) -> Iterator[Clue]:
     for hit in case.find(r"cannot import name '(\w{1,80})' from '([\w.]{1,120})"):
         partial = hit[2].startswith("partiallyinitializedmodule")
         module = within(hit.after(120), r"^'([\w.]{1,120})") if partial else None
-        yield from _name(case, hit, module[1] if module else hit[2], _as_written(case, hit[1], "cannot import name"))
+        yield from _name(case, hit, module[1] if module else hit[2], hit.written(1))
     for hit in case.find(r"module '([\w.]{1,120})' (?:from '[^\x27]{1,240}\x27)? has no attribute"):
         yield from _name(case, hit, hit[1], hit.word(r"\w{1,80}"))
     for hit in case.find(r"_opnamespace' '(\w{1,40})' object has no attribute", r"no such operator (\w{1,40})::"):
@@ -48,12 +50,6 @@ def _lacking(case: Case) -> Iterator[Clue]:
             message = f"{case.named(package)} did not register its operators, so its compiled part did not load"
             yield clue(hit, Weight.ASIDE, "torch-mismatch", message, case.reinstall(package), CHECK)
             yield clue(hit, Weight.POSSIBLE, "package-damaged", message, case.reinstall(package))
-
-
-def _as_written(case: Case, name: str, after: str) -> str:
-    hit = case.first(rf"{after} '(?={name}\b)")
-    written = hit.word(r"\w{1,80}") if hit else ""
-    return written if written.lower() == name else name
 
 
 def _name(case: Case, hit: Hit, module: str, name: str) -> Iterator[Clue]:
@@ -75,7 +71,9 @@ def _name(case: Case, hit: Hit, module: str, name: str) -> Iterator[Clue]:
             yield clue(hit, Weight.LIKELY, "torch-too-old", message, case.pip("install", "--upgrade", "torch"))
             if caller:
                 yield clue(hit, Weight.POSSIBLE, "torch-mismatch", message, case.reinstall(caller))
-    elif top in _FA4_PARTS or (top == "huggingface_hub" and (caller or case.suspect(hit)) == "kernels"):
+    elif top in _FA4_PARTS or (
+        top == "huggingface_hub" and (caller == "kernels" or (case.version("kernels") and not hit.frames()))
+    ):
         fix = "Install the versions of these packages that were released together."
         yield clue(hit, Weight.SURE, "dependency-conflict", f"{lacks}, which the kernel package needs", fix)
     elif package in ATTENTION and package_in(top):
@@ -142,7 +140,16 @@ def _signatures(case: Case) -> Iterator[Clue]:
             or package_in(frame) in ATTENTION
             or (case.facts.wanted and not frame and case.suspect(hit))
         ):
-            what = case.named(case.suspect(hit), "the kernel")
+            package = case.suspect(hit)
+            what, backend = case.named(package, "the kernel"), backend_of(package or "")
+            if (
+                backend
+                and backend in catalogue.backends()
+                and older(case.version(package or ""), floor(case.env, backend))
+            ):
+                message = f"{what} is older than the interface that its caller uses"
+                yield clue(hit, Weight.SURE, "package-too-old", message, case.reinstall(package))
+                continue
             message = f"{what} takes or returns other values than its caller expects"
             yield clue(
                 hit, Weight.LIKELY, "api-drift", message, "Update the caller, or use the kernel version that it names."
@@ -174,6 +181,22 @@ def _declared(case: Case) -> Iterator[Clue]:
     for hit in case.find("unsupported type for field '(?:import_name|pkg)", "validation error for field 'import_name"):
         message = f"{case.named('kernels')} needs a newer huggingface_hub than this one"
         yield clue(hit, Weight.SURE, "dependency-conflict", message, case.pip("install", "kernels<0.13"))
+    for hit in case.find(r"is required for a normal functioning of this module, but found huggingface[-_]hub"):
+        if case.version("kernels"):
+            message = (
+                f"{case.named('kernels')} and {case.named('transformers')} need different huggingface_hub versions"
+            )
+            yield clue(
+                hit,
+                Weight.LIKELY,
+                "dependency-conflict",
+                message,
+                case.pip("install", "kernels<0.13", "huggingface_hub<1"),
+            )
+    for hit in case.find("compiled using numpy 1.x cannot be run in numpy 2"):
+        if case.suspect(hit) or "/torch/" in hit.after(3000):
+            message = "torch or a kernel was built for NumPy 1, and NumPy 2 is installed"
+            yield clue(hit, Weight.ASIDE, "dependency-conflict", message, case.pip("install", "numpy<2"))
     for hit in case.find("with a 'kernels' version of at least", r"requires kernels>=(?=[\d.]{3,9}, but version)"):
         least = hit.word(r"\d{1,3}(?:\.\d{1,3}){1,2}") or "0.12"
         message = f"{case.named('kernels')} is too old: {least} or later is needed"

@@ -19,6 +19,7 @@ class Facts(NamedTuple):
     absent: frozenset[str] = frozenset()  # packages that the text says are not installed
     toolkit: str | None = None  # a CUDA version that the text does not tie to torch
     wanted: tuple[str, ...] = ()  # backends that were asked for
+    make: str | None = None  # of a GPU whose model is not known
 
     @property
     def complete(self) -> bool:
@@ -41,7 +42,8 @@ def gather(text: Text) -> Facts:
         origins=_ORIGIN,
     )
     absent = software.read_absent(said) - set(versions)
-    return Facts(env, absent, machine.stated(said, "cuda", r"v?(1\d\.\d)"), _backends(said.get("wanted", [])[:20]))
+    toolkit = machine.stated(said, "cuda", r"v?(1\d\.\d)")
+    return Facts(env, absent, toolkit, _backends(said.get("wanted", [])[:20]), machine.read_make(said))
 
 
 def _backends(values: list[str]) -> tuple[str, ...]:

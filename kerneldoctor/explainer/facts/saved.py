@@ -15,6 +15,7 @@ from kerneldoctor.text import shorten
 _START = re.compile(r'\{\s{0,200}"(?:schema|ok|findings|backends|environment)"\s{0,9}:')
 _LARGEST = 2**21
 _TRIES = 20
+_AGAIN = "Save it again with kerneldoctor check --json."
 
 
 class Saved(NamedTuple):
@@ -23,7 +24,8 @@ class Saved(NamedTuple):
     rest: str  # the text around the document
 
 
-def find_saved(text: str) -> Saved | None:
+def find_saved(text: str, *, last_try: bool = False) -> Saved | None:
+    """On the last try, a document that does not parse is refused: read as a log, its notes would pass for errors."""
     if '"environment"' not in text or '"dispatcher"' not in text:
         return None
     for start in islice(_START.finditer(text), _TRIES):
@@ -37,6 +39,8 @@ def find_saved(text: str) -> Saved | None:
             env = _environment(document["environment"])
             rest = text[: start.start()] + "\n" + text[start.start() + _with_breaks(window, size) :]
             return Saved(env, _named(document, env), rest)
+    if last_try and _START.search(text):
+        raise bad_input("the saved report is not valid JSON: it was cut short or edited", _AGAIN)
     return None
 
 
@@ -45,7 +49,7 @@ def _environment(value: object) -> Environment:
         return from_json(Environment, value)
     except ValueError as fault:
         message = f"the saved report is damaged: {shorten(str(fault), 200)}"
-        raise bad_input(message, "Save it again with kerneldoctor check --json.") from None
+        raise bad_input(message, _AGAIN) from None
 
 
 def _with_breaks(window: str, size: int) -> int:

@@ -58,7 +58,7 @@ def _statement() -> re.Pattern[str]:
     start = r"[\n,;{|][-+*#\"'` \t]{0,12}(?:\[(?:pip3?|conda)\] |(?:packages?|env|environment)[:.] ?[{\"']{0,2})?"
     suffix = r"(?:[ _.]{1,3}version_{0,2})?(?: \(gpu\?\))?[*\"'`]{0,3}"
     # Without a colon or the like, only a number may follow: that is a row of `pip list`, or "torch 2.9".
-    separator = r"(?:[ \t]{0,60}(?::|==?|\||@)[ \t*\"'`]{0,60}|[ \t]{1,80}(?=v?\d))"
+    separator = r"(?:[ \t]{0,60}(?::|==?|\||@)[ \t*\"'`]{0,60}(?:\n(?=\d))?|[ \t]{1,80}(?=v?\d))"
     key = "|".join(_keys().values())
     return re.compile(rf"{start}(?=[a-z]{{2}})({key}){suffix}{separator}(?=([^\n]{{1,200}}))")
 

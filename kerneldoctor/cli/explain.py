@@ -1,0 +1,49 @@
+"""`kerneldoctor explain`."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from kerneldoctor.cli import options, output
+from kerneldoctor.model.environment import Environment
+
+
+@click.command("explain")
+@click.argument("file", default="-", metavar="[FILE | -]")
+@click.option("--local", is_flag=True, help="The text is from this machine: take the facts from here.")
+@options.python
+@options.gpu
+@options.as_json
+def command(file: str, local: bool, python: str | None, gpu: str | None, as_json: bool) -> None:
+    """Name the cause behind a pasted error or environment report.
+
+    Reads FILE, or standard input. This machine is looked at only with --local or --python.
+    """
+    from kerneldoctor.api.explaining import explain_file
+
+    if file == "-" and sys.stdin and sys.stdin.isatty():
+        end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
+        output.say(f"Paste the error and any environment report, then press {end}.", err=True)
+    report = explain_file(file, local=local, python=python, gpu=gpu)
+
+    def render() -> None:
+        output.findings(report.findings)
+        if facts := _facts(report.environment):
+            output.say()
+            output.say("Judged for: ", ", ".join(facts))
+
+    output.finish(report, as_json, render)
+
+
+def _facts(env: Environment) -> list[str]:
+    python, gpu, driver = env.python, env.gpu, env.hardware.driver
+    machine = [
+        python.os,
+        python.version and f"Python {python.version}",
+        gpu and gpu.label,
+        driver and f"driver {driver}",
+    ]
+    packages = (f"{name} {package.version}" for name, package in env.packages.items() if not name.startswith("nvidia"))
+    return [fact for fact in (*machine, *packages) if fact]

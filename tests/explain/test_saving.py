@@ -1,0 +1,91 @@
+"""However a text was saved, the answer is the same; whatever the bytes are, nothing crashes."""
+
+import textwrap
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kerneldoctor.api.explaining import explain
+from kerneldoctor.errors import UsageError
+from kerneldoctor.text import printable
+from tests.explain.samples import CASES, UNRELATED
+
+TEXTS = [text for _, text in CASES] + UNRELATED
+PREFIXES = [
+    "> ",
+    "> > ",
+    "[rank0]: ",
+    "2026-03-01T12:00:00.1234567Z ",
+    "2026-03-01 12:00:00,123 - INFO - [rank3]: ",
+    "[2026-03-01 12:00:00.123] ",
+    "(Worker pid=4711) ERROR 03-01 12:00:00 [core.py:12] ",
+    "#12 3.456 ",
+    "app-1  | ",
+]
+ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252", "cp850", "cp932", "gbk"]
+
+
+def each_line(change):
+    return lambda text: "\n".join(change(line) for line in text.split("\n"))
+
+
+def hard_wrap(width):
+    return each_line(lambda line: "\n".join(line[at : at + width] for at in range(0, len(line), width)))
+
+
+WAYS = {
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "fenced": lambda text: f"### Log\n```text\n{text}\n```\n",
+    "coloured": each_line(lambda line: f"\x1b[1;31m{line[:9]}\x1b[0m{line[9:]}"),
+    "hard spaces": lambda text: text.replace(" ", "\xa0"),
+    "curly quotes": lambda text: text.replace("'", "\u2019"),
+    "indented": each_line(lambda line: f"    {line}"),
+    "appended by PowerShell": lambda text: b"log\n" + text.encode("utf-16-le"),
+    "word wrap": each_line(lambda line: textwrap.fill(line, 80)),
+    **{f"wrap {width}": hard_wrap(width) for width in (80, 120)},
+    **{prefix: each_line(prefix.__add__) for prefix in PREFIXES},
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_way_of_saving_gives_the_same_findings(way):
+    for text in filter(None, TEXTS):
+        assert explain(WAYS[way](text)).findings == explain(text).findings, text
+
+
+@given(
+    st.sampled_from(CASES),
+    st.integers(60, 200),
+    st.sampled_from(["", *PREFIXES]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.sampled_from(ENCODINGS),
+)
+def test_ways_of_saving_combine(case, width, prefix, newline, encoding):
+    code, text = case
+    saved = hard_wrap(width)(each_line(prefix.__add__)(f"caf\xe9 \u65e5\u672c\n{text}")).replace("\n", newline)
+    assert explain(saved.encode(encoding, "replace")).findings[0].code == code
+
+
+@given(st.binary() | st.text(st.characters(exclude_categories=())))
+def test_any_input_is_answered_or_refused(data):
+    try:
+        assert explain(data).findings
+    except UsageError as refusal:
+        assert "binary" in refusal.message
+
+
+@st.composite
+def scraps(draw):
+    text = draw(st.sampled_from(TEXTS))
+    start = draw(st.integers(0, len(text)) | st.just(0))
+    return text[start : draw(st.integers(start, len(text)) | st.none())]
+
+
+@settings(max_examples=400)
+@given(st.lists(scraps() | st.text(max_size=4), max_size=6))
+def test_scraps_of_reports_give_clean_findings(parts):
+    report = explain("".join(parts))
+    assert report.ok == any(finding.code != "unknown" for finding in report.findings)
+    assert all(printable(finding.message) == finding.message for finding in report.findings)
