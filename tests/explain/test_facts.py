@@ -133,3 +133,11 @@ def test_a_damaged_saved_check_is_refused_by_its_field():
 def test_a_saved_check_that_was_cut_short_is_refused():
     with pytest.raises(UsageError, match="cut short"):
         explain(json.dumps(document(diagnose(BROKEN)))[:-40])
+
+
+@pytest.mark.parametrize(
+    "env", [BROKEN._replace(packages={"xformers": FLASH}), BROKEN._replace(torch=Torch("9" * 5000))]
+)
+def test_a_saved_check_that_no_probe_wrote_is_refused(env):
+    with pytest.raises(UsageError, match="damaged"):
+        explain(json.dumps(document(diagnose(HEALTHY)._replace(environment=env))))

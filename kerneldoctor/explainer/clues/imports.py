@@ -237,7 +237,14 @@ def _other_python(case: Case) -> Iterator[Clue]:
 
 
 def _failed(case: Case) -> Iterator[Clue]:
-    for hit in case.find("failed to import", "could not import", "cannot import"):
+    for hit in case.find(
+        "failed to import",
+        "could not import",
+        "cannot import",
+        "can't import",
+        "unable to import",
+        "installation seems to be broken",
+    ):
         near = hit.before(40) + hit.after(40)
         package = package_in(near) or package_in("".join(hit.frames()[-2:]))
         if package in ATTENTION and hit.after(4) != "name":

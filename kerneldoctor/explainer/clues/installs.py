@@ -157,6 +157,9 @@ def _compiling(case: Case) -> Iterator[Clue]:
         ("killed signal terminated program", "source-build", "the compiler ran out of memory"),
         ("ninja: build stopped", "source-build", "the compiler failed"),
         ("csrc/\\w{1,30} is missing", "source-build", "its submodules are absent"),
+        (r"preparing metadata \([a-z.]{8,14}\) did not run", "source-build", "its setup failed"),
+        ("subprocess-exited-with-error", "source-build", "its setup failed"),
+        ("_msvccompiler' has no attribute '_get_vc_env", "source-build", "torch cannot use this setuptools"),
         ("metadata-generation-failed", "source-build", "its setup failed"),
         ("getting requirements to build wheel did not run", "source-build", "its setup failed"),
         ("precompiled wheel not found", "source-build", "its publisher has no wheel for this torch"),
@@ -168,7 +171,7 @@ def _compiling(case: Case) -> Iterator[Clue]:
         for hit in case.find(pattern):
             package = package_in(hit.around(4000)) or case.suspect(hit)
             only_torch = within(
-                pattern, "cuda_home|extension|detected|csrc|higher|gpu.architecture|nvcc"
+                pattern, "msvccompiler|cuda_home|extension|detected|csrc|higher|gpu.architecture|nvcc"
             ) and not within(hit.around(4000), BUILDING)
             if case.not_nvidia and within(pattern, "cuda_home|nvcc") and (package or "cannot" in pattern):
                 message = f"{package or 'the package'} compiles with CUDA, and {case.the_gpu} is not NVIDIA's"

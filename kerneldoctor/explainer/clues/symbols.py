@@ -142,7 +142,7 @@ def _xformers(case: Case) -> Iterator[Clue]:
             message = f"xformers was built for torch {built}, and this is {have}"
             if torch[4] == "cpu":
                 code, fix = "torch-cpu-only", case.other_torch()
-            elif torch[4].startswith("rocm") and torch[2].startswith("cu"):
+            elif torch[4].startswith(("rocm", "xpu")) and torch[2].startswith("cu"):
                 code = "wrong-vendor"
             elif torch[1] == torch[3] and torch[2] and torch[4] and torch[2] != torch[4]:
                 code = "cuda-mismatch"

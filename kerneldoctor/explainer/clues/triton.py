@@ -82,7 +82,7 @@ def _toolchain(case: Case) -> Iterator[Clue]:
         for hit in case.find(pattern):
             helper = within(hit.around(900), _HELPER)
             bare = not (pattern.startswith("returned") or hit.frames() or case.first("building wheel"))
-            if helper or (bare and (installed(case.env) or "lcuda" in pattern)):
+            if helper or (bare and (installed(case.env) or case.suspect(hit) or "lcuda" in pattern)):
                 weight = Weight.LIKELY if pattern.startswith("returned") else Weight.SURE
                 yield clue(hit, weight, "triton-toolchain", f"triton {trouble}", fix)
     for hit in case.find(

@@ -35,7 +35,9 @@ _ARRIVED = {
     "float4_e2m1fn_x2": "2.8",
 }
 _FA4_PARTS = ("cutlass", "quack", "tvm_ffi")
-_FUNCTIONS = r"flash_?att|sageattn|attention_(?:sage|flash|xformers)|memory_efficient_attention|varlen_fwd|fwd\(\)"
+_FUNCTIONS = (
+    r"flash_?att|xformers::|sageattn|attention_(?:sage|flash|xformers)|memory_efficient_attention|varlen_fwd|fwd\(\)"
+)
 
 
 def _lacking(case: Case) -> Iterator[Clue]:
@@ -56,7 +58,10 @@ def _name(case: Case, hit: Hit, module: str, name: str) -> Iterator[Clue]:
     top, package = module.partition(".")[0], package_in(module)
     caller = package_in("".join(hit.frames()[-1:]))
     lacks = f"{module} has no {name}"
-    if top == "triton":
+    if top == "triton" and "unknownlocation" in hit.after(20):
+        message = f"{lacks}, and is a bare folder: uninstalling another triton took its files"
+        yield clue(hit, Weight.SURE, "package-damaged", message, triton_fix(case))
+    elif top == "triton":
         message = f"{the_triton(case)} does not pair with its caller: {lacks}"
         yield clue(hit, Weight.SURE, "triton-mismatch", message, triton_fix(case))
     elif top == "torch":

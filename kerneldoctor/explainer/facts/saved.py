@@ -46,10 +46,16 @@ def find_saved(text: str, *, last_try: bool = False) -> Saved | None:
 
 def _environment(value: object) -> Environment:
     try:
-        return from_json(Environment, value)
+        env = from_json(Environment, value)
+        # The rules rely on both, and no probe writes anything else.
+        if any(name != package.name for name, package in env.packages.items()):
+            raise ValueError("a package is listed under another's name")
+        if re.search(r"[0-9]{200}", json.dumps(value)):
+            raise ValueError("a number is too long")
     except ValueError as fault:
         message = f"the saved report is damaged: {shorten(str(fault), 200)}"
         raise bad_input(message, _AGAIN) from None
+    return env
 
 
 def _with_breaks(window: str, size: int) -> int:
