@@ -1,4 +1,4 @@
-"""Options and variables, read once and passed down. An argument wins over its variable."""
+"""Options and variables, read once and passed down. An argument wins over its variable; wheelhouses add up."""
 
 from __future__ import annotations
 
@@ -31,11 +31,12 @@ def load(
     find_links: Many = None,
     no_index: bool = False,
 ) -> Settings:
+    named = " ".join(_many(sources)) or os.environ.get("KERNELDOCTOR_SOURCES", "")
     return Settings(
         python=None if python is None else os.fspath(python),
         gpu=(os.environ.get("KERNELDOCTOR_GPU", "").strip() or None) if gpu is None else gpu,
-        sources=tuple(word for item in _many(sources, "KERNELDOCTOR_SOURCES") for word in _split(item)),
-        find_links=tuple(word for item in _many(find_links, "KERNELDOCTOR_FIND_LINKS") for word in _places(item)),
+        sources=tuple(named.replace(",", " ").split()),
+        find_links=tuple(dict.fromkeys([*_many(find_links), *_places(os.environ.get("KERNELDOCTOR_FIND_LINKS", ""))])),
         no_index=no_index or is_true(os.environ.get("KERNELDOCTOR_NO_INDEX")),
     )
 
@@ -73,13 +74,9 @@ def child_timeout() -> float:
     return seconds("KERNELDOCTOR_CHILD_TIMEOUT", 90)
 
 
-def _many(given: Many, variable: str) -> list[str]:
+def _many(given: Many) -> list[str]:
     items = [given] if isinstance(given, (str, os.PathLike)) else list(given or ())
-    return [os.fspath(item) for item in items] or [os.environ.get(variable, "")]
-
-
-def _split(text: str) -> list[str]:
-    return text.replace(",", " ").split()
+    return [os.fspath(item) for item in items]
 
 
 def _places(text: str) -> list[str]:

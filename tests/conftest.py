@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import os
 import socket
@@ -5,7 +6,9 @@ import socket
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.envs import Venv
+from tests.support.envs import Venv, layer
+from tests.support.facts import paper_torch
+from tests.support.servers import Hub, Server
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=150, suppress_health_check=list(HealthCheck)
@@ -49,3 +52,42 @@ def isolated(monkeypatch, tmp_path, closed_port):
 def venv(tmp_path):
     """An empty, real venv that also sees the test environment's torch and diffusers."""
     return Venv.over_tests(tmp_path / "venv")
+
+
+@pytest.fixture
+def venv_291(tmp_path):
+    """The same over the registry's torch 2.9.1, a CUDA 12 build."""
+    return Venv(tmp_path / "venv-291", layer("torch==2.9.1", "diffusers", deps=True))
+
+
+@pytest.fixture
+def light(tmp_path, monkeypatch):
+    """A real venv with no pip, whose torch is only files, on an assumed RTX 3090. Installing there takes a second."""
+    paper_torch(tmp_path / "base")
+    monkeypatch.setenv("KERNELDOCTOR_GPU", "sm_86")
+    return Venv(tmp_path / "light", tmp_path / "base")
+
+
+@pytest.fixture
+def house(tmp_path, monkeypatch):
+    """An empty wheelhouse that is the only source."""
+    folder = tmp_path / "house"
+    folder.mkdir()
+    monkeypatch.setenv("KERNELDOCTOR_FIND_LINKS", str(folder))
+    monkeypatch.setenv("KERNELDOCTOR_NO_INDEX", "1")
+    return folder
+
+
+@pytest.fixture
+def server():
+    with contextlib.closing(Server()) as running:
+        yield running
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with contextlib.closing(Hub()) as running:
+        monkeypatch.setenv("HF_ENDPOINT", running.url)
+        monkeypatch.setenv("KERNEL_RAN", str(tmp_path / "ran"))
+        running.ran = lambda: (tmp_path / "ran").read_text().split() if (tmp_path / "ran").exists() else []
+        yield running

@@ -53,7 +53,7 @@ def make_plan(
     found = [*result.findings, *planning.reasons(result)]
     if failed:
         backend = next(want.backends[0] for want in wants if want.package == failed)
-        found += planning.ways_out(env, backend, unasked, verb)
+        found += planning.ways_out(env, backend, unasked, verb, sources.settings)
     for wheel in result.wheels:
         if not wheel.candidate.sha256 and not wheel.candidate.url.startswith("file:"):
             message = (

@@ -38,7 +38,7 @@ def nvidia(reader: Reader, offset: int, size: int) -> tuple[str, ...] | None:
                     container_end = offset + length
                     if container_end > end:
                         return None
-                elif magic == 0:  # the linker aligns containers
+                elif magic & 0xFF == 0:  # the linker aligns containers
                     block = reader.read(offset, min(4096, end - offset))
                     offset += len(block) - len(block.lstrip(b"\0"))
                     container_end = end

@@ -19,7 +19,7 @@ class Gpu(NamedTuple):
     def sm(self) -> int:
         """Compute capability as one number, such as 89 or 120; 0 for AMD."""
         digits = self.arch.removeprefix("sm_")
-        return int(digits) if digits.isdecimal() else 0
+        return int(digits) if digits.isdecimal() and len(digits) < 5 else 0
 
     @property
     def label(self) -> str:

@@ -5,6 +5,7 @@ Candidates are judged one at a time. A resolver would stop at any conflict in th
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -207,10 +208,15 @@ def nearest_first(rejected: Iterable[Rejection]) -> list[Rejection]:
     return sorted(rejected, key=distance)
 
 
+def turned_down(item: Rejection, reason: Finding) -> str:
+    """The reason, led by the candidate, which many reasons would otherwise name twice."""
+    name = canonical(item.candidate.replace(" ", "-").partition("-")[0])
+    why = re.sub(rf"^{re.escape(name)}\S* \S+ (?:\((\S+)\) )?", lambda match: f"{match[1] or 'it'} ", reason.message)
+    return f"{item.candidate}: {why}"
+
+
 def _no_wheel(name: str, rejected: list[Rejection]) -> Finding:
     if not rejected:
-        return error("no-wheel", f"no source has a wheel of {name} for this Python and platform")
+        return error("no-wheel", f"the sources in use have no wheel of {name} for this Python and platform")
     nearest = nearest_first(rejected)[0]
-    count = f"none of the {len(rejected)} wheels" if len(rejected) > 1 else "no wheel"
-    why = "; ".join(reason.message for reason in nearest.reasons)
-    return error("no-wheel", f"{count} of {name} on offer fits. The nearest is {nearest.candidate}: {why}")
+    return error("no-wheel", f"no wheel of {name} fits; the nearest is {turned_down(nearest, nearest.reasons[0])}")

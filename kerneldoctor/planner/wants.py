@@ -9,8 +9,9 @@ from kerneldoctor.catalogue.types import SourceSpec
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, Verdict, error, errors, note
 from kerneldoctor.model.plan import Plan
-from kerneldoctor.planner.plan import Want, nearest_first
+from kerneldoctor.planner.plan import Want, nearest_first, turned_down
 from kerneldoctor.rules import backends, triton
+from kerneldoctor.settings import Settings
 
 _REASONS_SHOWN = 12
 
@@ -51,27 +52,32 @@ def is_sound(env: Environment, names: Sequence[str]) -> bool:
 
 def reasons(plan: Plan) -> list[Finding]:
     """Why the nearest wheels were turned down. The report's `rejected` holds them all."""
-    found = []
-    for rejection in nearest_first(plan.rejected)[:_REASONS_SHOWN]:
-        found += [note(r.code, f"{rejection.candidate} ({rejection.source}): {r.message}") for r in rejection.reasons]
-    return found
+    nearest = nearest_first(plan.rejected)
+    too_old = [item for item in nearest if item.reasons[0].code == "package-too-old"]
+    shown = [item for item in nearest if item not in too_old[1:]][:_REASONS_SHOWN]
+    return [note(reason.code, turned_down(item, reason)) for item in shown for reason in item.reasons]
 
 
-def ways_out(env: Environment, name: str, unasked: Sequence[SourceSpec], verb: Sequence[str]) -> list[Finding]:
+def ways_out(
+    env: Environment, name: str, unasked: Sequence[SourceSpec], verb: Sequence[str], options: Settings
+) -> list[Finding]:
     """When no wheel fits: who else publishes one, which backend would do instead, and how to compile it."""
     spec, found = catalogue.package_of(name), []
     if spec is None or not spec.build:
         return []
     if unasked:
         publishers = ", ".join(source.publisher for source in unasked)
-        options = [word for source in unasked for word in ("--source", source.name)]
+        # pip stays in the list, since dependencies come from there.
+        sources = dict.fromkeys([*(options.sources or ["pip"]), *(source.name for source in unasked)])
+        words = [word for source in sources for word in ("--source", source)]
+        words += [word for place in options.find_links for word in ("--find-links", place)]
         message = f"{spec.name}: {spec.advice}. Not contacted without your consent: {publishers}"
-        found.append(note("source-consent", message, advice.own(env, verb[0], name, *verb[1:], *options)))
+        found.append(note("source-consent", message, advice.own(env, verb[0], name, *verb[1:], *words)))
     else:
-        found.append(note("no-wheel", f"{spec.name}: {spec.advice}"))
+        found.append(note("advice", f"{spec.name}: {spec.advice}"))
     if other := _alternative(env, name):
         fix = advice.install(env, other.name) if other.status != "ready" else ""
-        found.append(note("no-wheel", f"{other.name} {'can' if fix else 'is ready to'} run on this GPU instead", fix))
+        found.append(note("advice", f"{other.name} {'can' if fix else 'is ready to'} run on this GPU instead", fix))
     found.append(note("source-build", f"or compile {spec.name} yourself", advice.build_from_source(env, spec.name)))
     return found
 

@@ -24,7 +24,8 @@ def _declared(env: Environment) -> tuple[str, str, str] | None:
 def _paired_minor(env: Environment) -> str | None:
     if declared := _declared(env):
         return minor(declared[2])
-    release = catalogue.torch_releases().get(minor(env.torch.version)) if env.torch else None
+    released = env.torch and not re.search(r"dev|a0", env.torch.version)  # a nightly may pair with either neighbour
+    release = catalogue.torch_releases().get(minor(env.torch.version)) if env.torch and released else None
     return release.triton if release else None
 
 

@@ -13,6 +13,7 @@ from kerneldoctor.compat import older
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import read_text
+from kerneldoctor.requirements import version as parse
 from kerneldoctor.settings import network_timeout
 from kerneldoctor.text import redact, shorten
 
@@ -55,7 +56,9 @@ class PipIndex:
             problem = _unreachable(f"{redact(failed[0][0])} did not answer: {shorten(why, 160)}")
         elif not match and "No matching distribution" not in result.stderr:
             problem = _unreachable(f"pip {result.failure}")
-        return match[1].strip().split(", ") if match else [], problem
+        versions = match[1].strip().split(", ") if match else []
+        # As in pip itself, pre-releases count only for a project that has nothing else.
+        return [text for text in versions if not parse(text).is_prerelease] or versions, problem
 
     def download(self, name: str, version: str, folder: str) -> tuple[str, str]:
         """The file, which pip has checked against the index's hash, and its URL."""

@@ -37,6 +37,7 @@ class Sources(contextlib.ExitStack):
     def __init__(self, machine: Machine, settings: Settings, progress: Progress | None, *, unattended: bool) -> None:
         super().__init__()
         self._machine, self._progress, self._unattended = machine, progress, unattended
+        self.settings = settings
         self._wheelhouses = choice.wheelhouses(settings)
         self.indexes = choice.indexes(settings)
         self._listed: dict[tuple[SourceSpec, str], Listing] = {}

@@ -11,11 +11,13 @@ import textwrap
 import venv
 from pathlib import Path
 
+import jsonschema
 from filelock import FileLock
 from platformdirs import user_cache_path
 
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("KD_TEST_CACHE") or user_cache_path("kerneldoctor-tests"))
+SCHEMA = json.loads((ROOT / "kerneldoctor/schema.json").read_text())
 TEST_SITE = Path(sysconfig.get_path("purelib"))
 
 
@@ -51,12 +53,14 @@ def run(*argv, env=None, **options):
 
 
 def cli(*args, env=None, **options):
-    """Run the command line. With --json the document is in `.doc`, and its finding codes in `.codes`."""
+    """Run the command line. With --json the document must fit the schema; see `.doc`, `.codes` and `.status`."""
     result = run(sys.executable, "-m", "kerneldoctor", *args, env={"PYTHONPATH": ROOT, **(env or {})}, **options)
     assert "Traceback (most recent" not in str(result.stderr), result.stderr
     if "--json" in args:
         result.doc = json.loads(result.stdout)
+        jsonschema.validate(result.doc, SCHEMA)
         result.codes = [finding["code"] for finding in result.doc["findings"]]
+        result.status = {backend["name"]: backend["status"] for backend in result.doc.get("backends", ())}
     return result
 
 

@@ -1,0 +1,209 @@
+"""`check` through the command line, with stand-in drivers."""
+
+import getpass
+import os
+import socket
+import sys
+
+import pytest
+
+from tests.support import drivers, wheels
+from tests.support.envs import ROOT, Venv, cli, run
+from tests.support.facts import paper_torch
+
+SHOWN = (
+    "sage",
+    "flash",
+    "_flash_3_hub",
+    "flash_4_hub",
+    "sage_blackwell_hub",
+    "xformers",
+    "_native_cudnn",
+    "aiter_fa2_hub",
+)
+
+
+@pytest.fixture
+def machine(tmp_path):
+    def make(**torch):
+        venv = Venv(tmp_path / "venv")
+        paper_torch(venv.site, **torch)
+        return venv
+
+    return make
+
+
+def initials(result):
+    return "".join(
+        {"unsupported": "-", "untrusted": "t"}.get(result.status[name], result.status[name][0]) for name in SHOWN
+    )
+
+
+@pytest.mark.parametrize(
+    ("card", "expected"),
+    [
+        ("T4", "-----m--"),
+        ("3090", "mmmm-mr-"),
+        ("4090", "mmmm-mr-"),
+        ("H100", "mmmm-mr-"),
+        ("B200", "-m-m-mr-"),
+        ("5090", "mm-mtmr-"),
+    ],
+)
+def test_nvidia_cards(machine, tmp_path, card, expected):
+    result = machine().cli("check", "--json", env=drivers.nvidia(tmp_path, card))
+    assert (result.returncode, initials(result)) == (0, expected)
+    assert {finding["severity"] for finding in result.doc["findings"]} == {"note"}
+    hardware = result.doc["environment"]["hardware"]
+    assert (hardware["gpus"][0]["memory_mib"], hardware["driver_cuda"]) == (drivers.CARDS[card][3], "13.0")
+
+
+def test_mi300x(machine, tmp_path):
+    venv = machine(version="2.9.1+rocm6.4", cuda=None, hip="6.4.43484", archs="gfx90a gfx942")
+    env = drivers.amd(tmp_path, 90010, 90402)
+    result = venv.cli("check", "--json", env={**env, "HIP_VISIBLE_DEVICES": "1"})
+    assert (result.returncode, initials(result)) == (0, "-m---m-m")
+    assert result.doc["environment"]["hardware"]["gpus"] == [
+        {"name": "gfx942", "arch": "gfx942", "memory_mib": 192 * 1024, "assumed": False}
+    ]
+    assert venv.cli("check", "aiter", "--json", env=env).status == {"aiter_fa2_hub": "unsupported"}  # gfx90a is first
+
+
+@pytest.mark.parametrize(
+    ("variables", "status", "says"),
+    [
+        ({}, "missing", "cannot be told"),
+        ({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, "unsupported", "on the other GPU, the NVIDIA GeForce RTX 4090"),
+        (
+            {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "1,0"},
+            "missing",
+            "on the other GPU, the Tesla T4",
+        ),
+        ({"CUDA_VISIBLE_DEVICES": "GPU-0a"}, "unsupported", "not the Tesla T4"),
+        ({"CUDA_VISIBLE_DEVICES": ""}, "unsupported", "hides every GPU"),
+        ({"CUDA_VISIBLE_DEVICES": "-1,0"}, "unsupported", "hides every GPU"),
+    ],
+)
+def test_unlike_gpus(machine, tmp_path, variables, status, says):
+    result = machine().cli("check", "sage", "--json", env={**drivers.nvidia(tmp_path, "T4", "4090"), **variables})
+    assert result.status == {"sage": status}
+    assert says in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("torch", "card", "driver", "code"),
+    [
+        ({"version": "2.9.1+cu130", "cuda": "13.0"}, "4090", {"driver": "550.54.14", "cuda": 12040}, "driver-too-old"),
+        ({"version": "2.9.1+cpu", "cuda": None}, "4090", {}, "torch-cpu-only"),
+        ({"version": "2.9.1+cu126", "cuda": "12.6", "archs": "sm_50 sm_80 sm_90"}, "5090", {}, "torch-lacks-arch"),
+        ({}, "4090", {"init": "return 18"}, "no-gpu"),
+        ({}, "4090", {"init": "sleep(1000); return 0"}, "no-gpu"),
+    ],
+)
+def test_torch_cannot_use_the_gpu(machine, tmp_path, torch, card, driver, code):
+    env = {**drivers.nvidia(tmp_path, card, **driver), "KERNELDOCTOR_DRIVER_TIMEOUT": 2}
+    result = machine(**torch).cli("check", "--json", env=env)
+    assert (result.returncode, result.codes[0], initials(result)) == (1, code, "--------")
+    assert result.codes.count(code) == 1
+    assert result.status["native"] == "ready"
+
+
+def test_no_torch_and_no_driver_are_findings(tmp_path):
+    venv = Venv(tmp_path / "empty")
+    result = venv.cli("check", "--json", env=drivers.nvidia(tmp_path, "4090"))
+    assert (result.returncode, result.codes[0], result.status["native"]) == (0, "torch-missing", "missing")
+    result = venv.cli("check", "--json", env=drivers.nvidia(tmp_path, "4090", init="return 9"))
+    assert (result.returncode, result.codes[:2]) == (0, ["torch-missing", "no-gpu"])
+
+
+@pytest.mark.parametrize(
+    ("args", "says"),
+    [
+        (["check", "saeg"], "did you mean sage"),
+        (["check", "--gpu", "banana"], "unknown GPU"),
+        (["check", "--python", "/no/such"], "no Python at"),
+        (["check", "--python", "/bin/true"], "not a working Python"),
+        (["check", "--python", __file__], "not a Python that can be run"),
+        (["install", "sage", "--find-links", "/no/such"], "does not exist"),
+        (["install", "sage", "--source", "astrall"], "did you mean astral"),
+        (["install", "sage", "--source", "mine=--pre"], "not an http"),
+        (["install"], "Missing argument"),
+        (["inspect", "/no/such.whl"], "no readable file"),
+        (["trust", "../etc"], "not a Hub repository"),
+        (["bench", "--shape", "1,2"], "unknown shape"),
+        (["check", "\x1b[31mred"], "unknown backend"),
+        (["chekc"], "No such command"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(args, says):
+    result = cli(*args)
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
+    assert says in result.stderr
+    assert "\x1b" not in result.stderr
+
+
+def test_bad_input_with_json_is_still_a_document():
+    assert cli("check", "saeg", "--json").codes == ["bad-input"]
+
+
+def test_the_default_view_fits_a_screen_and_names_the_next_command(light):
+    lines = light.cli("check").stdout.splitlines()
+    assert len(lines) <= 40
+    assert lines[-1].startswith("Next: ")
+    assert lines[-1].endswith(f"kerneldoctor install sage --python {light.python} --gpu sm_86")
+
+
+def test_markdown_names_no_user_host_or_password(tmp_path, monkeypatch):
+    user, host = getpass.getuser(), socket.gethostname()
+    venv = Venv(tmp_path / f"{user}/{host}/venv")
+    paper_torch(venv.site)
+    monkeypatch.setenv("PIP_INDEX_URL", "https://me:hunter2@127.0.0.1/simple")
+    text = venv.cli("check", "sage", "--markdown", "--gpu", "H100").stdout
+    assert "| `sage` | missing | files | package-missing |" in text
+    assert "/USER/" in text
+    assert not any(secret in text for secret in (user, host, "hunter2"))
+
+
+def test_output_survives_a_code_page_and_a_closed_pipe(tmp_path):
+    venv = Venv(tmp_path / "\u4e2d\u6587")
+    assert "\\u4e2d" in venv.cli("check", env={"PYTHONIOENCODING": "cp437"}).stdout
+    read, write = os.pipe()
+    os.close(read)
+    code = f"import os, runpy; os.dup2({write}, 1); runpy.run_module('kerneldoctor', run_name='__main__')"
+    assert run(sys.executable, "-c", code, "check", pass_fds=[write], cwd=ROOT).stderr == ""
+
+
+@pytest.mark.parametrize(("no_color", "coloured"), [(None, True), ("1", False)])
+def test_colour_on_a_terminal(no_color, coloured):
+    main, terminal = os.openpty()
+    code = f"import os, runpy; os.dup2({terminal}, 1); runpy.run_module('kerneldoctor', run_name='__main__')"
+    run(sys.executable, "-c", code, "check", "native", pass_fds=[terminal], cwd=ROOT, env={"NO_COLOR": no_color})
+    assert (b"\x1b[" in os.read(main, 9999)) == coloured
+
+
+def test_shell_completion():
+    env = {"_KERNELDOCTOR_COMPLETE": "bash_complete", "COMP_WORDS": "kerneldoctor install xf", "COMP_CWORD": "2"}
+    assert cli(env=env).stdout.split() == ["plain,xformers"]
+
+
+@pytest.mark.torch
+def test_looking_is_free(venv, tmp_path):
+    wheel, before = wheels.sage(tmp_path), venv.snapshot()
+    seen = venv.script(f"""
+        import json, sys
+        events = []
+        sys.addaudithook(lambda name, _: name in ("socket.connect", "subprocess.Popen") and events.append(name))
+        import kerneldoctor as kd
+        answers = [kd.check(gpu="H100").ok, kd.inspect({str(wheel)!r}, gpu="8.6").ok, kd.explain("hello").ok]
+        print(json.dumps([answers, events, [name for name in ("torch", "diffusers") if name in sys.modules]]))
+    """)
+    assert seen == [[True, True, False], [], []]
+    assert venv.snapshot() == before
+
+
+def test_under_pipx_the_activated_environment_is_the_target(venv, tmp_path):
+    other = Venv(tmp_path / "other")
+    command = [venv.python, "-m", "kerneldoctor", "check"]
+    assert str(other.python) not in run(*command, cwd=ROOT, env={"VIRTUAL_ENV": other.path}).stdout
+    (venv.path / "pipx_metadata.json").touch()
+    assert str(other.python) in run(*command, cwd=ROOT, env={"VIRTUAL_ENV": other.path}).stdout

@@ -1,0 +1,206 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from kerneldoctor import advice, catalogue, check
+from kerneldoctor.compat import code_runs
+from kerneldoctor.model.environment import Extension, Libraries, Package
+from kerneldoctor.model.gpu import Gpu, Hardware
+from kerneldoctor.model.report import Timing, document
+from kerneldoctor.rules import auto
+from kerneldoctor.rules.backends import verdict
+from kerneldoctor.rules.diagnosis import diagnose
+from tests.support.facts import LINUX, WINDOWS, codes, environment
+
+
+def sage(*extensions, marks=(), version="2.2.0"):
+    built = tuple(Extension(f"sageattention/{name}.so", gpu_code=code) for name, *code in map(str.split, extensions))
+    return Package(
+        "sageattention", version, extensions=tuple(e._replace(gpu_code=tuple(e.gpu_code)) for e in built), marks=marks
+    )
+
+
+@pytest.mark.parametrize(
+    ("code", "arch", "answer"),
+    [
+        ("sm_80", "sm_89", "yes"),
+        ("sm_86", "sm_80", "no"),
+        ("sm_80", "sm_90", "no"),
+        ("compute_80", "sm_120", "yes"),
+        ("compute_90a", "sm_100", "no"),
+        ("sm_100a", "sm_103", "no"),
+        ("sm_100f", "sm_103", "yes"),
+        ("compute_100f", "sm_120", "no"),
+        ("sm_80", "sm_87", "unknown"),
+        ("gfx942", "gfx90a", "no"),
+        ("sm_80", "gfx942", "no"),
+        ("something", "sm_80", "unknown"),
+    ],
+)
+def test_which_code_runs_where(code, arch, answer):
+    assert code_runs([code], Gpu(arch, arch)) == answer
+
+
+@pytest.mark.parametrize(
+    ("gpu", "package", "backend", "expected"),
+    [
+        ("8.6", sage("_fused sm_86", "_qattn_sm80 sm_86", "_qattn_sm90 sm_90a"), "sage", []),
+        ("8.9", sage("_fused sm_80", "_qattn_sm80 sm_80", "_qattn_sm89 sm_90a sm_120"), "sage", ["arch-missing"]),
+        ("8.9", sage("_fused sm_80", "_qattn_sm80 sm_80", "_qattn_sm89 sm_120"), "_sage_qk_int8_pv_fp16_cuda", []),
+        ("8.9", sage("_qattn_sm89 sm_86"), "sage", ["arch-missing"]),  # it loads, with FP8 stubbed out
+        ("8.9", sage("_qattn_sm80 sm_86"), "sage", ["arch-missing"]),
+        ("9.0", sage(marks=("hopper-fake-op",)), "sage", ["known-bad-build"]),
+        ("9.0", sage(marks=("hopper-fake-op",)), "_sage_qk_int8_pv_fp16_cuda", []),
+        ("8.6", sage(marks=("hopper-fake-op",)), "sage", []),
+        ("12.1", sage(marks=("dispatches-sm80", "dispatches-sm90", "dispatches-sm120")), "sage", ["arch-missing"]),
+        ("8.6", sage(version="1.0.6"), "sage", ["package-too-old"]),
+        ("8.6", sage(version="2.1.1.dev0"), "sage", ["package-too-old"]),
+        ("8.6", sage(version="2.1.1+cu128"), "sage", []),
+    ],
+)
+def test_builds(gpu, package, backend, expected):
+    judged = verdict(environment(gpu, package), backend)
+    assert (codes(judged.findings, "error"), judged.status) == (expected, "broken" if expected else "ready")
+
+
+def test_sage_on_ada_needs_cuda_12_8_only_where_the_build_has_no_fallback():
+    def errors(marks, cuda):
+        return codes(verdict(environment("8.9", sage(marks=marks), cuda=cuda), "sage").findings, "error")
+
+    assert errors(("always-2++",), "12.6") == ["known-bad-build"]
+    assert errors(("always-2++",), "12.8") == errors((), "12.6") == []
+    assert errors((), "12.1") == ["cuda-mismatch"]
+
+
+def test_ptx_does_not_count_when_the_driver_cannot_compile_it():
+    env = environment("12.0", sage("_fused compute_80"))
+    old_driver = env._replace(hardware=env.hardware._replace(driver_cuda="12.4"))
+    assert [verdict(e, "sage").status for e in (env, old_driver)] == ["ready", "broken"]
+    assert codes(diagnose(old_driver).findings).count("driver-too-old") == 1
+
+
+def test_unknown_does_not_block():
+    unreadable = Package("sageattention", "2.2.0", extensions=(Extension("a.so", "odd", missing_symbols=None),))
+    judged = verdict(environment("8.6", unreadable), "sage")
+    assert (judged.status, codes(judged.findings)) == ("ready", ["unknown"])
+
+
+def test_a_backend_from_a_later_diffusers_is_listed_with_what_is_unknown():
+    env = environment()
+    env = env._replace(dispatcher=env.dispatcher._replace(names=(*env.dispatcher.names, "shiny")))
+    last = diagnose(env).backends[-1]
+    assert (last.name, codes(last.findings)) == ("shiny", ["unknown"])
+
+
+def test_one_cause_is_said_once_and_first():
+    report = diagnose(environment("8.9", torch="2.9.1+cpu", cuda=None))
+    assert not report.ok
+    assert codes(report.findings).count("torch-cpu-only") == 1
+    assert report.findings[0].fix.endswith("'torch==2.9.*' --index-url https://download.pytorch.org/whl/cu126")
+
+
+def test_the_torch_that_is_advised_fits_gpu_and_driver():
+    def advised(gpu, torch, driver):
+        env = environment(gpu, torch=torch)
+        return advice.another_torch(env._replace(hardware=env.hardware._replace(driver_cuda=driver))).split()[-3::2]
+
+    assert advised("12.0", "2.6.0", "12.9") == ["'torch==2.11.*'", "https://download.pytorch.org/whl/cu128"]
+    assert advised("8.6", "2.14.1", "12.4") == ["'torch==2.14.*'", "https://download.pytorch.org/whl/cu126"]
+    assert advised("8.6", "2.14.1", "11.4") == ["'torch==2.7.*'", "https://download.pytorch.org/whl/cu118"]
+
+
+@pytest.mark.parametrize(
+    ("python", "expected"),
+    [
+        (LINUX, "/env/bin/python -m pip install 'a>=1'"),
+        (LINUX._replace(installer="uv"), "uv pip install --python /env/bin/python 'a>=1'"),
+        (WINDOWS._replace(installer="embedded"), r'"C:\My Apps\python.exe" -s -m pip install "a>=1"'),
+        (WINDOWS._replace(shell="powershell"), r"& 'C:\My Apps\python.exe' -m pip install 'a>=1'"),
+    ],
+)
+def test_fixes_are_spelled_for_the_shell_and_installer(python, expected):
+    assert advice.pip(environment(python=python), "install", "a>=1") == expected
+
+
+@pytest.mark.parametrize(
+    ("env", "code", "text"),
+    [
+        (environment("8.6", sage(), python=WINDOWS, triton=None), "triton-missing", "triton-windows>=3.5,<3.6"),
+        (environment("7.5", sage(), python=WINDOWS), "triton-mismatch", "triton<3.3"),
+        (
+            environment(libraries=Libraries(python_headers=False), python=WINDOWS),
+            "triton-toolchain",
+            "include and libs",
+        ),
+        (environment("12.1", libraries=Libraries(ptxas_cuda="12.8")), "triton-toolchain", "TRITON_PTXAS_PATH"),
+        (environment(libraries=Libraries(msvc_runtime="14.29"), python=WINDOWS), "runtime-too-old", "Redistributable"),
+        (environment("8.6", Package("torchvision", "0.23.0")), "torch-mismatch", "torchvision==0.24.*"),
+        (environment("8.6", torch="2.3.1", triton=None), "torch-too-old", "torch==2.14.*"),
+        (environment("gfx942"), "wrong-vendor", "rocm6.4"),
+        (environment("6.1"), "torch-lacks-arch", "cu126"),
+        (environment(variables={"DIFFUSERS_ATTN_BACKEND": "SAGE"}), "import-failed", "unset DIFFUSERS_ATTN_BACKEND"),
+        (environment(variables={"DIFFUSERS_ATTN_BACKEND": "sage"}), "package-missing", "unset"),
+        (environment(variables={"DIFFUSERS_ATTN_BACKEND": "flash_hub"}), "package-missing", "unset"),
+        (environment("8.6", Package("xfuser", "0.9", ("diffusers>=0.50",))), "dependency-conflict", "diffusers>=0.50"),
+        (
+            environment("8.6", Package("kernels", "0.15.2"), Package("transformers", "5.8.1")),
+            "dependency-conflict",
+            "<0.15",
+        ),
+    ],
+)
+def test_causes_and_their_fixes(env, code, text):
+    first = diagnose(env, ["sage"] if "sageattention" in env.packages else ()).findings[0]
+    assert (first.code, first.severity != "note") == (code, True)
+    assert text in first.fix
+
+
+def timings(**medians):
+    return [Timing(name, "flux", (), "bfloat16", median, 0.1, 0.001) for name, median in medians.items()]
+
+
+@pytest.mark.parametrize(
+    ("gpu", "measured", "chosen"),
+    [
+        ("8.6", [], "_native_cudnn"),
+        ("7.5", [], "native"),
+        ("gfx942", [], "native"),
+        (None, timings(native=3.0, _native_flash=2.0, flex=2.5), "_native_flash"),
+        (None, timings(native=3.0, _native_flash=2.95), "native"),  # within the noise
+        ("8.6", timings(native=2.0, _native_cudnn=3.0), "native"),
+        ("8.6", timings(native=3.0, _native_cudnn=2.0, sage=1.0), "_native_cudnn"),  # not exact
+        ("8.6", timings(native=3.0, _native_cudnn=2.0, flash=1.0), "_native_cudnn"),  # no longer installed
+    ],
+)
+def test_auto(gpu, measured, chosen):
+    assert auto.choose(environment(gpu, sage()), measured) == chosen
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_saved_report_replays(tmp_path, encoding):
+    env = environment("9.0", sage("_fused sm_90a", marks=("hopper-fake-op",)))
+    env = env._replace(hardware=Hardware((*env.hardware.gpus, Gpu("T4", "sm_75")), "580.1", "13.0"))
+    saved = tmp_path / "report.json"
+    saved.write_text(json.dumps(document(diagnose(env))), encoding=encoding)
+    assert check(replay=saved) == diagnose(env)
+
+
+@pytest.mark.parametrize(
+    "text", ["", "[]", '{"schema": 2, "environment": {}}', '{"schema": 1, "environment": {"python": 3}}']
+)
+def test_a_file_that_is_no_report_is_refused(tmp_path, text):
+    Path(tmp_path, "report.json").write_text(text)
+    with pytest.raises(ValueError, match="not the output of"):
+        check(replay=tmp_path / "report.json")
+
+
+def test_the_catalogue_is_consistent():
+    backends = catalogue.backends()
+    assert len(catalogue.builtin_dispatcher().names) == 28
+    assert {spec.hardware for spec in backends.values()} == set(catalogue.hardware())
+    assert {spec.package for spec in backends.values()} - {None} == set(catalogue.packages())
+    assert {name for names in catalogue.aliases().values() for name in names} <= set(backends)
+    assert {bad.mark for bad in catalogue.bad_builds()} <= {mark.name for mark in catalogue.marks()}
+    tables = (catalogue.hardware().values(), catalogue.packages().values(), catalogue.sources(), catalogue.marks())
+    assert all(entry.source for table in tables for entry in table)
