@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kerneldoctor import advice, catalogue
 from kerneldoctor.explainer.facts.gather import Facts
+from kerneldoctor.explainer.facts.printed import find_printed
 from kerneldoctor.explainer.search import Hit, Text, within
 from kerneldoctor.model.finding import Finding, error
 
@@ -70,6 +71,7 @@ def backend_of(package: str) -> str | None:
 
 class Case:
     def __init__(self, text: Text, facts: Facts) -> None:
+        text = printed.rest if (printed := find_printed(text)) else text
         self.text, self.facts, self.env = text, facts, facts.env
         self.find, self.first = text.find, text.first
         self.gpu, self.torch = facts.env.gpu, facts.env.torch

@@ -18,6 +18,8 @@ def rule_findings(facts: Facts) -> tuple[Finding, ...]:
     env = facts.env
     if facts.complete:
         return diagnose(env, facts.wanted).findings
+    if facts.reported is not None:
+        return facts.reported
     installed = [backend_of(name) for name in ATTENTION if name in env.packages and name in catalogue.packages()]
     found = general_findings(env)
     # Many pastes come from programs that do not use diffusers' dispatcher, so its floors say nothing of them.
@@ -32,6 +34,7 @@ def rule_findings(facts: Facts) -> tuple[Finding, ...]:
         findings = verdict(env, name).findings
         # That the GPU cannot run a package is no fault until somebody wants it.
         unasked = () if name in facts.wanted else ("gpu-unsupported", "wrong-vendor", "cuda-mismatch")
-        found += [finding for finding in findings if finding.code not in unasked]
+        of_dispatcher = () if dispatches else ("package-too-old", "api-drift")
+        found += [finding for finding in findings if finding.code not in (*unasked, *of_dispatcher)]
     kept = [finding for finding in found if finding.code not in _FROM_ABSENCE and finding.severity != "note"]
     return unique(sorted(kept, key=lambda finding: finding.severity != "error"))

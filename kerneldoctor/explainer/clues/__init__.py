@@ -13,8 +13,8 @@ from kerneldoctor.explainer.clues import (
     symbols,
     triton,
     versions,
-    wording,
 )
+from kerneldoctor.explainer.guess.causes import guesses
 
 _AREAS = (symbols, libraries, gpus, triton, hub, imports, versions, installs, calls)
 
@@ -22,5 +22,5 @@ _AREAS = (symbols, libraries, gpus, triton, hub, imports, versions, installs, ca
 def read_clues(case: Case) -> list[Clue]:
     clues = [clue for area in _AREAS for reader in area.READERS for clue in reader(case)]
     if all(clue.weight == Weight.SYMPTOM for clue in clues):
-        clues += [clue for reader in wording.READERS for clue in reader(case)]
+        clues += [guess._replace(at=guess.at + len(case.text.flat)) for guess in guesses(case)]  # after the rest
     return clues

@@ -9,10 +9,10 @@ from kerneldoctor.explainer.case import ATTENTION, NATIVE, Case, Clue, Weight, c
 from kerneldoctor.explainer.clues.gpus import OTHER_BACKEND
 from kerneldoctor.explainer.search import Hit, within
 
-HALF = "Load the model in torch.bfloat16 or torch.float16, and cast queries, keys and values to it."
-_TROUBLES = {
+_HALF = "Load the model in torch.bfloat16 or torch.float16, and cast queries, keys and values to it."
+TROUBLES = {
     "mask-unsupported": ("takes no attention mask of this kind, and the model passes one", NATIVE),
-    "dtype-unsupported": ("does not take the data type of these tensors", HALF),
+    "dtype-unsupported": ("does not take the data type of these tensors", _HALF),
     "head-dim-unsupported": ("does not take this head size", NATIVE),
     "call-unsupported": ("does not take an argument of this call", NATIVE),
     "gpu-unsupported": ("has no kernel for this GPU", OTHER_BACKEND),
@@ -61,7 +61,7 @@ _REFUSALS = {
         "does not support (?:setting )?'return_lse",
         "a custom 'scale' is not supported",
         "backward pass is not implemented for (?:sage|npu)",
-        "this flash attention build does not support (?!hdim)",
+        "this flash attention build does not support (?!hdim|headdim|fp16|fp8)",
     ),
     "no-gpu": (
         "query, key, and value must be on a cuda device\\.",
@@ -96,7 +96,7 @@ _SDPA_REASONS = (
 
 
 def _refusal(case: Case, hit: Hit, code: str, who: str, weight: Weight = Weight.SURE, decider: str = "") -> Clue:
-    trouble, fix = _TROUBLES[code]
+    trouble, fix = TROUBLES[code]
     if (
         code == "head-dim-unsupported"
         and hit[0].startswith("unsupported")
@@ -181,7 +181,7 @@ def _silent(case: Case) -> Iterator[Clue]:
     for hit in case.find(
         "black (?:images?|outputs?|videos?|frames?)",
         *(f"{thing}s? (?:is|are) (?:all |pure )?(?:black|noise|nan|garbage)" for thing in ("image", "output", "video")),
-        "garbage (?:images?|outputs?|videos?)",
+        *(f"{bad} (?:images?|outputs?|videos?)" for bad in ("garbage", "corrupted", "noisy", "blank")),
         "invalid value encountered in cast",
         "nans? (?:or infs? )?(?:values )?(?:detected|was produced|in (?:the )?output)",
     ):

@@ -10,7 +10,8 @@ from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, Clue, Weight, ba
 from kerneldoctor.explainer.search import Hit, within
 
 OTHER_BACKEND = "Use another backend, such as native; `kerneldoctor check` lists those that this GPU runs."
-_DRIVER_FIX = "Update the NVIDIA driver, or install a torch built for an older CUDA."
+NO_GPU_FIX = "Make nvidia-smi (or rocminfo) work, check CUDA_VISIBLE_DEVICES, and give a container --gpus all."
+DRIVER_FIX = "Update the NVIDIA driver, or install a torch built for an older CUDA."
 
 
 def runs_on(case: Case, package: str | None) -> bool | None:
@@ -108,8 +109,6 @@ def _refused(case: Case) -> Iterator[Clue]:
         "unsupported compute capability",
         "gpus with compute capability below \\d.\\d are not supported",
         "must be on a cuda device with compute capability",
-        "requires (?:an? )?(?:ampere|hopper|blackwell) (?:gpu|or newer|arch)",
-        "flash attention currently only supported for compute capability",
         "expected is_sm\\d\\d[\\w]{0,30} to be true",
         "needs target feature mai-insts",
         r"sdpa only supports mi\d",
@@ -163,7 +162,7 @@ def _driver(case: Case) -> Iterator[Clue]:
     for hit in case.find(
         "nvidia driver on your system is too old",
         "driver version is insufficient for cuda runtime",
-        "cudaerrorinsufficientdriver",
+        "cuda_?error_?insufficient_?driver",
         "ptx was compiled with an unsupported toolchain",
         "cudaerrorunsupportedptxversion",
         "cuda_error_unsupported_ptx_version",
@@ -177,7 +176,7 @@ def _driver(case: Case) -> Iterator[Clue]:
         message = (
             f"the NVIDIA driver{f', which goes up to CUDA {limit},' if limit else ''} is older than this build's CUDA"
         )
-        fix = case.other_torch() if case.gpu and limit and "ptx" not in hit[0] and older("11.7", limit) else _DRIVER_FIX
+        fix = case.other_torch() if case.gpu and limit and "ptx" not in hit[0] and older("11.7", limit) else DRIVER_FIX
         yield clue(hit, Weight.ROOT, "driver-too-old", message, fix)
 
 
@@ -212,8 +211,7 @@ def _no_device(case: Case) -> Iterator[Clue]:
             message = f"{case.the_torch} looks for an NVIDIA GPU, and {case.the_gpu} is of another make"
             yield clue(hit, Weight.ROOT, "wrong-vendor", message, case.other_torch())
         else:
-            fix = "Make nvidia-smi (or rocminfo) work, check CUDA_VISIBLE_DEVICES, and give a container --gpus all."
-            yield clue(hit, Weight.SURE, "no-gpu", "the GPU runtime finds no usable device or driver", fix)
+            yield clue(hit, Weight.SURE, "no-gpu", "the GPU runtime finds no usable device or driver", NO_GPU_FIX)
     for hit in case.find(
         "torch is not able to use gpu",
         r"torch.cuda.is_available\(\) (?:should be true but )?is false",

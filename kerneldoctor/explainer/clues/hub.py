@@ -7,10 +7,12 @@ from collections.abc import Iterator
 
 from kerneldoctor import advice
 from kerneldoctor.explainer.case import Case, Clue, Weight, clue
+from kerneldoctor.explainer.clues.gpus import OTHER_BACKEND
 from kerneldoctor.explainer.search import Hit, within
 
 _REPO = r"[a-z0-9][\w.-]{0,60}/[\w.-]{1,80}"
-_ONLINE = "Go online, or check HF_ENDPOINT, HF_HUB_OFFLINE and the proxy; then `kerneldoctor install` keeps a copy."
+ONLINE = "Go online, or check HF_ENDPOINT, HF_HUB_OFFLINE and the proxy; then `kerneldoctor install` keeps a copy."
+OTHER_BUILD = "Use a newer version of the kernel, a torch that it has a build for, or a backend from a wheel."
 _KERNEL_REQUEST = (
     r"packages/kernels/|kernels-community|/api/kernels/|/kernels/[\w.-]{1,60}/[\w.-]{1,80}/resolve|get_kernel|kernels--"
 )
@@ -36,7 +38,7 @@ def _trust(case: Case) -> Iterator[Clue]:
         yield clue(
             hit, Weight.LIKELY, "hub-untrusted", f"the Hub did not vouch for the publisher of {repo}", fix, decider
         )
-        yield clue(hit, Weight.POSSIBLE, "hub-unreachable", "the Hub could not be asked about the publisher", _ONLINE)
+        yield clue(hit, Weight.POSSIBLE, "hub-unreachable", "the Hub could not be asked about the publisher", ONLINE)
 
 
 def _builds(case: Case) -> Iterator[Clue]:
@@ -50,13 +52,16 @@ def _builds(case: Case) -> Iterator[Clue]:
     ):
         if "device" in hit[0] and "variant" not in hit.before(120):
             continue
+        if "device" in hit[0]:
+            message = f"the Hub kernel's build declares no code for {case.the_gpu}"
+            yield clue(hit, Weight.SURE, "gpu-unsupported", message, OTHER_BACKEND)
+            continue
         reasons = re.findall(r"(torch|cuda|rocm)version\(([\d.]{3,6})\)", hit.after(1500))
         has = ", ".join(dict.fromkeys(f"{name} {version}" for name, version in reasons[::2]))
         message = f"the Hub kernel has no build for {case.the_torch} on this system" + (
             f"; it has {has}" if has else ""
         )
-        fix = "Use a newer version of the kernel, a torch that it has a build for, or a backend from a wheel."
-        yield clue(hit, Weight.SURE, "hub-no-variant", message, fix)
+        yield clue(hit, Weight.SURE, "hub-no-variant", message, OTHER_BUILD)
     for hit in case.find(r"version (\d{1,3}) not found, available versions", "no version of '~' satisfies requirement"):
         message = "the Hub repository does not have the version of the kernel that was asked for"
         yield clue(hit, Weight.SURE, "hub-no-variant", message, case.pip("install", "--upgrade", "diffusers"))
@@ -70,7 +75,7 @@ def _reach(case: Case) -> Iterator[Clue]:
         "not (?:available )?in the local cache and hugging face hub is in offline mode",
         "the kernel must already be present in the local cache",
     ):
-        yield clue(hit, Weight.SURE, "hub-unreachable", "the Hub is off, and this kernel is not in the cache", _ONLINE)
+        yield clue(hit, Weight.SURE, "hub-unreachable", "the Hub is off, and this kernel is not in the cache", ONLINE)
     for hit in case.find(
         "offline mode is enabled",
         "offlinemodeisenabled",
@@ -85,6 +90,8 @@ def _reach(case: Case) -> Iterator[Clue]:
         "client error",
         "server error",
     ):
+        if within(hit.around(120), "revision not found"):
+            continue
         # A model that cannot be downloaded is none of our business.
         if within("".join(hit.frames()) + hit.around(400), _KERNEL_REQUEST) or (
             not hit.frames()
@@ -92,7 +99,7 @@ def _reach(case: Case) -> Iterator[Clue]:
             and within(hit.around(200), "/api/organizations/|offline mode")
             and "/resolve/" not in hit.around(400)
         ):
-            yield clue(hit, Weight.LIKELY, "hub-unreachable", "the request to the Hub for a kernel failed", _ONLINE)
+            yield clue(hit, Weight.LIKELY, "hub-unreachable", "the request to the Hub for a kernel failed", ONLINE)
 
 
 def _integrity(case: Case) -> Iterator[Clue]:

@@ -30,7 +30,9 @@ _DEPENDENCIES = {
     "quack": "quack-kernels",
     "tvm_ffi": "apache-tvm-ffi",
     "mslk": "mslk",
+    **{name: name for name in ("rotary_emb", "dropout_layer_norm", "fused_dense_lib", "xentropy_cuda_lib")},
 }
+FA4_PARTS = ("cutlass", "quack", "tvm_ffi")
 BUILDING = (
     r"pip-build-env|build_meta|pyproject_hooks|get_requires_for_build|requirements to build wheel|egg_info"
     r"|build-isolation|failed to build|subprocess-exited-with-error|metadata-generation-failed|builds-v\d|setup\.py"
@@ -50,6 +52,8 @@ def _module(case: Case, hit: Hit, name: str) -> Iterator[Clue]:
     top, _, inner = name.lower().partition(".")
     if top == "torch":
         yield from _torch(case, hit, name)
+    elif name == "triton._C":
+        yield clue(hit, Weight.SURE, "package-damaged", f"{the_triton(case)} has lost its {name}", triton_fix(case))
     elif top == "triton" and inner:
         message = f"{the_triton(case)} has no {name}, which its caller expects"
         yield clue(hit, Weight.SURE, "triton-mismatch", message, _caller_fix(case, hit))
@@ -83,7 +87,14 @@ def _module(case: Case, hit: Hit, name: str) -> Iterator[Clue]:
         or (top == "einops" and case.suspect(hit))
     ):
         needed = _DEPENDENCIES.get(top, top)
-        known = top in _DEPENDENCIES or top in ("einops", "packaging", "setuptools", "numpy", "tomlkit", "sigstore")
+        known = top in ("kernels_data", "mslk", *FA4_PARTS) or top in (
+            "einops",
+            "packaging",
+            "setuptools",
+            "numpy",
+            "tomlkit",
+            "sigstore",
+        )
         # The name comes from the text, so only one that is known to be right goes into a command.
         fix = case.pip("install", needed) if known else f"Install the package that provides {top}."
         yield clue(
@@ -236,20 +247,4 @@ def _other_python(case: Case) -> Iterator[Clue]:
             yield clue(hit, Weight.SURE, "wheel-tag-mismatch", message, case.reinstall(package))
 
 
-def _failed(case: Case) -> Iterator[Clue]:
-    for hit in case.find(
-        "failed to import",
-        "could not import",
-        "cannot import",
-        "can't import",
-        "unable to import",
-        "installation seems to be broken",
-    ):
-        near = hit.before(40) + hit.after(40)
-        package = package_in(near) or package_in("".join(hit.frames()[-2:]))
-        if package in ATTENTION and hit.after(4) != "name":
-            message = f"{case.named(package)} fails to import, and the text does not show why"
-            yield clue(hit, Weight.SYMPTOM, "import-failed", message, advice.own(case.env, "check"))
-
-
-READERS = (_no_module, _not_usable, _asked_for, _damaged, _other_python, _failed)
+READERS = (_no_module, _not_usable, _asked_for, _damaged, _other_python)

@@ -130,6 +130,9 @@ def _wheels(case: Case) -> Iterator[Clue]:
 
 def _compiling(case: Case) -> Iterator[Clue]:
     finished = case.first("successfully (?:built|installed)")
+    failed = {package_in(hit.word().lower()) for hit in case.find("failed building wheel for")}
+    if failed == {None}:  # some other package, whatever kernels are listed beside it
+        return
     for hit in case.find(
         "failed building wheel for",
         "failed to build (?:installable wheels for some pyproject.toml based projects \\()?",
@@ -196,7 +199,8 @@ def _unpacked(case: Case) -> Iterator[Clue]:
 
 def _resolver(case: Case) -> Iterator[Clue]:
     for hit in case.find("have conflicting dependencies", "requirements are unsatisfiable"):
-        if package := package_in(hit.around(600)):
+        asked = hit.before(600).rpartition("cannotinstall")[2]
+        if package := package_in(asked + "".join(re.findall(r".{40}dependson", hit.after(600)))):
             message = f"{package} asks for other versions, usually of torch, than the rest of the requirements"
             yield clue(hit, Weight.LIKELY, "dependency-conflict", message, case.reinstall(package))
 

@@ -37,6 +37,10 @@ def _undefined(case: Case) -> Iterator[Clue]:
         symbol = re.sub("^__Z", "_Z", hit.word(_SYMBOL))
         file = hit.before(240).rpartition("error:")[2].rpartition("-packages/")[2]
         package = package_in(file) or (None if ".so" in file else case.suspect(hit))
+        if within(
+            hit.before(240), r"(?:cuda_utils|triton_launcher)[\w.-]{0,50}:$"
+        ):  # linked by triton, on this machine
+            continue
         if is_torch_symbol(symbol) or symbol.startswith(("c10::", "at::", "torch::")):
             yield from _torch_symbol(case, hit, symbol, package, file)
         elif symbol and (package or in_stack(file) or re.match(r"nccl|cuda[A-Z]|cudnn|__nvJit", symbol)):

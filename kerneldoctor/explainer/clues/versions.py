@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from kerneldoctor import catalogue
 from kerneldoctor.compat import older
 from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, Clue, Weight, backend_of, clue, package_in
+from kerneldoctor.explainer.clues.imports import FA4_PARTS
 from kerneldoctor.explainer.clues.triton import the_triton, triton_fix
 from kerneldoctor.explainer.facts.statements import VERSION
 from kerneldoctor.explainer.search import Hit, within
@@ -34,7 +35,10 @@ _ARRIVED = {
     "float8_e8m0fnu": "2.7",
     "float4_e2m1fn_x2": "2.8",
 }
-_FA4_PARTS = ("cutlass", "quack", "tvm_ffi")
+# The parts of torch that grow with each release. A name that they lack is rarely a typo.
+_YOUNG_PARTS = (
+    r"^torch\.(?:library|compiler|nn\.attention|backends\.cud|_dynamo|_inductor|_higher_order|distributed|amp)"
+)
 _FUNCTIONS = (
     r"flash_?att|xformers::|sageattn|attention_(?:sage|flash|xformers)|memory_efficient_attention|varlen_fwd|fwd\(\)"
 )
@@ -70,13 +74,15 @@ def _name(case: Case, hit: Hit, module: str, name: str) -> Iterator[Clue]:
             message = f"{lacks} in {case.the_torch}; it came in {arrived}"
             yield clue(hit, Weight.SURE, "torch-too-old", message, case.other_torch(at_least=max(arrived, "2.4")))
         elif not name.startswith("_cuda_") and (
-            caller or within("".join(hit.frames()[-1:]), "/(?:diffusers|transformers)/")
+            caller
+            or within("".join(hit.frames()[-1:]), "/(?:diffusers|transformers)/")
+            or (not hit.frames() and within(module, _YOUNG_PARTS))
         ):
             message = f"{lacks} in {case.the_torch}, and {caller or 'the library that calls it'} expects it"
             yield clue(hit, Weight.LIKELY, "torch-too-old", message, case.pip("install", "--upgrade", "torch"))
             if caller:
                 yield clue(hit, Weight.POSSIBLE, "torch-mismatch", message, case.reinstall(caller))
-    elif top in _FA4_PARTS or (
+    elif top in FA4_PARTS or (
         top == "huggingface_hub" and (caller == "kernels" or (case.version("kernels") and not hit.frames()))
     ):
         fix = "Install the versions of these packages that were released together."
@@ -143,7 +149,7 @@ def _signatures(case: Case) -> Iterator[Clue]:
         elif (
             within(line, _FUNCTIONS + "|unpad_input")
             or package_in(frame) in ATTENTION
-            or (case.facts.wanted and not frame and case.suspect(hit))
+            or (case.facts.wanted and not frame and "()" not in line[-4:] and case.suspect(hit))
         ):
             package = case.suspect(hit)
             what, backend = case.named(package, "the kernel"), backend_of(package or "")

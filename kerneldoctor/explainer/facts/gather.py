@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.explainer.facts import machine, software
+from kerneldoctor.explainer.facts.printed import find_printed
 from kerneldoctor.explainer.facts.statements import statements
 from kerneldoctor.explainer.search import Text
 from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import Finding
 
 _ORIGIN = {"facts": "pasted text; whatever it leaves out is unknown"}
 
@@ -20,6 +22,7 @@ class Facts(NamedTuple):
     toolkit: str | None = None  # a CUDA version that the text does not tie to torch
     wanted: tuple[str, ...] = ()  # backends that were asked for
     make: str | None = None  # of a GPU whose model is not known
+    reported: tuple[Finding, ...] | None = None  # by a pasted `check`, which saw more than it printed
 
     @property
     def complete(self) -> bool:
@@ -28,6 +31,8 @@ class Facts(NamedTuple):
 
 
 def gather(text: Text) -> Facts:
+    printed = find_printed(text)
+    text = printed.rest if printed else text
     lower = text.lines.lower()
     said = statements(lower)
     python = machine.read_python(text, said)
@@ -43,7 +48,8 @@ def gather(text: Text) -> Facts:
     )
     absent = software.read_absent(said) - set(versions)
     toolkit = machine.stated(said, "cuda", r"v?(1\d\.\d)")
-    return Facts(env, absent, toolkit, _backends(said.get("wanted", [])[:20]), machine.read_make(said))
+    wanted = _backends(said.get("wanted", [])[:20])
+    return Facts(env, absent, toolkit, wanted, machine.read_make(said), printed.findings if printed else None)
 
 
 def _backends(values: list[str]) -> tuple[str, ...]:

@@ -68,6 +68,12 @@ def _fact(key: str) -> str:
     return next(fact for fact, spellings in _keys().items() if re.fullmatch(spellings, key))
 
 
+def is_statement(line: str) -> bool:
+    """Is it a fact and little else?"""
+    lower = line.lower()
+    return bool(_statement().match(f"\n{lower}")) and not re.search(r"error|fail|cannot|n't| not (?!inst|found)", lower)
+
+
 def statements(lower: str) -> dict[str, list[str]]:
     """Every value that the text gives each fact, in order. A value runs to the end of its line."""
     found: dict[str, dict[str, None]] = {}
