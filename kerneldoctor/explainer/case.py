@@ -35,7 +35,7 @@ def clue(hit: Hit, weight: Weight, code: str, message: str, fix: str, decider: s
 
 # How each package shows in paths, module names and messages. Where two start at one place, the first wins.
 _SIGNS = {
-    "xformers": r"xformers(?:/[\w/.-]{0,120})?|_c_flashattention",  # with the FlashAttention that it bundles
+    "xformers": r"xformers(?:/[\w/.-]{0,120})?|_c_flashattention|third_party/flash-attention/hopper",  # bundled
     "sageattn3": r"sageattn3|fp4attn_cuda|fp4quant_cuda",
     "sageattention": r"(?<!mes)sage[-_]?att(?:ention|n)|attention_sage|_qattn|_fused(?:\.|:)",
     "flash-attn-4": r"flash[-_]attn(?:[-_]4|[./]cute)",

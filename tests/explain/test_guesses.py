@@ -42,6 +42,8 @@ INVENTED = {
     "dtype-unsupported": [traceback("sageattention/quant.py", "RuntimeError: expected scalar type Half")],
     "head-dim-unsupported": ["ValueError: this kernel cannot take hdim 40"],
     "call-unsupported": ["NotImplementedError: the ring attention backend does not implement dropout"],
+    "known-bad-build": ["RuntimeError: CUDA error: invalid configuration argument\nxformers: 0.0.33.post2"],
+    "no-effect": ["TypeError: 'NoneType' object is not callable\nbackend: flash_hub"],
     "wrong-output": ["AssertionError: sageattn returned a NaN"],
 }
 CASES = [(code, text) for code, texts in INVENTED.items() for text in texts]

@@ -132,7 +132,10 @@ def _dll(case: Case) -> Iterator[Clue]:
 def _xformers(case: Case) -> Iterator[Clue]:
     fix = case.reinstall("xformers")
     for hit in case.find(
-        r"xformers can't load c\+\+/cuda extensions", "xformers was built for", r"need to compile c\+\+ extensions to"
+        r"xformers can't load c\+\+/cuda extensions",
+        r"with cuda \w{1,6} \(you have",
+        "xformers was built for",
+        r"need to compile c\+\+ extensions to",
     ):
         rest = hit.around(260)
         torch = within(

@@ -76,7 +76,7 @@ def _name(case: Case, hit: Hit, module: str, name: str) -> Iterator[Clue]:
         elif not name.startswith("_cuda_") and (
             caller
             or within("".join(hit.frames()[-1:]), "/(?:diffusers|transformers)/")
-            or (not hit.frames() and within(module, _YOUNG_PARTS))
+            or (not hit.frames() and (hit[0].startswith("cannot") or within(module, _YOUNG_PARTS)))
         ):
             message = f"{lacks} in {case.the_torch}, and {caller or 'the library that calls it'} expects it"
             yield clue(hit, Weight.LIKELY, "torch-too-old", message, case.pip("install", "--upgrade", "torch"))

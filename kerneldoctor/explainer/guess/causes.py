@@ -73,6 +73,8 @@ def _account(case: Case, complaint: Complaint, code: str) -> tuple[str, str]:
         "import-failed": (f"{what} fails to import", check),
         "api-drift": (f"{what} is not the version that its caller expects", "Update the caller, or the kernel."),
         "wrong-output": (f"{what} computes bad values here", advice.own(case.env, "check", "--run")),
+        "known-bad-build": (f"this build of {what} launches a kernel that {case.the_gpu} rejects", again),
+        "no-effect": ("the Hub kernel was never loaded", "Call set_attention_backend() on the whole model."),
         "no-wheel": (f"there is no wheel of {what} for this Python and system", again),
         "bad-wheel": (f"the wheel of {what} is damaged or misnamed", again),
         "source-build": (f"{what} is being compiled from source, and that failed", again),

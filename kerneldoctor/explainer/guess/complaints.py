@@ -38,10 +38,11 @@ _MARKERS = (
     *("error", "exception", "fatal", "assert", "fail", "cannot", "can't", "could", "unable", "invalid", "please"),
     *("unsupported", "requires", "only support", "no module", "warning", "mismatch", "incompatible", "broken"),
     *("not (?:yet |currently )?(?:support|compil|buil|found|implement|install|avail|compatible)", "must", "should"),
+    *("has no attribute", "unexpected keyword", "positional argument", "undefined symbol", "segmentation fault"),
 )
 _RAISED = (
     r"(?:error|exception)(?: message| [a-z]{1,3}\d{3,4})? ?[:(](?! ?(?:\d+\.\d|none))|\berror (?:running|while|in)\b"
-    r"|\bfatal\b|^assert\b|assertion|\bexception raised"
+    r"|\bfatal\b|^assert\b|assertion|\bexception (?:raised|caught|code|during)|\bfailed[,:]|segmentation fault"
 )
 # Mistakes of the application, wherever they surface.
 _NOT_OURS = (
@@ -59,12 +60,13 @@ _SIGNS = {
     r"|kernelmetadata|llvm error"
     r"|astsource|constexpr(?:s|')|autotuner|cuda_utils|hip_utils|active drivers|\btl\.|'cubin'|tcc\b|-lcuda\b|mlir"
     r"|py_ssize_t_clean|signature keys",
-    Area.CUTE: r"cutlass\.|cutlass[-_]dsl|\bcute\.|dslruntime|quack|tvm_ffi",
+    Area.CUTE: r"cutlass\.|cutlass[-_]dsl|\bcute\.|dslruntime|quack|tcgen05|nvvm|tvm_ffi",
     Area.HUB: r"packages/kernels/|kernels-community|kernels--|['`]kernels['`]|hub kernel|get_kernel|build variant"
     r"|\bkernel (?:module|repo|['`])|(?:resolve|load) kernel|kernels ?[<>=]|install (?:-u )?kernels|/api/kernels/",
     Area.BUILD: r"nvcc|(?<!torch)\.cuh?\b|(?:cuda|rocm)_home|cpp_extension|cutlass/|host_config\.h|'ninja'"
     r"|ninja(?::| is)|hipcc"
-    r"|distutils_use_sdk|bare_metal|cuda_arch_list|gpu_archs|\b(?:cu(?:da|blas|sparse|solver)\w{0,12}|nv/target)\.h\b"
+    r"|tmpxft|distutils_use_sdk|bare_metal|cuda_arch_list|gpu_archs|\b(?:cu(?:da|blas|sparse|solver)\w{0,12}"
+    r"|nv/target)\.h\b"
     r"|torch/(?:include|extension)|required version by cuda|flash_api",
     Area.CUDNN: r"cudnn|mha_graph|find an engine",
     Area.GPU: r"cuda|\bhip|amdhip|rocm|nvidia|nvml|\bgpus?\b|cublas|\bsm[ _]?\d\.?\d|gfx\d|ampere|hopper"
@@ -73,11 +75,12 @@ _SIGNS = {
 }
 _PATH = re.compile(r"(?<![\w.:/-])(?:[a-z]:|\.{1,2}|\x7e)?/[^\s'\",()]{1,300}")
 _TELLING = (
-    r"\.triton/|torchinductor|kernels--|models--kernels|csrc/|pip-(?:install|req)|/aiter/|nvcc|ptxas|ldconfig"
+    r"\.triton/|torchinductor|kernels--|models--kernels|csrc/|pip-(?:install|req)|/aiter/|nvcc|tmpxft|ptxas|ldconfig"
     r"|[^/]*\.(?:so|pyd|whl|cuh?|h)\b"
 )
 _FRESH = re.compile(r"\s*(?:$|File \"|Traceback|```|[A-Z][a-z]+ [a-z(]|\[|\d+%|[\w.]*(?:Error|Warning)\b)")
 _REACH = 700
+_SHORT = 1500  # in a text as short as this, a package is listed because it matters
 _WRAPPED = 60  # no narrower line was broken for lack of room
 
 
@@ -160,7 +163,7 @@ def _complaint(case: Case, hit: Hit, words: str) -> Complaint:
         package, named = package or raiser, named | (where & ~(Area.TORCH | Area.GPU))
         if not (named & (Area.KERNEL | Area.TRITON) or case.tied(hit)):
             named &= ~Area.CALL
-    else:
+    elif len(case.text.lines) < _SHORT:
         package = package or case.suspect(hit)
         beside = _areas(" ".join([*case.env.versions, *case.facts.wanted, package or ""]))[1] & ~Area.GPU
         if "kernels" in case.env.versions or any("hub" in name for name in case.facts.wanted):

@@ -52,7 +52,7 @@ _NETWORK = (
 )
 _ARCH = (
     r"capabilit|architecture|\barchs?\b|\bsm[ _]?\d\.?\d|gfx\d|ampere|hopper|blackwell|turing|volta|pascal"
-    r"|\bada\b|[ah]100"
+    r"|\bada\b|\b[abhv][12]00\b|\bmi\d{3}|\b(?:[rg]tx|rx) ?\d|[cr]dna"
 )
 _TYPES = r"dtype|data type|scalar type|float(?:8|16|32)|\b[bf][fp](?:8|16|32)|half|e4m3"
 _COMPILER = (
@@ -199,6 +199,7 @@ SUBJECTS = (
     Subject("dtype-unsupported", CALL, (_TYPES, _REFUSES)),
     Subject("no-gpu", CALL, (r"on (?:the )?cpu|is_cuda|on (?:an? )?(?:cuda|gpu)|cuda device|'cpu' backend", _REFUSES)),
     Subject("wrong-output", KERNEL, (r"\bnans?\b|not close|\bblack\b|nois[ey]|garbage|corrupt",), remarks=False),
+    Subject("wrong-output", Area(0), (r"likes are not close",), KERNEL),
     # Imports
     Subject("torch-mismatch", KERNEL, (_LOADING, r"\.(?:so|pyd|dll)\b|symbol|procedure")),
     Subject(
@@ -226,9 +227,12 @@ SUBJECTS = (
         (r"(?:not|n't|un) (?:yet |currently )?(?:support|implement)|contiguous|must divide|divisible",),
         remarks=False,
     ),
+    Subject("known-bad-build", KERNEL, (r"(?:cuda|hip) error.{0,200}(?:invalid (?:argument|conf)|launch)",), KERNEL),
     Subject("triton-mismatch", TRITON, (), remarks=False),
     Subject("dependency-conflict", CUTE, (), remarks=False),
     Subject("api-drift", KERNEL, (r"(?:type|attribute|key|index)error",)),
     Subject("call-unsupported", KERNEL, (r"(?:runtime|value|assertion|notimplemented)error",)),
     Subject("api-drift", Area(0), (r"values to unpack",), KERNEL),
+    Subject("no-effect", Area(0), (r"nonetype' object is not callable",), HUB),
+    Subject("torch-mismatch", KERNEL, (r"c10/|segmentation fault|access violation|bad_alloc",), KERNEL),
 )
