@@ -74,6 +74,11 @@ def test_an_exception_counts_for_more_than_a_remark():
     assert explain(text).findings[0].code == "head-dim-unsupported"
 
 
+def test_a_remark_is_the_error_only_when_it_is_all_that_was_pasted():
+    assert explain("flash_attn is not installed.\nos: Linux").findings[0].code == "package-missing"
+    assert not explain("flash_attn is not installed.\nServing on port 7860 with two workers").ok
+
+
 def test_a_fault_in_the_facts_counts_for_more_than_a_guess():
     text = "RuntimeError: k must be on CUDA\ngpu: RTX 4090\ntorch: 2.9.1+cpu"
     assert explain(text).findings[0].code == "torch-cpu-only"

@@ -6,6 +6,13 @@ from kerneldoctor.api.explaining import explain
 from tests.explain.samples import traceback
 
 TEXTS = [
+    "ValueError: query parameter 'key' must not be empty",
+    "FileNotFoundError: [Errno 2] No such file or directory: 'configs/flash_attn.yaml'",
+    "ValueError: The attention mask should be of size (1, 1, 77, 77), but is (2, 1, 77, 77)",
+    "RuntimeError: Kernel died before replying to kernel_info",
+    "RuntimeError: cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
+    "Segmentation fault (core dumped)",
+    "xformers is not installed, using SDPA",
     "RuntimeError: The size of tensor a (77) must match the size of tensor b (154) at non-singleton dimension 1",
     "RuntimeError: Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!",
     "RuntimeError: Input type (torch.cuda.FloatTensor) and weight type (torch.cuda.HalfTensor) should be the same",

@@ -50,7 +50,6 @@ _REFUSALS = {
         "must have a head dimension of",
         "head_?dim(?:ension)?[ =:]?\\d{2,4} (?:is )?not supported",
         "does not support head_?dim",
-        "backward for head dim > \\d\\d",
         "invalid head dim",
         "build does not support hdim",
     ),
@@ -120,7 +119,9 @@ def _refused(case: Case) -> Iterator[Clue]:
 
 def _xformers(case: Case) -> Iterator[Clue]:
     for hit in case.find(
-        "no operator found for 'memory_efficient_attention", "memory_efficient_attention' does not support inputs"
+        "no operator found for 'memory_efficient_attention",
+        "xformers (?=wasn't buil)",
+        "memory_efficient_attention' does not support inputs",
     ):
         reasons, what = hit.after(2500), case.named("xformers")
         # cutlass takes nearly every call, so why it was passed over is the cause.

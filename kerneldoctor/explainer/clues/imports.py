@@ -126,7 +126,9 @@ def _torch(case: Case, hit: Hit, name: str) -> Iterator[Clue]:
     decider = "whether the error came from `pip install`"
     message = f"pip compiles {package or 'a package'} in an isolated environment, where its setup finds no torch"
     fix = case.reinstall(package) if package else "Use a wheel, or install torch first and add --no-build-isolation."
-    weight = Weight.SURE if building else Weight.LIKELY if case.torch and not hit.frames() else Weight.POSSIBLE
+    # Whoever quotes only this line beside a kernel's installation has torch, and is puzzled by it.
+    quoted = not hit.frames() and "traceback" not in hit.before(600) and (case.torch or not case.facts.complete)
+    weight = Weight.SURE if building else Weight.LIKELY if quoted else Weight.POSSIBLE
     if building or not hit.frames():
         yield clue(hit, weight, "source-build", message, fix, decider)
     if not building:

@@ -176,7 +176,7 @@ def _compiling(case: Case) -> Iterator[Clue]:
             only_torch = within(
                 pattern, "msvccompiler|cuda_home|extension|detected|csrc|higher|gpu.architecture|nvcc"
             ) and not within(hit.around(4000), BUILDING)
-            if case.not_nvidia and within(pattern, "cuda_home|nvcc") and (package or "cannot" in pattern):
+            if case.not_nvidia and within(pattern, "cuda_home|nvcc") and (package or only_torch):
                 message = f"{package or 'the package'} compiles with CUDA, and {case.the_gpu} is not NVIDIA's"
                 yield clue(hit, Weight.SURE, "wrong-vendor", message, OTHER_BACKEND)
             elif package or only_torch:
@@ -200,7 +200,7 @@ def _unpacked(case: Case) -> Iterator[Clue]:
 def _resolver(case: Case) -> Iterator[Clue]:
     for hit in case.find("have conflicting dependencies", "requirements are unsatisfiable"):
         asked = hit.before(600).rpartition("cannotinstall")[2]
-        if package := package_in(asked + "".join(re.findall(r".{40}dependson", hit.after(600)))):
+        if package := package_in(asked + "".join(re.findall(r".{1,40}dependson", hit.after(600)))):
             message = f"{package} asks for other versions, usually of torch, than the rest of the requirements"
             yield clue(hit, Weight.LIKELY, "dependency-conflict", message, case.reinstall(package))
 

@@ -65,6 +65,9 @@ def _name(case: Case, hit: Hit, module: str, name: str) -> Iterator[Clue]:
     if top == "triton" and "unknownlocation" in hit.after(20):
         message = f"{lacks}, and is a bare folder: uninstalling another triton took its files"
         yield clue(hit, Weight.SURE, "package-damaged", message, triton_fix(case))
+    elif module == "triton" and name in ("language", "jit"):  # every release has these
+        message = f"{lacks}: another project's package or a folder has that name"
+        yield clue(hit, Weight.LIKELY, "package-clash", message, triton_fix(case))
     elif top == "triton":
         message = f"{the_triton(case)} does not pair with its caller: {lacks}"
         yield clue(hit, Weight.SURE, "triton-mismatch", message, triton_fix(case))
@@ -105,6 +108,8 @@ def _kernel_name(case: Case, hit: Hit, package: str, name: str, lacks: str) -> I
         first, second = ("package-clash", "package-damaged") if local else ("package-damaged", "package-clash")
         yield clue(hit, Weight.LIKELY, first, message, "Run from another folder, and reinstall the package.", CHECK)
         yield clue(hit, Weight.POSSIBLE, second, message, fix)
+    elif re.match(r"_C|_qattn|_fused", name):
+        yield clue(hit, Weight.LIKELY, "package-damaged", f"{what} lacks its compiled {name}", fix)
     elif package == "xformers" and name == "memory_efficient_attention" and not older(case.version(package), "0.0.36"):
         message = f"{lacks}: from 0.0.36 that comes from mslk, which is absent or an empty placeholder"
         yield clue(hit, Weight.LIKELY, "dependency-missing", message, fix)

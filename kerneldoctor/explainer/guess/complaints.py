@@ -38,24 +38,30 @@ _MARKERS = (
     *("error", "exception", "fatal", "assert", "fail", "cannot", "can't", "could", "unable", "invalid", "please"),
     *("unsupported", "requires", "only support", "no module", "warning", "mismatch", "incompatible", "broken"),
     *("not (?:yet |currently )?(?:support|compil|buil|found|implement|install|avail|compatible)", "must", "should"),
+    *("does n[o\x27]?t", "was n[o\x27]?t", "is n\x27t", "missing", "too old", "no longer", "expected"),
     *("has no attribute", "unexpected keyword", "positional argument", "undefined symbol", "segmentation fault"),
 )
 _RAISED = (
     r"(?:error|exception)(?: message| [a-z]{1,3}\d{3,4})? ?[:(](?! ?(?:\d+\.\d|none))|\berror (?:running|while|in)\b"
     r"|\bfatal\b|^assert\b|assertion|\bexception (?:raised|caught|code|during)|\bfailed[,:]|segmentation fault"
 )
+_DENIAL = r"\b(?:not|no|cannot|but|too old)\b|n't|unsupported|unable|\bfail"
+_GOES_ON = r"using|fall(?:ing)? ?back|instead|without|skip|optional|ignor|disabl"
 # Mistakes of the application, wherever they surface.
 _NOT_OURS = (
     r"out of memory|outofmemory|alloc_failed|paging file|no space left|state_dict|\blora\b|lora_|size mismatch"
-    r"|must match the size|invalid for input|mat1|same device|two devices|must provide|device-side assert|gated"
-    r"|futurewarning|deprecat|\bpassed$|pad token|keyboardinterrupt|\.(?:safetensors|ckpt|gguf|png|jpg|mp4)\b"
+    r"|must match the size|be of size|invalid for input|mat1|same device|two devices|must provide"
+    r"|device-side assert|gated"
+    r"|futurewarning|deprecat|\bpassed$|pad token|keyboardinterrupt|\.(?:safetensors|ckpt|gguf|pth?|yaml|png|jpg|mp4)\b"
 )
 _SIGNS = {
     Area.KERNEL: r"\bsage ?3|\bfa[234]\b|_flash_|flash_(?:api|fwd|bwd)|(?:flash|sage|aiter)\w{0,9}_hub|fmha",
     Area.CALL: r"attention (?:backend|kernel|implementation|mask)|attentionbackend|sdpa|scaled_dot_product|sdpbackend"
     r"|(?:cudnn|efficient|flex|native|causal|fused|templated|ring)[ _]?(?:attention|kernels)|attn_(?:mask|bias)"
-    r"|head_?d?im|head[ _](?:size|dim)|hdim|\bqkv\b|\bq_v\b|(?:query|\bq\b).{0,30}(?:key|dout|\bk\b)|cu_seqlens"
-    r"|(?:key|value|bias).{0,40}query|\(\*?bias\)|\b[qkv](?:\.dtype|\.is_cuda| must)|paged kv|splitkv|softcap|\bgqa\b",
+    r"|head_?d?im|head[ _](?:size|dim)|hdim|\bqkv\b|\bq_v\b|(?:query|\bq)(?:,| and|/) ?(?:key|value|d?out"
+    r"|k\b)|cu_seqlens"
+    r"|(?:key|value|bias).{0,40}(?:as|match|in) query|\(\*?bias\)|\b[qkv](?:\.dtype|\.is_cuda| must)|paged kv"
+    r"|splitkv|softcap|\bgqa\b",
     Area.TRITON: r"triton(?!client|server|_?inference)|inductor|ptxas|compiledkernel|jitfunction"
     r"|kernelmetadata|llvm error"
     r"|astsource|constexpr(?:s|')|autotuner|cuda_utils|hip_utils|active drivers|\btl\.|'cubin'|tcc\b|-lcuda\b|mlir"
@@ -65,11 +71,11 @@ _SIGNS = {
     r"|\bkernel (?:module|repo|['`])|(?:resolve|load) kernel|kernels ?[<>=]|install (?:-u )?kernels|/api/kernels/",
     Area.BUILD: r"nvcc|(?<!torch)\.cuh?\b|(?:cuda|rocm)_home|cpp_extension|cutlass/|host_config\.h|'ninja'"
     r"|ninja(?::| is)|hipcc"
-    r"|tmpxft|distutils_use_sdk|bare_metal|cuda_arch_list|gpu_archs|\b(?:cu(?:da|blas|sparse|solver)\w{0,12}"
+    r"|tmpxft|cc1plus|distutils_use_sdk|bare_metal|cuda_arch_list|gpu_archs|\b(?:cu(?:da|blas|sparse|solver)\w{0,12}"
     r"|nv/target)\.h\b"
     r"|torch/(?:include|extension)|required version by cuda|flash_api",
     Area.CUDNN: r"cudnn|mha_graph|find an engine",
-    Area.GPU: r"cuda|\bhip|amdhip|rocm|nvidia|nvml|\bgpus?\b|cublas|\bsm[ _]?\d\.?\d|gfx\d|ampere|hopper"
+    Area.GPU: r"cuda|\bhip|amdhip|rocm|nvidia|nvml|\bgpus?\b|cublas|(?<![a-z])sm[ _]?\d\.?[\dx]|gfx\d|ampere|hopper"
     r"|blackwell|turing",
     Area.TORCH: r"torch(?![a-z])|\bc10\b|[-\x7e]orch\b",
 }
@@ -169,4 +175,14 @@ def _complaint(case: Case, hit: Hit, words: str) -> Complaint:
         if "kernels" in case.env.versions or any("hub" in name for name in case.facts.wanted):
             beside |= Area.HUB
     named |= Area.CALL if Area.KERNEL in named else Area(0)
-    return Complaint(hit, words, bool(says(words, _RAISED)), package, named, beside)
+    raised = says(words, _RAISED) or (says(words, _DENIAL) and not says(words, _GOES_ON) and _alone(case, words))
+    return Complaint(hit, words, bool(raised), package, named, beside)
+
+
+def _alone(case: Case, words: str) -> bool:
+    """Whoever pastes one sentence and some facts means it as the error."""
+    lines = case.text.lines
+    return (
+        len(lines) < _SHORT
+        and sum(len(line.split()) for line in lines.split("\n") if not is_statement(line)) <= len(words.split()) + 2
+    )

@@ -51,7 +51,7 @@ _NETWORK = (
     r"|40[13] (?:client|forb|unauth)"
 )
 _ARCH = (
-    r"capabilit|architecture|\barchs?\b|\bsm[ _]?\d\.?\d|gfx\d|ampere|hopper|blackwell|turing|volta|pascal"
+    r"capabilit|architecture|\barchs?\b|(?<![a-z])sm[ _]?\d\.?[\dx]|gfx\d|ampere|hopper|blackwell|turing|volta|pascal"
     r"|\bada\b|\b[abhv][12]00\b|\bmi\d{3}|\b(?:[rg]tx|rx) ?\d|[cr]dna"
 )
 _TYPES = r"dtype|data type|scalar type|float(?:8|16|32)|\b[bf][fp](?:8|16|32)|half|e4m3"
@@ -65,7 +65,7 @@ _LOADING = r"(?:not|n't|failed to|unable to|error) (?:be )?(?:load|import|find m
 # The most telling first. The first that fits is the answer, and the next ones are its rivals.
 SUBJECTS = (
     # The Hub
-    Subject("hub-untrusted", HUB, (r"trust|allow_all_kernels|remote code",), remarks=False),
+    Subject("hub-untrusted", HUB | KERNEL, (r"trust|allow_all_kernels|remote code",), remarks=False),
     Subject("hub-no-variant", HUB, (r"revision ?not ?found|entry ?not ?found",)),
     Subject("hub-unreachable", HUB, (_NETWORK,)),
     Subject(
@@ -86,14 +86,16 @@ SUBJECTS = (
     Subject("package-clash", _PACKAGE | TORCH, (r"already registered|__spec__|rather than the c ext|[2-9] active",)),
     Subject("package-clash", Area(0), (r"generic_type.*already registered",), TRITON | KERNEL),
     # Versions
-    Subject("driver-too-old", GPU, (r"driver|ptx jit", _NEWER + "|insufficient|ptx jit compilation"), remarks=False),
+    Subject(
+        "driver-too-old", GPU, (r"driver|ptx jit", _NEWER + "|older|insufficient|ptx jit compilation"), remarks=False
+    ),
     Subject(
         "runtime-too-old",
         _PACKAGE | TORCH,
         (r"c\+\+ redist|vcruntime|msvcp140|glibc(?:xx)?_\d|winerror 1114",),
         KERNEL | TRITON | TORCH,
     ),
-    Subject("cudnn-mismatch", CUDNN, (r"cudnn.{0,12}version", _NEWER + "|disabled|" + _REFUSES)),
+    Subject("cudnn-mismatch", CUDNN, (r"cudnn.{0,12}version|cudnn ?[>=v]{0,2}\d", _NEWER + "|disabled|" + _REFUSES)),
     Subject(
         "cuda-mismatch",
         KERNEL | BUILD,
@@ -107,8 +109,11 @@ SUBJECTS = (
         remarks=False,
     ),
     Subject("torch-mismatch", KERNEL, (r"(?:built|compiled) (?:for|with|against).{0,30}torch|\babi\b",), remarks=False),
+    Subject("torch-mismatch", KERNEL, (r"(?:not|n'?t|in) ?(?:have a |be )?compatible", r"torch|aten::")),
     Subject(
-        "arch-missing", KERNEL, (r"(?:not|n't) (?:been )?(?:compiled|built)|no kernel|only (?:compiled|built)", _ARCH)
+        "arch-missing",
+        KERNEL,
+        (r"(?:not|n't) (?:been )?(?:compiled|built)|no kernel|kernel is not available|only (?:compiled|built)", _ARCH),
     ),
     Subject("arch-missing", Area(0), (r"cuda error: (?:named symbol not found|.{0,20}kernel image)",), KERNEL),
     Subject("torch-lacks-arch", GPU, (r"unknown cuda arch|tensile|cublas_status_arch_mismatch",)),
@@ -144,7 +149,7 @@ SUBJECTS = (
     Subject(
         "triton-toolchain",
         Area(0),
-        (r"failed to find|ldconfig|winerror 2\]|after attempted paths|'(?:path|gcc|cc|cl)'.*exit status",),
+        (r"failed to find|include file|ldconfig|winerror 2\]|after attempted paths|'(?:path|gcc|cc|cl)'.*exit status",),
         TRITON,
     ),
     Subject("triton-toolchain", GPU, (r"cannot locate libamdhip",)),
@@ -159,7 +164,7 @@ SUBJECTS = (
     Subject("gpu-unsupported", BUILD | GPU, (r"invalid arch",)),
     Subject("source-build", BUILD, (r"error|fatal|fail|not set",), remarks=False),
     Subject("source-build", BUILD, (r"not set|failed",)),
-    Subject("source-build", KERNEL, (_COMPILER,), remarks=False),
+    Subject("source-build", KERNEL, (_COMPILER, r"^(?!.*cuda error)"), remarks=False),
     Subject(
         "package-too-old",
         KERNEL | HUB,
@@ -177,7 +182,7 @@ SUBJECTS = (
         CALL | CUDNN,
         (r"head_?d?im|head[ _](?:size|dim)|hdim|hidden_dim|same last dim|embed per head", _REFUSES),
     ),
-    Subject("mask-unsupported", CALL, (r"mask|\bbias|attn_bias", _REFUSES)),
+    Subject("mask-unsupported", CALL, (r"mask|\bbias|attn_bias|cu_seqlens\w* must have shape", _REFUSES)),
     Subject(
         "wrong-vendor",
         CALL,
@@ -191,7 +196,8 @@ SUBJECTS = (
         GPU,
         (
             _ARCH,
-            r"(?:only|not|un) ?supported|expects? arch|keyerror|requires (?:an? )?(?:nvidia|sm|gpu|comp"
+            r"(?:only|not|un) ?supported|your gpu has|expects? arch|expected is_|keyerror"
+            r"|requires (?:an? )?(?:nvidia|sm|gpu|comp"
             r"|ampere|hopper|blackwell)",
         ),
         remarks=False,
@@ -224,15 +230,17 @@ SUBJECTS = (
     Subject(
         "call-unsupported",
         CALL,
-        (r"(?:not|n't|un) (?:yet |currently )?(?:support|implement)|contiguous|must divide|divisible",),
+        (r"(?:not|n't|un) (?:yet |currently )?(?:support|implement)|contiguous|must|only",),
         remarks=False,
     ),
     Subject("known-bad-build", KERNEL, (r"(?:cuda|hip) error.{0,200}(?:invalid (?:argument|conf)|launch)",), KERNEL),
     Subject("triton-mismatch", TRITON, (), remarks=False),
     Subject("dependency-conflict", CUTE, (), remarks=False),
     Subject("api-drift", KERNEL, (r"(?:type|attribute|key|index)error",)),
-    Subject("call-unsupported", KERNEL, (r"(?:runtime|value|assertion|notimplemented)error",)),
+    Subject("call-unsupported", KERNEL, (r"(?:runtime|value|assertion|notimplemented)error|error (?:running|during)",)),
+    Subject("import-failed", KERNEL, (), remarks=False),
     Subject("api-drift", Area(0), (r"values to unpack",), KERNEL),
     Subject("no-effect", Area(0), (r"nonetype' object is not callable",), HUB),
-    Subject("torch-mismatch", KERNEL, (r"c10/|segmentation fault|access violation|bad_alloc",), KERNEL),
+    Subject("torch-mismatch", KERNEL, (r"c10/|segmentation fault|access violation|bad_alloc|schema",)),
+    Subject("torch-mismatch", Area(0), (r"c10/",), KERNEL),
 )
