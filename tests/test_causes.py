@@ -6,7 +6,7 @@ import pytest
 
 from kerneldoctor.probe.dispatcher import parse
 from tests.support import drivers, wheels
-from tests.support.envs import Venv, layer, registry_wheel, run
+from tests.support.envs import TEST_SITE, Venv, layer, registry_wheel, run
 from tests.support.facts import paper_package
 
 pytestmark = pytest.mark.torch
@@ -101,8 +101,6 @@ def test_triton(venv, tmp_path):
 
 
 def test_triton_and_a_cuda_library_are_missing(venv, tmp_path):
-    from tests.support.envs import TEST_SITE
-
     bare = Venv(tmp_path / "bare")
     for entry in TEST_SITE.glob("torch-*"):
         (bare.site / entry.name).symlink_to(entry)

@@ -10,9 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kerneldoctor import catalogue, install
+from kerneldoctor.api.common import look
+from kerneldoctor.planner.shortlist import listed_faults
 from kerneldoctor.settings import Settings
 from kerneldoctor.sources import choice, readers
 from kerneldoctor.sources.http import Http, origin
+from kerneldoctor.sources.supply import Sources
 from tests.support import wheels
 from tests.support.envs import ROOT
 from tests.support.facts import WINDOWS, environment
@@ -169,10 +172,6 @@ def test_no_third_party_is_contacted_without_consent(light, publishers):
 
 
 def test_an_app_takes_an_unhashed_wheel_only_from_a_source_that_was_named(light, server, tmp_path, publishers):
-    from kerneldoctor.api.common import look
-    from kerneldoctor.planner.shortlist import listed_faults
-    from kerneldoctor.sources.supply import Sources
-
     server.releases("x", light_flash(tmp_path), hashes=False)
     server.routes["/dao-ailab/repos/Dao-AILab/flash-attention/releases"] = server.routes["/repos/x/releases?page=2"]
     machine = look(Settings(str(light.python), "sm_86"))

@@ -40,7 +40,7 @@ def anonymous(text: str) -> str:
     """Without the home folder, the user's name or the host's."""
     home = os.path.expanduser("~")
     if len(home) > 1:
-        text = re.sub(re.escape(home) + r"(?![\w.-])", "~", text)
+        text = re.sub(rf"(?<![\w./-]){re.escape(home)}(?![\w.-])", "~", text)
     text = re.sub(r"(?i)(/home/|/Users/|\\Users\\)[^/\\\n'\"]+", r"\1USER", text)
     try:
         user = getpass.getuser()

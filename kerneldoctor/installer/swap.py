@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import filecmp
 import os
+import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -133,8 +134,12 @@ class _Swapper:
         self.arriving.append((source, target))
 
     def _is_leftover(self, target: str) -> bool:
-        """What an interrupted pip leaves: the package's own modules, with no RECORD to claim them."""
-        if not inside(target, self.layout.site) or target in self.shared:
+        """What an interrupted pip leaves: the package's own modules and scripts, with no RECORD to claim them."""
+        if not inside(target, self.layout.site):
+            script = re.escape(os.path.basename(target).removesuffix(".exe"))
+            declared = "\n".join(read_text(os.path.join(dist.info, "entry_points.txt")) for dist in self.old)
+            return os.path.isfile(target) and bool(re.search(rf"(?m)^{script}\s*=", declared))
+        if target in self.shared:
             return False
         top = target[len(self.layout.site) + 1 :].split(os.sep)[0]
         own = any(top == entry or top.startswith((f"{entry}.", f"{entry}_2_cuda.")) for entry in self.entries)

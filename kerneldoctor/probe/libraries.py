@@ -47,9 +47,8 @@ def probe_libraries(
 
 
 def _missing(loader: Loader) -> tuple[str, ...]:
-    """torch loads its CUDA libraries through one small file that links them all."""
     lib = loader.torch_lib or ""
-    with contextlib.suppress(OSError, BadBinary), open(os.path.join(lib, "libtorch_global_deps.so"), "rb") as file:
+    with contextlib.suppress(OSError, BadBinary), open(os.path.join(lib, "libtorch_cuda.so"), "rb") as file:
         binary = open_binary(file)
         if isinstance(binary, Elf):
             names, folders = binary.links()

@@ -69,6 +69,8 @@ def _examine(package: Package, dist: Dist, root: str, modules: tuple[str, ...], 
     if not rows:  # editable, egg and distro installs list no files
         rows = [[path, f"mtime={os.path.getmtime(os.path.join(root, path))}", ""] for path in _walk(root, modules)]
     present, missing = [], []
+    if root == dist.root and site.module(modules[0]) is None and not any(path.endswith(".pth") for path, _, _ in rows):
+        missing.append(modules[0])
     for path, _, size in rows:
         if not (path.endswith(".pyc") or path.startswith("..") or ".dist-info/" in path):
             found = site.watch.size(os.path.join(root, path))

@@ -87,11 +87,12 @@ def cudnn_findings(env: Environment) -> list[Finding]:
     shadow = libraries.cudnn_shadow_version
     if libraries.cudnn_shadow and not (shadow and numbers(shadow, 2) >= numbers(libraries.cudnn, 2)):
         message = (
-            f"LD_LIBRARY_PATH puts cuDNN {shadow or 'of an unknown version'} in {libraries.cudnn_shadow} "
-            f"before torch's own {libraries.cudnn}"
+            f"LD_LIBRARY_PATH puts cuDNN {shadow or 'of an unknown version'} in {libraries.cudnn_shadow}, "
+            f"where it can be loaded in place of torch's own {libraries.cudnn}"
         )
         fix = f"Take {libraries.cudnn_shadow} out of LD_LIBRARY_PATH."
-        found.append((error if shadow else warning)("cudnn-mismatch", message, fix))
+        # Not an error: which copy wins depends on the RPATH of each of cuDNN's parts.
+        found.append(warning("cudnn-mismatch", message, fix))
     return found
 
 

@@ -90,9 +90,9 @@ def kernel_files(repo):
     package = "sageattention" if "sage" in repo else "flash_attn"
     files = {path.partition("/")[2]: text for path, text in standin(package).items()}
     files["__init__.py"] += _RAN.format(name=repo) + ("sageattn3_blackwell = sageattn\n" if "sage" in repo else "")
-    if package == "flash_attn":
-        names = ["_flash_attn_forward", "_flash_attn_backward"]
-        files["flash_attn_interface.py"] += "".join(f"\n{name} = _wrapped{name}\n" for name in names)
+    if repo.endswith("flash-attn3"):
+        source = standin("flash_attn_interface")["flash_attn_interface.py"]
+        files["flash_attn_interface.py"] = f"{source}\n_flash_attn_forward = _flash_attn_backward = print\n"
     return files
 
 

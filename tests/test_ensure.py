@@ -1,0 +1,191 @@
+"""`ensure_backend()` inside real programs."""
+
+import pytest
+
+import kerneldoctor
+from tests.support import drivers, killing, wheels
+from tests.support.envs import ROOT, TEST_SITE, Venv, run
+
+ASK = """
+import json, kerneldoctor
+backend = kerneldoctor.ensure_backend({})
+print(json.dumps([backend.name, backend.ok, [finding.code for finding in backend.findings]]))
+"""
+FLUX = """
+import json, sys, torch, kerneldoctor
+from tests.support.models import tiny_flux
+model, inputs = tiny_flux()
+torch.set_grad_enabled(False)
+native = model(**inputs)[0]
+backend = kerneldoctor.ensure_backend("sage")
+backend.apply(model)
+assert torch.allclose(model(**inputs)[0], native, atol=0.02)
+if backend.ok:
+    tiny_flux()[0].set_attention_backend(backend.name)  # diffusers' own setter knows it too
+calls = len(getattr(sys.modules.get("sageattention"), "CALLS", ()))
+print(json.dumps([backend.name, calls, [finding.code for finding in backend.findings]]))
+"""
+
+
+@pytest.fixture
+def app(light, tmp_path):
+    """The light venv, able to run kerneldoctor itself; its paper torch hides any real one, and diffusers is absent."""
+    tools = tmp_path / "tools"
+    tools.mkdir()
+    for entry in TEST_SITE.iterdir():
+        if not entry.name.startswith(("torch", "diffusers", "triton", "nvidia")) and entry.suffix != ".pth":
+            (tools / entry.name).symlink_to(entry)
+    (light.site / "tools.pth").write_text(str(tools))
+    light.ask = lambda arguments='"sage"', **env: light.script(ASK.format(arguments), env=env)
+    return light
+
+
+@pytest.mark.torch
+def test_a_model_that_is_already_built_calls_the_kernel_after_a_late_install(venv, house):
+    wheels.sage(house)
+    before, env = venv.snapshot(), {"KERNELDOCTOR_GPU": "sm_86"}
+    off = venv.script(FLUX, env={**env, "KERNELDOCTOR_INSTALL": "0"})
+    assert (off, venv.snapshot()) == (["native", 0, ["package-missing", "install-refused"]], before)
+    assert venv.script(FLUX, env=env) == ["sage", 2, []]
+
+
+@pytest.mark.torch
+def test_after_a_bare_import_of_diffusers(venv, house):
+    wheels.sage(house)
+    program = """
+        import json, diffusers, kerneldoctor
+        name = kerneldoctor.ensure_backend("sage", gpu="8.6").name
+        from diffusers.models import attention_dispatch
+        print(json.dumps([name, attention_dispatch._CAN_USE_SAGE_ATTN]))
+    """
+    assert venv.script(program) == ["sage", True]
+
+
+def test_the_first_that_can_work_wins_and_says_why_not_the_others(app, house):
+    wheels.light_sage(house)
+    name, ok, codes = app.ask('"sage3", "flash", "sage", "native"')
+    assert (name, ok, codes[:2]) == ("sage", True, ["gpu-unsupported", "no-wheel"])
+
+
+def test_auto_installs_nothing(app, house):
+    wheels.light_sage(house)
+    before = app.snapshot()
+    assert [app.ask("", KERNELDOCTOR_GPU=gpu)[0] for gpu in ("8.6", "T4", None)] == [
+        "_native_cudnn",
+        "native",
+        "native",
+    ]
+    assert app.snapshot() == before
+
+
+@pytest.mark.parametrize(
+    ("gate", "name"), [("auto", "native"), ("off", "native"), ("maybe", "native"), ("YES", "sage")]
+)
+def test_only_the_gate_allows_a_replacement(app, house, tmp_path, gate, name):
+    app.add(wheels.light_sage(tmp_path, "1.0.6"))
+    wheels.light_sage(house)
+    answer, _, codes = app.ask(KERNELDOCTOR_INSTALL=gate)
+    assert (answer, "bad-input" in codes, "package-too-old" in codes) == (name, gate == "maybe", name == "native")
+
+
+def test_an_imported_package_is_never_replaced(app, house, tmp_path):
+    app.add(wheels.light_sage(tmp_path, "1.0.6"))
+    wheels.light_sage(house)
+    name, _, codes = app.script("import sageattention" + ASK.format('"sage"'), env={"KERNELDOCTOR_INSTALL": "1"})
+    assert (name, codes[0]) == ("native", "restart-needed")
+    assert app.ask(KERNELDOCTOR_INSTALL="1")[0] == "sage"
+
+
+@pytest.mark.parametrize("then", ["1 / 0", "import ctypes; ctypes.string_at(0)", "import time; time.sleep(99)"])
+def test_the_app_goes_on_and_the_failure_is_not_repeated(app, house, tmp_path, then):
+    tries, before = tmp_path / "tries", app.snapshot()
+    wheels.light_sage(house, then=f"open({str(tries)!r}, 'a').write('x')\n{then}")
+    for _ in range(2):
+        name, ok, codes = app.ask(KERNELDOCTOR_CHILD_TIMEOUT=3)
+        assert (name, ok, codes[0]) == ("native", False, "import-failed")
+    assert (tries.read_text(), app.snapshot()) == ("x", before)
+    wheels.light_sage(house)  # a changed wheelhouse is tried at once
+    assert app.ask(KERNELDOCTOR_CHILD_TIMEOUT=3)[0] == "sage"
+
+
+def test_it_raises_only_for_an_unknown_name_or_when_strict(monkeypatch, capsys):
+    for gpu in ("T4", "banana"):
+        monkeypatch.setenv("KERNELDOCTOR_GPU", gpu)
+        with pytest.raises(ValueError, match="did you mean sage"):
+            kerneldoctor.ensure_backend("native", "saeg")
+        assert not kerneldoctor.ensure_backend("sage").ok
+        with pytest.raises(kerneldoctor.KernelDoctorError):
+            kerneldoctor.ensure_backend("sage", strict=True)
+    assert capsys.readouterr().out == ""
+
+
+def test_a_missing_wheelhouse_is_a_fallback(app):
+    assert app.ask('"sage", find_links="/no/such"')[2][0] == "bad-input"
+
+
+def test_it_settles_an_interrupted_install(app, house, tmp_path):
+    app.add(killing.versioned_wheel(tmp_path, "1.0.6"))
+    before = app.snapshot()
+    killing.versioned_wheel(house, "2.2.0")
+    assert killing.killed(app, "install", "sage", "--yes", before_rename=4)
+    assert "install-interrupted" in app.ask()[2]
+    assert app.snapshot() == before
+
+
+def test_a_ready_environment_needs_no_child_or_network_and_every_change_shows(app, house, tmp_path):
+    wheel = wheels.light_sage(tmp_path, files={"sageattention/core.py": "x = 1"})
+    app.add(wheel)
+    program = """
+        import json, sys
+        def hook(name, _):
+            assert name not in ("subprocess.Popen", "os.fork", "socket.connect", "socket.getaddrinfo"), name
+        sys.addaudithook(hook)
+        import kerneldoctor
+        name = kerneldoctor.ensure_backend("sage").name
+        print(json.dumps([name, "kerneldoctor.probe.machine" in sys.modules, "torch" in sys.modules]))
+    """
+
+    def ask(card="3090"):
+        env = {"KERNELDOCTOR_GPU": None, "KERNELDOCTOR_INSTALL": "0", **drivers.nvidia(tmp_path, card)}
+        return app.script(program, env=env)
+
+    assert [ask(), ask()] == [["sage", True, False], ["sage", False, False]]
+    assert ask("T4")[0] == "native"
+    (app.site / "sageattention/core.py").unlink()
+    assert ask()[0] == "native"
+    app.add("--force-reinstall", wheel)
+    assert ask()[0] == "sage"
+    app.pip("uninstall", "-y", "sageattention")
+    assert ask()[0] == "native"
+
+
+def serve(server, wheel, monkeypatch):
+    server.html_index("/links/", wheel, hashes=False)
+    monkeypatch.setenv("KERNELDOCTOR_FIND_LINKS", f"{server.url}/links/")
+    monkeypatch.setenv("KERNELDOCTOR_GPU", "sm_86")
+
+
+def test_sixteen_threads(app, server, tmp_path, monkeypatch):
+    serve(server, wheels.light_sage(tmp_path), monkeypatch)
+    names = app.script("""
+        import json, kerneldoctor
+        from concurrent.futures import ThreadPoolExecutor
+        with ThreadPoolExecutor(16) as pool:
+            print(json.dumps(list(pool.map(lambda _: kerneldoctor.ensure_backend("sage").name, range(16)))))
+    """)
+    assert (names, server.count(".whl")) == (["sage"] * 16, 1)
+
+
+@pytest.mark.torch
+def test_eight_ranks_of_torchrun(server, tmp_path, monkeypatch):
+    venv = Venv.over_tests(tmp_path / "venv")
+    serve(server, wheels.sage(tmp_path), monkeypatch)
+    (tmp_path / "rank.py").write_text(
+        "import os, kerneldoctor\nname = kerneldoctor.ensure_backend('sage').name\n"
+        f"open('{tmp_path}/rank-' + os.environ['RANK'], 'w').write(name)"
+    )
+    rendezvous = ("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1")
+    torchrun = (venv.python, "-m", "torch.distributed.run", "--nproc-per-node=8", *rendezvous)
+    result = run(*torchrun, tmp_path / "rank.py", env={"PYTHONPATH": ROOT})
+    assert [path.read_text() for path in tmp_path.glob("rank-*")] == ["sage"] * 8, result.stderr
+    assert server.count(".whl") == 1

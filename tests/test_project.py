@@ -1,0 +1,69 @@
+"""The package as it ships: its imports, its schema, its docs, and what installing it brings."""
+
+import json
+import re
+import shutil
+import sys
+from typing import get_type_hints
+
+import pytest
+
+import kerneldoctor
+from kerneldoctor.model import environment, finding, gpu, plan, report
+from tests.support.envs import ROOT, SCHEMA, Venv, run
+
+CODES = " ".join(finding.CODES.values()).split()
+
+
+def test_imports_flow_one_way():
+    lint = "import sys; from importlinter.cli import lint_imports; sys.exit(lint_imports(no_cache=True))"
+    result = run(sys.executable, "-c", lint, cwd=ROOT)
+    assert result.returncode == 0, result.stdout
+
+
+def test_every_public_name_loads():
+    assert all(callable(getattr(kerneldoctor, name)) for name in kerneldoctor.__all__)
+
+
+def test_the_codes_in_the_source_the_schema_and_the_docs_are_the_same():
+    source = "".join(path.read_text() for path in (ROOT / "kerneldoctor").rglob("*.py"))
+    used = set(re.findall(r'\b(?:error|warning|note|Finding|KernelDoctorError|UsageError)\(\s*"([a-z-]+)",', source))
+    assert 30 < len(used & set(CODES)) == len(used)
+    assert SCHEMA["$defs"]["Finding"]["properties"]["code"]["enum"] == CODES
+    assert re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text()) == CODES
+
+
+def test_the_schema_has_every_field():
+    types = {name: kind for module in (environment, finding, gpu, plan, report) for name, kind in vars(module).items()}
+    for name in SCHEMA["$defs"].keys() & types.keys():
+        assert list(SCHEMA["$defs"][name]["properties"]) == list(get_type_hints(types[name]))
+    fields = {field for name, kind in types.items() if name.endswith("Report") for field in kind._fields}
+    assert fields <= set(SCHEMA["properties"])
+
+
+def test_the_manual_names_every_variable():
+    source = "".join(path.read_text() for path in (ROOT / "kerneldoctor").rglob("*.py"))
+    variables = set(re.findall(r"\bKERNELDOCTOR_[A-Z_]+", source))
+    assert variables == set(re.findall(r"\bKERNELDOCTOR_[A-Z_]+", (ROOT / "docs/reference.md").read_text()))
+
+
+@pytest.mark.parametrize("how", ["wheel", "git"])
+def test_installed_outside_the_checkout(tmp_path, how):
+    copy, venv = tmp_path / "source", Venv(tmp_path / "venv")
+    shutil.copytree(ROOT / "kerneldoctor", copy / "kerneldoctor", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+    if how == "wheel":
+        run(sys.executable, "-m", "hatchling", "build", "-t", "wheel", cwd=copy, check=True)
+    else:
+        for args in (
+            ["init"],
+            ["add", "."],
+            ["-c", "user.name=test", "-c", "user.email=test@localhost", "commit", "-m", "x"],
+        ):
+            run("git", *args, cwd=copy, check=True)
+    venv.pip("install", next(copy.glob("dist/*.whl")) if how == "wheel" else f"git+{copy.as_uri()}")
+    result = run(venv.path / "bin/kerneldoctor", "check", "--json", cwd=tmp_path)
+    assert (result.returncode, json.loads(result.stdout)["findings"][0]["code"]) == (0, "torch-missing")
+    assert not {"torch", "diffusers"} & {path.name for path in venv.site.iterdir()}
+    assert (venv.site / "kerneldoctor/py.typed").exists()
