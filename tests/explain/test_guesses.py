@@ -20,7 +20,7 @@ INVENTED = {
     "package-missing": ["RuntimeError: turbo mode is off because xformers could not be found"],
     "package-too-old": ["RuntimeError: turbo mode wants sageattention version 2.2 or newer"],
     "package-damaged": ["ERROR: no RECORD file was found for xformers"],
-    "package-clash": ["ValueError: xformers.__spec__ is not set"],
+    "package-clash": ["ValueError: xformers.__spec__ is not set", "ImportError: 'triton' is not a package"],
     "dependency-missing": ["RuntimeError: Ninja is required for this operator"],
     "dependency-conflict": ["TypeError: cute.make_tile() got multiple values for argument 'x'"],
     "import-failed": ["RuntimeError: xformers could not be found\nxformers: 0.0.33.post2"],

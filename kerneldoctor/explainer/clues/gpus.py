@@ -49,7 +49,8 @@ def _no_code(case: Case) -> Iterator[Clue]:
         "arch conditional mma instruction used without targeting",
         "no device code compatible with",
     ):
-        package = case.culprit(hit)
+        source = within(hit.after(160), r"^.{0,120}/csrc/")  # some kernels name their file after the error
+        package = case.culprit(hit) or (package_in(source[0]) if source else None)
         package = package if package != "triton" else package_in("".join(hit.frames()).replace("triton", ""))
         has_code = torch_has_code(case)
         if package is None and (has_code or (case.gpu and case.gpu.sm >= 100)):

@@ -38,7 +38,7 @@ _MARKERS = (
     *("error", "exception", "fatal", "assert", "fail", "cannot", "can't", "could", "unable", "invalid", "please"),
     *("unsupported", "requires", "only support", "no module", "warning", "mismatch", "incompatible", "broken"),
     *("not (?:yet |currently )?(?:support|compil|buil|found|implement|install|avail|compatible)", "must", "should"),
-    *("does n[o\x27]?t", "was n[o\x27]?t", "is n\x27t", "missing", "too old", "no longer", "expected"),
+    *("does n[o\x27]?t", "was n[o\x27]?t", "is n\x27t", "not a package", "missing", "too old", "no longer", "expected"),
     *("has no attribute", "unexpected keyword", "positional argument", "undefined symbol", "segmentation fault"),
 )
 _RAISED = (
@@ -55,12 +55,12 @@ _NOT_OURS = (
     r"|futurewarning|deprecat|\bpassed$|pad token|keyboardinterrupt|\.(?:safetensors|ckpt|gguf|pth?|yaml|png|jpg|mp4)\b"
 )
 _SIGNS = {
-    Area.KERNEL: r"\bsage ?3|\bfa[234]\b|_flash_|flash_(?:api|fwd|bwd)|(?:flash|sage|aiter)\w{0,9}_hub|fmha",
+    Area.KERNEL: r"\bsage ?3|\bfa[234]\b|_flash_|flash_(?:api|fwd|bwd)|qk_int8|(?:flash|sage|aiter)\w{0,9}_hub|fmha",
     Area.CALL: r"attention (?:backend|kernel|implementation|mask)|attentionbackend|sdpa|scaled_dot_product|sdpbackend"
     r"|(?:cudnn|efficient|flex|native|causal|fused|templated|ring)[ _]?(?:attention|kernels)|attn_(?:mask|bias)"
     r"|head_?d?im|head[ _](?:size|dim)|hdim|\bqkv\b|\bq_v\b|(?:query|\bq)(?:,| and|/) ?(?:key|value|d?out"
     r"|k\b)|cu_seqlens"
-    r"|(?:key|value|bias).{0,40}(?:as|match|in) query|\(\*?bias\)|\b[qkv](?:\.dtype|\.is_cuda| must)|paged kv"
+    r"|(?:key|value|bias).{0,40}(?:as|match|in) query|\(\*?bias\)|\b[qkv](?:[._]dtype|\.is_cuda| must)|paged kv"
     r"|splitkv|softcap|\bgqa\b",
     Area.TRITON: r"triton(?!client|server|_?inference)|inductor|ptxas|compiledkernel|jitfunction"
     r"|kernelmetadata|llvm error"
@@ -82,7 +82,7 @@ _SIGNS = {
 _PATH = re.compile(r"(?<![\w.:/-])(?:[a-z]:|\.{1,2}|\x7e)?/[^\s'\",()]{1,300}")
 _TELLING = (
     r"\.triton/|torchinductor|kernels--|models--kernels|csrc/|pip-(?:install|req)|/aiter/|nvcc|tmpxft|ptxas|ldconfig"
-    r"|[^/]*\.(?:so|pyd|whl|cuh?|h)\b"
+    r"|[^/]*\.(?:so|pyd|whl|cuh?|c|h)\b"
 )
 _FRESH = re.compile(r"\s*(?:$|File \"|Traceback|```|[A-Z][a-z]+ [a-z(]|\[|\d+%|[\w.]*(?:Error|Warning)\b)")
 _REACH = 700

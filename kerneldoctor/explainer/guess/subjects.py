@@ -26,7 +26,7 @@ _PACKAGE = KERNEL | TRITON | HUB
 
 _REFUSES = (
     r"(?:not|n't|un|only) (?:yet |currently |be )?(?:support|implement|allow|compatible|work)|supports? only|must"
-    r"|should|expect|invalid|cannot|can't|assert|mismatch|incompatible|unknown|experimental|keyerror"
+    r"|should|expect|invalid|cannot|can't|assert|mismatch|incompatible|dispatch|unknown|experimental|keyerror"
     r"|(?:error|exception).*(?:requir|need|only)|requires.*(?:but|to have|to be)"
 )
 _ABSENT = (
@@ -83,7 +83,11 @@ SUBJECTS = (
     Subject("bad-wheel", _PACKAGE | TORCH, (r"\.whl", r"invalid|extract|corrupt|malformed|zip|metadata")),
     Subject("package-damaged", _PACKAGE | TORCH, (r"invalid distribution|no.record.file|broken build",), remarks=False),
     Subject("package-damaged", TORCH | GPU, (r"broken build",)),
-    Subject("package-clash", _PACKAGE | TORCH, (r"already registered|__spec__|rather than the c ext|[2-9] active",)),
+    Subject(
+        "package-clash",
+        _PACKAGE | TORCH,
+        (r"already registered|not a package|__spec__|rather than the c ext|[2-9] active",),
+    ),
     Subject("package-clash", Area(0), (r"generic_type.*already registered",), TRITON | KERNEL),
     # Versions
     Subject(
@@ -99,7 +103,7 @@ SUBJECTS = (
     Subject(
         "cuda-mismatch",
         KERNEL | BUILD,
-        (r"cuda (?:toolkit |version )?[>=]{0,2} ?1\d\.\d", _NEWER + r"|\bbut\b|match", r"^(?!.*(?:g\+\+|gcc|clang))"),
+        (r"cuda (?:toolkit |version )?[>=]{0,2} ?1\d\b", _NEWER + r"|\bbut\b|match", r"^(?!.*(?:g\+\+|gcc|clang))"),
         remarks=False,
     ),
     Subject(
@@ -116,12 +120,19 @@ SUBJECTS = (
         (r"(?:not|n't) (?:been )?(?:compiled|built)|no kernel|kernel is not available|only (?:compiled|built)", _ARCH),
     ),
     Subject("arch-missing", Area(0), (r"cuda error: (?:named symbol not found|.{0,20}kernel image)",), KERNEL),
-    Subject("torch-lacks-arch", GPU, (r"unknown cuda arch|tensile|cublas_status_arch_mismatch",)),
+    Subject(
+        "torch-lacks-arch",
+        GPU,
+        (r"unknown cuda arch|tensile|hipblas_status_not_supported|cublas_status_arch_mismatch",),
+    ),
     # Compilers
     Subject(
         "source-build",
         KERNEL,
-        (r"build (?:backend|dependenc)|pep ?517|build isolation|bdist_wheel|setup\.py|build.{0,120}failed",),
+        (
+            r"build (?:backend|dependenc)|pep ?517|compilation|build isolation|bdist_wheel|setup\.py"
+            r"|build.{0,120}failed",
+        ),
     ),
     Subject(
         "source-build", Area(0), (r"bdist_wheel|gnu version|error c\d{4}|lnk\d{4}|\.target|cl\.exe' failed",), KERNEL
