@@ -1,3 +1,4 @@
+import compileall
 import contextlib
 import importlib.util
 import os
@@ -6,7 +7,7 @@ import socket
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.envs import Venv, layer
+from tests.support.envs import ROOT, Venv, layer
 from tests.support.facts import paper_torch
 from tests.support.servers import Hub, Server
 
@@ -16,6 +17,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 HAS_TORCH = importlib.util.find_spec("torch") is not None
+
+
+def pytest_configure(config):
+    # Children write no bytecode, so that snapshots hold; without this each would compile the package again.
+    if not hasattr(config, "workerinput"):
+        compileall.compile_dir(ROOT / "kerneldoctor", quiet=1)
 
 
 def pytest_collection_modifyitems(items):
@@ -45,6 +52,7 @@ def isolated(monkeypatch, tmp_path, closed_port):
     monkeypatch.setenv("KERNELDOCTOR_SOURCES", "pip")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "hf"))
     monkeypatch.setenv("HF_ENDPOINT", closed_port)
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 

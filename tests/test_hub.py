@@ -96,7 +96,7 @@ def test_a_publisher_that_the_hub_trusts_stays_trusted_offline(with_kernels, hub
 def test_tampering_is_refused_and_install_repairs_it(with_kernels, hub, tmp_path):
     venv = with_kernels
     hub.publish(FLASH3, "v1", digest=False)
-    assert venv.script(FORWARD.format("flash3")) == ["_flash_3_hub", 2, []]
+    assert venv.script(FORWARD.format("flash3"), env={"PYTHONDONTWRITEBYTECODE": None}) == ["_flash_3_hub", 2, []]
     module, runs = cached(tmp_path), len(hub.ran())
     original = module.read_text()
     assert venv.cli("check", "flash3").returncode == 0  # with the bytecode of that first load

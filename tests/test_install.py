@@ -90,7 +90,10 @@ def test_undo_gives_back_sageattention_1_byte_for_byte(light, house):
     killing.versioned_wheel(house, "2.2.0")
     assert install(light).doc["steps"][0]["replaces"] == "1.0.6"
     assert not (light.site / "sageattention/core.py").exists()
-    assert run(light.python, "-c", "import sageattention, sage_support").returncode == 0  # writes bytecode
+    assert (
+        run(light.python, "-c", "import sageattention, sage_support", env={"PYTHONDONTWRITEBYTECODE": None}).returncode
+        == 0
+    )
     result = light.cli("undo", "--json")
     assert (result.doc["restored"], light.snapshot()) == (["sageattention 1.0.6"], before)
     assert light.cli("undo", "--json").codes == ["undo-refused"]

@@ -139,11 +139,11 @@ class _Swapper:
             script = re.escape(os.path.basename(target).removesuffix(".exe"))
             declared = "\n".join(read_text(os.path.join(dist.info, "entry_points.txt")) for dist in self.old)
             return os.path.isfile(target) and bool(re.search(rf"(?m)^{script}\s*=", declared))
-        if target in self.shared:
-            return False
+        if os.path.isfile(target) and (target.endswith(".pyc") or not all(dist.record() for dist in self.old)):
+            return True
         top = target[len(self.layout.site) + 1 :].split(os.sep)[0]
         own = any(top == entry or top.startswith((f"{entry}.", f"{entry}_2_cuda.")) for entry in self.entries)
-        return own or target.endswith(".pyc")
+        return own and target not in self.shared
 
     def _owned(self, source: str, target: str) -> None:
         # The packages of a namespace all ship the same __init__.py; the one that is there stays.

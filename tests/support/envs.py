@@ -58,7 +58,7 @@ def cli(*args, env=None, **options):
     assert "Traceback (most recent" not in str(result.stderr), result.stderr
     if "--json" in args:
         result.doc = json.loads(result.stdout)
-        jsonschema.validate(result.doc, SCHEMA)
+        jsonschema.Draft202012Validator(SCHEMA).validate(result.doc)
         result.codes = [finding["code"] for finding in result.doc["findings"]]
         result.status = {backend["name"]: backend["status"] for backend in result.doc.get("backends", ())}
     return result
