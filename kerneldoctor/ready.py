@@ -6,10 +6,12 @@ by their stat, so any install, removal or edit voids the answer.
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 import time
 import zlib
+from collections.abc import Iterable
 
 from kerneldoctor import __version__, storage
 from kerneldoctor.model.finding import Finding
@@ -45,9 +47,18 @@ class Watch:
         return signature[2] if signature else None
 
 
+def real_paths(folders: Iterable[str]) -> list[str]:
+    """Each once. A relative one is left out if the current folder no longer exists."""
+    found: dict[str, None] = {}
+    for folder in folders:
+        with contextlib.suppress(OSError, TypeError, ValueError):
+            found[os.path.realpath(folder)] = None
+    return list(found)
+
+
 def key(*question: object) -> str:
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_PREFIXES))
-    path = [os.path.realpath(entry) for entry in sys.path]
+    path = real_paths(sys.path)
     return ascii(
         (__version__, __file__, sys.executable, sys.version, path, os.environ.get("PATH"), variables, question)
     )

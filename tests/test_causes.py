@@ -122,6 +122,7 @@ def test_whether_a_wrong_xformers_takes_diffusers_down(tmp_path, version, import
     venv = Venv.over_tests(tmp_path / "venv", layer(f"xformers=={version}"))
     found = faults(venv)
     assert "cuda-mismatch" in found
+    assert venv.cli("check", "cudnn", "--gpu", "8.6").returncode == (not imports)
     assert flux_imports(venv) == imports == ("import-failed" not in found)
 
 

@@ -100,6 +100,18 @@ def test_a_signal_stops_the_children_and_cleans_up(light, house, tmp_path, numbe
     assert (light.snapshot(), Path("/proc", pid.read_text()).exists()) == (before, False)
 
 
+def test_a_test_that_hangs_dies_with_its_parent_and_undo_stops_at_that_install(upgrade, house, tmp_path):
+    assert upgrade.cli(*INSTALL).returncode == 0
+    before, pid = upgrade.snapshot(), tmp_path / "pid"
+    hang = f"import os, time; open({str(pid)!r}, 'w').write(str(os.getpid())); time.sleep(999)"
+    wheels.wheel(house, "flash-attn", "2.8.3", {"flash_attn/__init__.py": hang})
+    process = killing.start(upgrade, "install", "flash", "--yes")
+    wait_for(lambda: pid.exists() and pid.read_text())
+    process.kill(), process.wait()
+    wait_for(lambda: not Path("/proc", pid.read_text(), "exe").exists())
+    assert (upgrade.cli("undo", "--json").codes, upgrade.snapshot()) == (["install-interrupted"], before)
+
+
 def test_a_file_that_cannot_be_moved_ends_in_a_rollback(upgrade):
     """As on Windows, when a program has the extension loaded."""
     program = """if True:

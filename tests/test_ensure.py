@@ -1,6 +1,7 @@
 """`ensure_backend()` inside real programs."""
 
 import pytest
+from filelock import FileLock
 
 import kerneldoctor
 from tests.support import drivers, killing, wheels
@@ -159,14 +160,41 @@ def test_a_ready_environment_needs_no_child_or_network_and_every_change_shows(ap
     assert ask()[0] == "native"
 
 
+def test_a_copy_with_no_metadata_counts_as_installed(app, house):
+    (app.site / "sageattention").mkdir()
+    (app.site / "sageattention/__init__.py").write_text("mine = True")
+    wheels.light_sage(house)
+    before = app.snapshot()
+    assert (app.ask()[0], app.snapshot()) == ("native", before)
+    assert app.ask(KERNELDOCTOR_INSTALL="1")[0] == "sage"
+
+
+def test_a_ready_backend_does_not_wait_for_or_suffer_from_another_install(app):
+    (app.path / ".kerneldoctor/1/stage").mkdir(parents=True)
+    with FileLock(app.path / ".lock"):
+        assert app.ask('"cudnn"', KERNELDOCTOR_LOCK_TIMEOUT=1) == ["_native_cudnn", True, []]
+    (app.path / ".kerneldoctor/journal.json").write_text("{")
+    assert app.ask('"cudnn"') == ["_native_cudnn", True, ["store-damaged"]]
+
+
+def test_in_a_folder_that_was_deleted(app):
+    program = "import os; os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')" + ASK.format('"cudnn"')
+    assert app.script(program)[0] == "_native_cudnn"
+
+
 def serve(server, wheel, monkeypatch):
     server.html_index("/links/", wheel, hashes=False)
     monkeypatch.setenv("KERNELDOCTOR_FIND_LINKS", f"{server.url}/links/")
     monkeypatch.setenv("KERNELDOCTOR_GPU", "sm_86")
 
 
-def test_sixteen_threads(app, server, tmp_path, monkeypatch):
+def test_sixteen_threads_and_a_slow_driver(app, server, tmp_path, monkeypatch):
     serve(server, wheels.light_sage(tmp_path), monkeypatch)
+    monkeypatch.delenv("KERNELDOCTOR_GPU")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setenv(
+        "LD_LIBRARY_PATH", str(drivers.nvidia(tmp_path, "3090", init="usleep(50000); return 0")["LD_LIBRARY_PATH"])
+    )
     names = app.script("""
         import json, kerneldoctor
         from concurrent.futures import ThreadPoolExecutor

@@ -91,6 +91,7 @@ def test_a_publisher_that_the_hub_trusts_stays_trusted_offline(with_kernels, hub
     hub.publish(SAGE, "v3", trusted=True)
     assert with_kernels.cli("install", "sage_hub", "--yes").returncode == 0
     assert with_kernels.cli("check", "sage_hub", env={"HF_HUB_OFFLINE": "1"}).returncode == 0
+    assert "the last install only downloaded" in with_kernels.cli("undo").stdout
 
 
 def test_tampering_is_refused_and_install_repairs_it(with_kernels, hub, tmp_path):
@@ -151,10 +152,11 @@ def test_a_dependency_is_judged_too(with_kernels, hub):
     ],
 )
 def test_what_cannot_be_installed_says_why(with_kernels, hub, published, code, says):
-    commit = hub.publish(FLASH3, "v1", **(published if isinstance(published, dict) else {}))
+    commit = hub.publish(FLASH3, "v1", **(published if isinstance(published, dict) else {"digest": False}))
     hub.every = hub.stall if published == "stall" else 503 if published == 503 else None
     if published == "swapped":
-        hub.routes[f"/kernels/{FLASH3}/resolve/{commit}/build/torch-cuda/__init__.py"] = b"print('other code')"
+        path = f"/kernels/{FLASH3}/resolve/{commit}/build/torch-cuda/__init__.py"
+        hub.routes[path] = hub.routes[path][0].replace(b"2.8.3", b"6.6.6")
     result = with_kernels.cli("install", "flash3", "--yes", "--json", env={"KERNELDOCTOR_TIMEOUT": 1})
     assert (result.returncode, result.codes[0]) == (1, code)
     assert says in result.doc["findings"][0]["message"]

@@ -1,5 +1,6 @@
 """`install` and `undo` with real pip in real venvs."""
 
+import json
 import os
 import sys
 
@@ -147,6 +148,43 @@ def test_a_shared_folder_keeps_the_other_packages_files(light, house, tmp_path):
     assert install(light).returncode == 0
     assert {path.name for path in light.site.glob("shared/*.py")} == {"theirs.py", "new.py"}
     assert (light.cli("undo").returncode, light.snapshot()) == (0, before)
+
+
+@pytest.mark.parametrize("egg", [True, False])
+def test_a_file_that_no_record_lists_does_not_leave_with_the_old_version(light, house, tmp_path, egg):
+    light.add(wheels.light_sage(tmp_path, "1.0", files={"utils/old.py": ""}))
+    (light.site / "utils/theirs.py").touch()
+    if egg:
+        (light.site / "other.egg-info").mkdir()
+        (light.site / "other.egg-info/top_level.txt").write_text("utils\n")
+    wheels.light_sage(house)
+    assert install(light).returncode == 0
+    assert [path.name for path in light.site.glob("utils/*.py")] == ["theirs.py"]
+
+
+def test_the_new_version_is_tested_without_the_old_ones_modules(light, house, tmp_path):
+    light.add(killing.versioned_wheel(tmp_path, "1.0.6"))
+    wheels.light_sage(house, then="import sage_support")
+    assert install(light).codes[0] == "import-failed"
+
+
+def test_an_editable_install_is_replaced_and_its_checkout_kept(light, house, tmp_path):
+    source = tmp_path / "checkout/src/sageattention/__init__.py"
+    source.parent.mkdir(parents=True)
+    source.touch()
+    light.add(wheels.wheel(tmp_path, "sageattention", "1.0", {"editable.pth": str(source.parents[1])}))
+    origin = {"url": source.parents[2].as_uri(), "dir_info": {"editable": True}}
+    (light.site / "sageattention-1.0.dist-info/direct_url.json").write_text(json.dumps(origin))
+    wheels.light_sage(house)
+    assert (install(light).returncode, source.exists(), (light.site / "editable.pth").exists()) == (0, True, False)
+
+
+def test_undo_does_not_take_away_what_a_later_package_needs(light, house, tmp_path):
+    wheels.light_sage(house, requires=["einops"])
+    wheels.wheel(house, "einops", "0.8", {"einops.py": ""})
+    install(light)
+    light.add(wheels.wheel(tmp_path, "app", "1", {"app.py": ""}, requires=["einops>=0.7"]))
+    assert "app was installed since, and needs einops" in light.cli("undo").stdout
 
 
 def test_a_conda_package_is_left_to_conda(light, house):

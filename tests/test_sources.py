@@ -45,7 +45,9 @@ def own_pip_index(monkeypatch, server):
     monkeypatch.setenv("PIP_INDEX_URL", f"{server.url}/simple".replace("//", "//me:hunter2@"))
 
 
-@pytest.mark.parametrize("source", ["pip", "pytorch", "dao-ailab", "astral", "comfy-org", "mjun0812", "mine", "links"])
+@pytest.mark.parametrize(
+    "source", ["pip", "pytorch", "dao-ailab", "astral", "comfy-org", "woct0rdho", "mjun0812", "mine", "links"]
+)
 def test_each_source_lists_and_installs(light, server, tmp_path, source, own_pip_index):
     sage = wheels.light_sage(tmp_path, "2.2.0+cu.12.8.torch.2.9")
     flash = light_flash(tmp_path, filename="flash_attn-2.8.3+cu12torch2.9cxx11abiTRUE-py3-none-any.whl")
@@ -56,6 +58,7 @@ def test_each_source_lists_and_installs(light, server, tmp_path, source, own_pip
     server.releases("Dao-AILab/flash-attention", flash, hashes=False)
     server.json_index(PAGE, sage)
     server.html_index("/wheels/v2/sageattention/", sage, hashes=False)
+    server.releases("woct0rdho/SageAttention", sage)
     server.releases("mjun0812/flash-attention-prebuild-wheels", flash)
     backend, wheel = {
         "pytorch": ("xformers", xformers),
@@ -75,11 +78,12 @@ def test_each_source_lists_and_installs(light, server, tmp_path, source, own_pip
     assert "secret" not in str(server.requests)
 
 
-def test_the_windows_source_lists_and_is_offered_only_there(server, tmp_path):
-    wheel = wheels.light_sage(tmp_path, "2.2.0+cu128torch2.9.0andhigher.post4", tag="cp39-abi3-win_amd64")
-    server.releases("woct0rdho/SageAttention", wheel)
-    (source,) = choice.indexes(Settings(sources=(f"woct0rdho={server.url}",)))
-    assert readers.github_releases(Http(), source.url)[-1][::2][:2] == (wheel.name, wheels.sha256(wheel))
+def test_a_mirror_need_not_repeat_the_publishers_path(light, server, tmp_path):
+    server.json_index("/flat/sageattention/", wheels.light_sage(tmp_path))
+    assert light.cli("install", "sage", "--source", f"astral={server.url}/flat", "--dry-run").returncode == 0
+
+
+def test_publishers_are_offered_by_system():
     offered = [
         [s.name for s in choice.third_parties("sageattention", e, [])]
         for e in (environment(python=WINDOWS), environment())
@@ -124,6 +128,11 @@ def test_a_wrong_hash(light, server, tmp_path, own_pip_index, source):
 def test_a_listing_that_cannot_be_used(light, server, page, code):
     server.routes[PAGE] = page
     assert code in from_astral(light, server).codes
+
+
+def test_a_pip_index_with_no_hash_is_said_to_have_none(light, server, tmp_path, own_pip_index):
+    server.html_index("/simple/sageattention/", wheels.light_sage(tmp_path), hashes=False)
+    assert light.cli("install", "sage", "--dry-run", "--json").codes == ["unverified-wheel"]
 
 
 def test_a_download_resumes_and_is_then_served_from_the_cache(light, server, tmp_path):
@@ -228,9 +237,11 @@ def test_download_gives_what_plain_pip_accepts(light, house, tmp_path):
     wheels.wheel(house, "einops", "0.8", {"einops.py": ""})
     before, dest = light.snapshot(), tmp_path / "out"
     assert light.cli("download", "flash", "--dest", dest, "--json").returncode == 0
+    wheels.light_sage(house)
+    assert light.cli("download", "sage", "--dest", dest).returncode == 0  # adds to the same file
     assert light.snapshot() == before
     light.pip("install", "--no-deps", "--require-hashes", "-r", dest.rename(tmp_path / "moved") / "requirements.txt")
-    assert light.cli("check", "flash").returncode == 0
+    assert light.cli("check", "flash", "sage").returncode == 0
     (tmp_path / "requirements.txt").write_text("mine\n")
     assert light.cli("download", "flash", "--dest", tmp_path).returncode == 2
     assert (tmp_path / "requirements.txt").read_text() == "mine\n"

@@ -69,6 +69,12 @@ def test_a_few_unwritten_rows_are_caught_and_another_build_is_not_blamed(venv, h
     assert venv.cli("install", "sage", "--yes", "--json", "--gpu", "8.6").status == {"sage": "ready"}
 
 
+def test_a_missing_compiler_is_not_held_against_the_build(venv, tmp_path):
+    venv.add(wheels.sage(tmp_path, then="def sageattn(*a, **k): raise RuntimeError('Failed to find C compiler')"))
+    assert venv.cli("check", "sage", "--run", "--json", "--gpu", "8.6").codes == ["triton-toolchain"]
+    assert venv.cli("check", "sage", "--gpu", "8.6").returncode == 0
+
+
 def test_auto_follows_bench_until_torch_or_the_gpu_changes(venv, tmp_path):
     result = venv.cli("bench", "--repeats", "3", "--shape", "sdxl", "--shape", "1,77,2,64", "--json")
     rows = {(row["backend"], row["shape"]): row for row in result.doc["results"]}

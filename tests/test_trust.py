@@ -56,6 +56,7 @@ def test_trust_shows_what_it_grants_and_needs_a_yes(hub, light):
     assert light.cli("trust", SAGE.lower(), "--yes").returncode == 0
     assert stat.S_IMODE(os.stat(grants.store_path()).st_mode) == 0o600
     assert f"{SAGE}@{commit}" in cli("trust").stdout
+    assert not trust(f"{SAGE}@v3", revoke=True).ok
     assert trust(SAGE, revoke=True).grants == ()
 
 

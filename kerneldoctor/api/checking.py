@@ -55,6 +55,8 @@ def _saved(path: str, gpu: str | None) -> Environment:
         if document.get("schema") != 1:
             raise ValueError(f"its schema is {document.get('schema')!r}, and this kerneldoctor reads 1")
         env = from_json(Environment, document["environment"])
+        if not env.dispatcher.names:
+            raise ValueError("it lists no backend")
         if any(name != package.name for name, package in env.packages.items()):
             raise ValueError("a package is filed under another's name")
     except OSError as exc:

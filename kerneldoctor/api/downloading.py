@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Sequence
 
-from kerneldoctor import advice, settings
+from kerneldoctor import advice, catalogue, settings
 from kerneldoctor.api import planning
 from kerneldoctor.api.common import look, resolve
 from kerneldoctor.api.planning import Consent
@@ -45,6 +45,8 @@ def download(
     options = settings.load(python, gpu, sources, find_links, no_index)
     machine = look(options)
     env, names = machine.env, resolve(machine.env, backends)
+    if built_in := [name for name in names if catalogue.package_of(name) is None]:
+        raise bad_input(f"{built_in[0]} is part of torch, so there is nothing to download")
     with Sources(machine, options, progress, unattended=False) as supply:
         if blocked := [finding for name in names for finding in obstacles(env, verdict(env, name))]:
             return DownloadReport(False, unique(blocked))
@@ -70,7 +72,8 @@ def download(
 
 def _write(wheels: Sequence[Wheel], folder: str, requirements: str) -> None:
     os.makedirs(folder, exist_ok=True)
-    lines = [_HEADER, "--no-index\n", "--find-links .\n"]  # pip reads that folder as relative to this file
+    # An earlier download's pins stay, unless this one has the same package.
+    pins = {line.partition("==")[0]: line for line in read_text(requirements).splitlines() if "==" in line}
     for wheel in wheels:
         package = wheel.package
         # Some publishers rename a wheel without changing its METADATA, and pip refuses to pick such a file.
@@ -83,6 +86,7 @@ def _write(wheels: Sequence[Wheel], folder: str, requirements: str) -> None:
             finally:
                 if os.path.exists(f"{target}.part"):
                     os.unlink(f"{target}.part")
-        lines.append(f"{package.name}=={package.version} --hash=sha256:{wheel.sha256}\n")
+        pins[package.name] = f"{package.name}=={package.version} --hash=sha256:{wheel.sha256}"
     with open(requirements, "w", encoding="utf-8") as file:
-        file.writelines(lines)
+        # pip reads the folder "." as relative to this file.
+        file.write(_HEADER + "\n".join(["--no-index", "--find-links .", *pins.values(), ""]))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import shutil
 from collections.abc import Mapping, Sequence
@@ -41,7 +42,7 @@ def carry_out(
     outcomes: dict[str, runner.Outcome] = {}
     problems: list[Finding] = []
 
-    def prove(staged: Staged | None) -> None:
+    def prove(staged: Staged | None, departing: list[str]) -> None:
         roots = {dist.name: dist.root for dist in staged.dists} if staged else {}
         arriving = {w.package.name: w.package._replace(location=roots[w.package.name]) for w in wheels}
         kernels = {
@@ -51,20 +52,25 @@ def carry_out(
         jobs = [runner.job(future, name, builds.get(name, ())) for name in names]
         real_gpu = bool(env.gpu and not env.gpu.assumed)
         folders = list(dict.fromkeys(roots.values()))
-        outcomes.update(runner.try_backends(future, jobs, run=real_gpu, staged=folders, models="kernels" in arriving))
+        outcomes.update(
+            runner.try_backends(
+                future, jobs, run=real_gpu, staged=folders, hidden=departing, models="kernels" in arriving
+            )
+        )
         problems.extend(trials.remember(future, {memory.key(future, n): (n, o) for n, o in outcomes.items()}))
         for name, outcome in outcomes.items():
             if outcome.failure:
                 _discard(remotes.get(name, ()))
-                code, _, message, _ = outcome.failure
-                fix = "Use another backend, or another build of this one."
+                code, _, message, fix = trials.with_fix(outcome.failure)
                 raise KernelDoctorError(code, f"{name} failed its test, so nothing was installed: {message}", fix)
 
     if wheels:
         log.info("Staging %s", ", ".join(f"{step.name} {step.version}" for step in proposal.steps))
         transaction.install(machine, writable_layout(machine.interpreter), wheels, proposal.steps, prove)
     else:
-        prove(None)
+        prove(None, [])
+        with contextlib.suppress(KernelDoctorError, OSError):  # a read-only environment has nothing to undo
+            transaction.record_download(writable_layout(machine.interpreter), proposal.hub)
     try:
         for name, chain in remotes.items():
             for remote, build in zip(chain, builds[name], strict=True):

@@ -12,10 +12,11 @@ from kerneldoctor.api import executing, planning
 from kerneldoctor.api.common import look, resolve
 from kerneldoctor.api.planning import Consent, Proposal
 from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
+from kerneldoctor.hub import integrity
 from kerneldoctor.installer import journal, lock, transaction
 from kerneldoctor.installer.layout import layouts, writable_layout
 from kerneldoctor.installer.recovery import recover
-from kerneldoctor.model.finding import Finding, error, errors, unique
+from kerneldoctor.model.finding import Finding, error, errors, note, unique
 from kerneldoctor.model.plan import Progress
 from kerneldoctor.model.report import InstallReport, UndoReport
 from kerneldoctor.planner.wants import obstacles, wants
@@ -115,6 +116,10 @@ def attempt(machine: Machine, names: Sequence[str], supply: Sources, manner: Man
         current = {memory.key(env, name) for name in names}
         env = env._replace(failed_trials={key: f for key, f in env.failed_trials.items() if key in current})
     remotes = _hub_kernels(machine, names)
+    if not manner.dry_run and machine.interpreter.abi != interpreter.running().abi:
+        for remote in (remote for chain in remotes.values() for remote in chain):
+            for path in integrity.bytecode(remote.build.folder):  # another Python's, which cannot be verified here
+                os.unlink(path)
     needed = planning.with_hub_needs(env, wants(env, names), remotes)
     if any(not want.keep for want in needed):
         writable_layout(machine.interpreter)  # refuse before downloading anything
@@ -122,7 +127,10 @@ def attempt(machine: Machine, names: Sequence[str], supply: Sources, manner: Man
     downloads = dict.fromkeys(_describe(remote) for chain in remotes.values() for remote in chain if remote.entries)
     proposal = Proposal(planning.steps_of(machine, plan), tuple(downloads), plan)
     report = InstallReport(not plan.failed, plan.findings, proposal.steps, plan.rejected, hub=proposal.hub)
-    if plan.failed or (manner.dry_run and (proposal.steps or proposal.hub)):
+    if plan.failed:  # what is wrong with the installed build has its own way out
+        broken = (item for item in (verdict(env, name) for name in names) if item.status == "broken")
+        return report._replace(findings=unique([*report.findings, *(f for item in broken for f in item.findings)]))
+    if manner.dry_run and (proposal.steps or proposal.hub):
         return report
     found: list[Finding] = []
     if proposal.steps or proposal.hub:
@@ -168,10 +176,16 @@ def undo(*, python: settings.StrPath | None = None) -> UndoReport:
                 with lock.hold(layout.lock):
                     journal.settle(layout)
                     for record in journal.records(layout)[-1:]:
-                        done = transaction.undo(layout, record)
-                        return UndoReport(True, (), tuple(f"{s.name} {s.version}" for s in done.steps), done.replaced)
+                        return _undone(transaction.undo(layout, record))
     except UsageError:
         raise
     except KernelDoctorError as exc:
         return UndoReport(False, exc.findings)
     return UndoReport(False, (error("undo-refused", "kerneldoctor has no install to undo in this environment"),))
+
+
+def _undone(done: journal.Journal) -> UndoReport:
+    kept = (
+        note("advice", f"the last install only downloaded {build}, which stays cached") for build in done.downloaded
+    )
+    return UndoReport(True, tuple(kept), tuple(f"{step.name} {step.version}" for step in done.steps), done.replaced)

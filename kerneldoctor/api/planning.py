@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
+from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import SourceSpec
 from kerneldoctor.compat import older
 from kerneldoctor.hub import cache
@@ -87,7 +88,13 @@ def steps_of(machine: Machine, result: Plan) -> tuple[Step, ...]:
             redact(wheel.candidate.url),
             wheel.sha256,
             wheel.candidate.source,
-            machine.installed_version(wheel.package.name),
+            _replaced(machine, wheel.package.name),
         )
         for wheel in result.wheels
     )
+
+
+def _replaced(machine: Machine, name: str) -> str | None:
+    spec = catalogue.packages().get(name)
+    unregistered = "(a copy with no metadata)" if spec and machine.site.module(spec.modules[0]) else None
+    return machine.installed_version(name) or unregistered

@@ -84,7 +84,10 @@ def _first_working(
         log.warning("%s", message)
     python = interpreter.running()
     repeatable = gate is not None  # would the same files give the same answer with no work at all?
-    settled = recover(python)
+    try:
+        settled = recover(python)
+    except KernelDoctorError as exc:  # no reason to give up a backend that works
+        settled = [exc.finding._replace(severity="warning")]
     # `auto` may stand for any package, but only by a stored bench.
     benched = "auto" in names and os.path.exists(storage.data_path(memory.BENCH))
     focus = None if benched else {spec.name for name in names if (spec := catalogue.package_of(name))}

@@ -44,10 +44,10 @@ def run_trials(
 
 
 def remember(env: Environment, outcomes: dict[str, tuple[str, Outcome]]) -> list[Finding]:
-    """Only what the kernel itself did is remembered: a failed import may be another package's fault."""
+    """Only what the kernel itself did is remembered: a failed import or compiler may be the machine's fault."""
     results: dict[str, Finding | None] = {}
     for key, (name, outcome) in outcomes.items():
-        if outcome.failure and outcome.in_kernel:
+        if outcome.failure and outcome.in_kernel and outcome.failure.code != "triton-toolchain":
             message = f"in its last trial, {outcome.failure.message}"
             results[key] = outcome.failure._replace(message=message, fix=advice.own(env, "check", name, "--run"))
         elif outcome.error is not None:
@@ -59,13 +59,16 @@ def remember(env: Environment, outcomes: dict[str, tuple[str, Outcome]]) -> list
     return []
 
 
+def with_fix(failure: Finding) -> Finding:
+    if failure.code == "triton-toolchain":
+        return failure
+    return failure._replace(fix="Use another backend, or another build of this one.")
+
+
 def after_trial(env: Environment, before: Verdict, outcome: Outcome) -> Verdict:
     evidence: Evidence = "ran-on-assumed-gpu" if env.gpu and env.gpu.assumed else "ran"
     if outcome.failure:
-        fix = outcome.failure.fix
-        if not fix or fix == "kerneldoctor check":
-            fix = "Use another backend, or another build of this one."
-        found = (outcome.failure._replace(fix=fix), *before.findings)
+        found = (with_fix(outcome.failure), *before.findings)
         return Verdict(before.name, "broken", found, evidence if outcome.in_kernel else "files")
     if outcome.finding:
         return before._replace(findings=(*before.findings, outcome.finding))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kerneldoctor import settings
 from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
 from kerneldoctor.hub import grants
-from kerneldoctor.hub.trust import Grant, is_repo
+from kerneldoctor.hub.trust import Grant, granted_commits, is_repo
 from kerneldoctor.model.finding import Finding, error, note, warning
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.dispatcher import probe_dispatcher
@@ -92,4 +92,7 @@ def _revoke(repo: str, commit: str) -> list[Finding]:
     removed = grants.update(lambda before: [grant for grant in before if not matches(grant)])
     if carried := [grant for grant in grants.in_force()[0] if matches(grant)]:
         return [error("hub-untrusted", f"{carried[0].granted} still grants {repo}", "Remove it there too.")]
+    if not removed and (others := granted_commits(repo, grants.in_force()[0])):
+        message = f"nothing was revoked: {repo} is granted at {', '.join(others)}, not at {shorten(commit, 40)}"
+        return [error("hub-untrusted", message, "Name one of those commits, or none to revoke them all.")]
     return [] if removed else [warning("hub-untrusted", f"there was no grant for {repo}")]

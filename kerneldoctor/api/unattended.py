@@ -15,6 +15,7 @@ from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error, errors, note
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules.backends import ADDABLE, verdict
+from kerneldoctor.sources import choice
 
 if TYPE_CHECKING:
     from kerneldoctor.api.planning import Proposal
@@ -123,8 +124,9 @@ def _veto(env: Environment, name: str, proposal: Proposal, gate: settings.Gate) 
 def _failure_entry(machine: Machine, name: str, subject: str, options: settings.Settings) -> str:
     """A failure holds only while nothing that could cure it has changed."""
     env = machine.env
-    places = [machine.interpreter.site, storage.data_path("trust.json"), *options.find_links]
-    places += [entry.path for place in options.find_links if os.path.isdir(place) for entry in os.scandir(place)]
+    houses = [source.url for source in choice.wheelhouses(options)]
+    places = [machine.interpreter.site, storage.data_path("trust.json"), *houses]
+    places += [entry.path for place in houses if os.path.isdir(place) for entry in os.scandir(place)]
     variables = sorted(
         item for item in os.environ.items() if item[0].startswith(("PIP_", "HF_", "KERNELDOCTOR_", "DIFFUSERS_"))
     )

@@ -104,6 +104,7 @@ class SourceSpec(NamedTuple):
     systems: tuple[str, ...] = ()
     default: bool = False
     source: str = ""
+    as_given: str = ""  # a mirror's address before the publisher's path was added, for when that finds nothing
 
 
 class TorchRelease(NamedTuple):

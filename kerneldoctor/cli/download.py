@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import os
+
 import click
 
+from kerneldoctor import advice
 from kerneldoctor.api.downloading import download
 from kerneldoctor.cli import options, output, terminal
+from kerneldoctor.model.environment import Python
 
 
 @click.command()
@@ -46,6 +50,9 @@ def command(
         for step in report.steps:
             output.say(f"Saved {step.name} {step.version}, from {step.source}")
         if report.requirements:
-            output.say("Install with: ", (f"pip install --no-deps --require-hashes -r {report.requirements}", "bold"))
+            words = ["pip", "install", "--no-deps", "--require-hashes", "-r", report.requirements]
+            output.say(
+                "Install with: ", (advice.command(Python(shell="cmd" if os.name == "nt" else "posix"), *words), "bold")
+            )
 
     output.finish(report, as_json, show)

@@ -92,30 +92,41 @@ def download(remote: Remote, progress: Progress | None) -> Build:
                 os.unlink(os.path.join(build.folder, path))
         # The module that Python looks for comes last, so that a build is not importable before it is whole.
         order = sorted(wanted, key=lambda path: (path.endswith("__init__.py"), -path.count("/")))
-        files = {path: _fetch_file(build, path, wanted[path], progress) for path in order}
-    return build._replace(files=files)
+        fetched = {path: _fetch_file(build, path, wanted[path], progress) for path in order}
+        # Small files are listed by their git id. A mirror that makes up its own ids matches none, and proves nothing.
+        wrong = [
+            path for path, (_, git_id) in fetched.items() if not wanted[path].sha256 and git_id != wanted[path].git_id
+        ]
+        if 0 < len(wrong) < sum(not entry.sha256 for entry in wanted.values()):
+            shutil.rmtree(build.folder)
+            raise _not_as_published(build, wanted[wrong[0]])
+    return build._replace(files={path: file for path, (file, _) in fetched.items()})
 
 
-def _fetch_file(build: Build, path: str, entry: Entry, progress: Progress | None) -> File:
+def _not_as_published(build: Build, entry: Entry) -> KernelDoctorError:
+    message = f"{entry.path} of {build.repo} arrived with another size or hash than the Hub publishes"
+    return KernelDoctorError("hub-tampered", message, "Try again; if it stays so, tell the publisher.")
+
+
+def _fetch_file(build: Build, path: str, entry: Entry, progress: Progress | None) -> tuple[File, str]:
     target, digest = os.path.join(build.folder, path), build.metadata.digests.get(path)
     if os.path.isfile(target):
         file, git_id = integrity.hashes(target)
         if entry.sha256 == file.sha256 or (git_id == entry.git_id and _as_published(file, entry, digest)):
-            return file
+            return file, git_id
     root = cache.repo_folder(build.repo, build.kind)
     partial = os.path.join(root, "blobs", f"{storage.digest(build.commit, entry.path)}.incomplete")
     for folder in (os.path.dirname(partial), os.path.dirname(target)):
         os.makedirs(folder, exist_ok=True)
     Hub().download(Revision(build.repo, build.kind, build.commit), entry, partial, progress)
-    file = integrity.hashes(partial)[0]
+    file, git_id = integrity.hashes(partial)
     if not _as_published(file, entry, digest):
         os.unlink(partial)
-        message = f"{entry.path} of {build.repo} arrived with another size or hash than the Hub publishes"
-        raise KernelDoctorError("hub-tampered", message, "Try again; if it stays so, tell the publisher.")
+        raise _not_as_published(build, entry)
     if os.path.isdir(target) and not os.path.islink(target):
         shutil.rmtree(target)
     os.replace(partial, target)
-    return file
+    return file, git_id
 
 
 def _as_published(file: File, entry: Entry, digest: str | None) -> bool:

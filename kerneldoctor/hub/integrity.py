@@ -23,7 +23,7 @@ def hashes(path: str) -> tuple[File, str]:
     with open(path, "rb") as file:
         while block := file.read(1 << 20):
             sha256.update(block)
-            if size <= 2 * _QUICK_LIMIT:  # larger files are in LFS, and named by their sha256
+            if size <= 2 * _QUICK_LIMIT:  # the Hub keeps files above 10 MB in LFS, named by their sha256
                 git.update(block)
     return File(sha256.hexdigest(), size), git.hexdigest()
 
@@ -46,6 +46,10 @@ def is_bytecode_cache(path: str) -> bool:
     return bool(re.search(r"(^|/)__pycache__/[^/]+\.[\w-]+\.pyc(\.\d+)?$", path))
 
 
+def bytecode(folder: str) -> list[str]:
+    return [os.path.join(folder, path) for path in listing(folder) if is_bytecode_cache(path)]
+
+
 def faults(build: Build, *, thorough: bool) -> list[str]:
     """What differs from the receipt. A quick look compares only the size of files above 8 MiB."""
     present = listing(build.folder)
@@ -56,7 +60,7 @@ def faults(build: Build, *, thorough: bool) -> list[str]:
             if expected is None:
                 if not is_bytecode_cache(path):
                     found.append(f"{path} does not belong to it")
-                elif _foreign_bytecode(full):
+                elif foreign_bytecode(full):
                     found.append(f"{path} was not compiled from its source")
             elif os.path.getsize(full) != expected.size or (
                 (thorough or expected.size <= _QUICK_LIMIT) and hashes(full)[0] != expected
@@ -68,12 +72,14 @@ def faults(build: Build, *, thorough: bool) -> list[str]:
     return found
 
 
-def _foreign_bytecode(path: str) -> bool:
+def foreign_bytecode(path: str) -> bool:
     """Would this interpreter run this cached bytecode in place of the source, and is it other code?"""
     match = re.fullmatch(rf"(.+)\.{sys.implementation.cache_tag}(?:\.opt-([12]))?\.pyc", os.path.basename(path))
     if not match:
         return False
     source = os.path.join(os.path.dirname(os.path.dirname(path)), f"{match[1]}.py")
+    if not os.path.exists(source):
+        return False
     stat = os.stat(source)
     with open(path, "rb") as file:
         data = file.read()

@@ -38,6 +38,7 @@ class Journal(NamedTuple):
     moves: tuple[Move, ...]
     steps: tuple[Step, ...] = ()  # empty for an undo
     replaced: tuple[str, ...] = ()
+    downloaded: tuple[str, ...] = ()  # Hub kernels, where an install did nothing else
 
 
 def new_folder(layout: Layout) -> str:
@@ -90,7 +91,7 @@ def run(layout: Layout, journal: Journal) -> None:
         for move in journal.moves:
             _move(layout, move.source, move.target)
         _sync(layout, journal)
-        if journal.steps:
+        if journal.steps or journal.downloaded:
             os.rename(layout.journal, os.path.join(layout.state, journal.folder, RECORD))
         else:
             os.unlink(layout.journal)
@@ -153,6 +154,8 @@ def settle(layout: Layout) -> list[Finding]:
         else:
             _reverse(layout, journal)
             found.append(note("install-interrupted", "an interrupted install or undo was taken back"))
+    elif any(not _has_ended(os.path.join(layout.state, name)) for name in _folders(layout)[-1:]):
+        found.append(note("install-interrupted", "the files of an interrupted install or undo were cleared away"))
     tidy(layout)
     return found
 
@@ -160,6 +163,10 @@ def settle(layout: Layout) -> list[Finding]:
 def _folders(layout: Layout) -> list[str]:
     names = os.listdir(layout.state) if os.path.isdir(layout.state) else []
     return sorted(filter(str.isdecimal, names), key=int)
+
+
+def _has_ended(folder: str) -> bool:
+    return any(os.path.exists(os.path.join(folder, name)) for name in (RECORD, _ABANDONED))
 
 
 def records(layout: Layout) -> list[str]:
@@ -172,11 +179,11 @@ def litter(layout: Layout) -> list[str]:
     if not os.path.isdir(layout.state):
         return []
     folders = [os.path.join(layout.state, name) for name in _folders(layout)]
-    ended = [f for f in folders if any(os.path.exists(os.path.join(f, name)) for name in (RECORD, _ABANDONED))][-_KEPT:]
+    ended = list(filter(_has_ended, folders))[-_KEPT:]
     if not ended:
         return [layout.state]
     temporary = (os.path.join(layout.state, name) for name in os.listdir(layout.state) if name.endswith(".tmp"))
-    stages = filter(os.path.exists, (os.path.join(folder, "stage") for folder in ended))
+    stages = (os.path.join(f, name) for f in ended for name in os.listdir(f) if name.startswith("stage"))
     return [*(folder for folder in folders if folder not in ended), *stages, *temporary]
 
 

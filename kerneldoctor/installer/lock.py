@@ -16,21 +16,23 @@ log = logging.getLogger("kerneldoctor")
 
 
 @contextlib.contextmanager
-def hold(path: str) -> Iterator[None]:
-    """The system frees the lock when its holder dies, so there is no stale state to clear."""
+def hold(path: str, *, wait: bool = True) -> Iterator[bool]:
+    """Yields whether the lock is held. The system frees it when its holder dies, so it is never stale."""
     deadline = seconds("KERNELDOCTOR_LOCK_TIMEOUT", 900)
     os.makedirs(os.path.dirname(path), exist_ok=True)
     lock = FileLock(path)
-    try:
+    with contextlib.suppress(Timeout):
+        lock.acquire(timeout=0)
+    if wait and not lock.is_locked:
+        log.warning("Waiting up to %g s for another install, which holds %s", deadline, path)
         try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            log.warning("Waiting up to %g s for another install, which holds %s", deadline, path)
             lock.acquire(timeout=deadline)
-    except Timeout as exc:
-        message = f"another install has held {path} for {deadline:g} s"
-        raise KernelDoctorError("install-refused", message, "Wait for it, or raise KERNELDOCTOR_LOCK_TIMEOUT.") from exc
+        except Timeout as exc:
+            fix = "Wait for it, or raise KERNELDOCTOR_LOCK_TIMEOUT."
+            raise KernelDoctorError(
+                "install-refused", f"another install has held {path} for {deadline:g} s", fix
+            ) from exc
     try:
-        yield
+        yield lock.is_locked
     finally:
         lock.release()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 
 from kerneldoctor.installer.layout import layouts
@@ -10,19 +11,16 @@ from kerneldoctor.probe.interpreter import Interpreter
 
 
 def recover(interpreter: Interpreter) -> list[Finding]:
-    """Takes the lock only if there is something to do, which also waits for an install that is under way."""
+    """Waits for the lock only where a swap is unfinished: mere litter may be another process's work in progress."""
     found = []
-    for layout in layouts(interpreter):
-        if os.access(layout.state, os.W_OK):
-            from kerneldoctor.installer import journal
+    for layout in (layout for layout in layouts(interpreter) if os.access(layout.state, os.W_OK)):
+        from kerneldoctor.installer import journal
 
-            try:
-                unsettled = os.path.exists(layout.journal) or journal.litter(layout)
-            except FileNotFoundError:  # another process has just tidied up
-                continue
-            if unsettled:
+        with contextlib.suppress(FileNotFoundError):  # another process has just tidied up
+            unfinished = os.path.exists(layout.journal)
+            if unfinished or journal.litter(layout):
                 from kerneldoctor.installer.lock import hold
 
-                with hold(layout.lock):
-                    found += journal.settle(layout)
+                with hold(layout.lock, wait=unfinished) as held:
+                    found += journal.settle(layout) if held else []
     return found

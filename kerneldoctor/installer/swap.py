@@ -40,6 +40,10 @@ def _files(dist: Dist) -> Iterator[str]:
         yield full if inside(full, dist.root) else _resolved(full)
 
 
+def _walk(folder: str) -> Iterator[str]:
+    return (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
+
+
 def plan_swap(machine: Machine, layout: Layout, staged: Staged) -> Swap:
     return _Swapper(machine, layout, staged).swap()
 
@@ -57,7 +61,15 @@ class _Swapper:
         tops = {row[0].split("/")[0] for d in (*staged.dists, *self.old) for row in record_rows(d.record())}
         others = (d for d in installed if d.name not in names and _mentions(d.record(), tops))
         self.owners = {path: dist.name for dist in others for path in _files(dist)}
-        self.shared = {folder for path in self.owners for folder in self._folders_of(path)}
+        # A distribution with no RECORD still names its top-level folders, and owns what nobody else lists there.
+        for dist in (d for d in installed if d.name not in names and not d.info.endswith(".dist-info")):
+            for top in tops.intersection(read_text(os.path.join(dist.info, "top_level.txt")).split()):
+                unclaimed = set(_walk(os.path.join(layout.site, top))) - self.old_files
+                self.owners.update(dict.fromkeys(unclaimed, dist.name))
+        # Outside the package's own folders, a file that nobody lists is not for the old version to take along.
+        elsewhere = {f for path in self.old_files for f in self._folders_of(path)[:1] if not self._is_own(f)}
+        strangers = (p for f in elsewhere for p in _walk(f) if p not in self.old_files and not p.endswith(".pyc"))
+        self.shared = {folder for path in (*self.owners, *strangers) for folder in self._folders_of(path)}
         self.leaving: dict[str, None] = {}
         self.arriving: list[tuple[str, str]] = []
 
@@ -102,11 +114,14 @@ class _Swapper:
                 message = f"conda installed {new.name}, and would not know that it was replaced"
                 raise KernelDoctorError("install-refused", message, f"conda remove --force {new.name}")
         homes = {self.layout.site, *(copy.root for copy in site.copies(new.name))}
+        checkouts = [folder for copy in site.copies(new.name) if (folder := copy.editable_folder())]
         for path, _, _ in record_rows(new.record()):
             top = path.removesuffix("/__init__.py").removesuffix(".py")
             found = site.module(top) if top != path and top.isidentifier() else None
             folder = os.path.dirname(found or "")
-            if found and folder not in homes and (top in self.entries or any(dists_in(folder))):
+            if not found or folder in homes or any(inside(found, os.path.realpath(c)) for c in checkouts):
+                continue
+            if top in self.entries or any(dists_in(folder)):
                 message = f"{new.name} provides the module {top}, and so does {found}"
                 raise KernelDoctorError("package-clash", message, f"Remove or rename {found}.")
 
@@ -141,9 +156,13 @@ class _Swapper:
             return os.path.isfile(target) and bool(re.search(rf"(?m)^{script}\s*=", declared))
         if os.path.isfile(target) and (target.endswith(".pyc") or not all(dist.record() for dist in self.old)):
             return True
-        top = target[len(self.layout.site) + 1 :].split(os.sep)[0]
-        own = any(top == entry or top.startswith((f"{entry}.", f"{entry}_2_cuda.")) for entry in self.entries)
-        return own and target not in self.shared
+        return self._is_own(target) and target not in self.shared
+
+    def _is_own(self, path: str) -> bool:
+        top = path[len(self.layout.site) + 1 :].split(os.sep)[0]
+        if os.path.join(self.layout.site, top) in (dist.info for dist in self.old):
+            return True
+        return any(top == entry or top.startswith((f"{entry}.", f"{entry}_2_cuda.")) for entry in self.entries)
 
     def _owned(self, source: str, target: str) -> None:
         # The packages of a namespace all ship the same __init__.py; the one that is there stays.

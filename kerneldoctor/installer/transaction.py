@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import errno
 import os
+import re
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from kerneldoctor import storage
+from kerneldoctor.compat import canonical
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.installer import journal
 from kerneldoctor.installer.journal import Journal, Move
@@ -17,6 +19,8 @@ from kerneldoctor.installer.swap import Swap, inside, plan_swap
 from kerneldoctor.model.plan import Step, Wheel
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import dists_in
+
+Prover = Callable[[Staged, list[str]], None]  # also gets the old version's modules, which the new one must do without
 
 
 def explained(exc: OSError) -> KernelDoctorError:
@@ -31,18 +35,17 @@ def explained(exc: OSError) -> KernelDoctorError:
     return KernelDoctorError("install-failed", f"nothing was changed: {exc.strerror or exc}{where}", fix)
 
 
-def install(
-    machine: Machine, layout: Layout, wheels: Sequence[Wheel], steps: Sequence[Step], prove: Callable[[Staged], None]
-) -> None:
+def install(machine: Machine, layout: Layout, wheels: Sequence[Wheel], steps: Sequence[Step], prove: Prover) -> None:
     """Stage the wheels, let `prove` test them there, and only then rename them into place."""
     try:
         os.makedirs(layout.site, exist_ok=True)
         folder = journal.new_folder(layout)
-        staged = stage(machine, layout, wheels, os.path.join(folder, "stage"))
-        plan_swap(machine, layout, staged)  # a clash is found before any of the new code runs
+        # A name of its own: the pip of a killed install may still be writing to the last one.
+        staged = stage(machine, layout, wheels, os.path.join(folder, f"stage-{os.urandom(3).hex()}"))
+        swap = plan_swap(machine, layout, staged)  # a clash is found before any of the new code runs
         flusher = threading.Thread(target=_flush, args=(staged.folder,), daemon=True)
         flusher.start()
-        prove(staged)
+        prove(staged, _departing_modules(layout, swap))
         flusher.join()
         swap = plan_swap(machine, layout, staged)
         try:
@@ -53,6 +56,22 @@ def install(
             # Docker's overlay file system cannot rename a folder that came from an earlier layer, only its files.
             pieces = [piece for path in swap.leaving for piece in _pieces(path)]
             journal.run(layout, _journal(layout, folder, swap, steps, pieces))
+    finally:
+        journal.tidy(layout)
+
+
+def _departing_modules(layout: Layout, swap: Swap) -> list[str]:
+    def modules(paths: Iterable[str]) -> set[str]:
+        names = (os.path.basename(path) for path in paths if os.path.dirname(path) == layout.site)
+        return {name.partition(".")[0] for name in names if not name.endswith("-info")}
+
+    return sorted(modules(swap.leaving) - modules(target for _, target in swap.arriving))
+
+
+def record_download(layout: Layout, builds: Sequence[str]) -> None:
+    """An install that only downloaded Hub kernels is still the last one, as far as `undo` is concerned."""
+    try:
+        journal.run(layout, Journal(os.path.basename(journal.new_folder(layout)), (), downloaded=tuple(builds)))
     finally:
         journal.tidy(layout)
 
@@ -124,9 +143,15 @@ def _check_unchanged(layout: Layout, done: Journal, arrived: dict[str, str], lef
     for path, was in arrived.items():
         if "__pycache__" not in path and (not os.path.lexists(path) or journal.fingerprint(path) != was):
             raise refuse(f"{path} has been changed or removed since")
+    names, added = {step.name for step in done.steps}, {step.name for step in done.steps if not step.replaces}
+    committed = os.path.getmtime(os.path.join(layout.state, done.folder, journal.RECORD))
     for dist in dists_in(layout.site):
-        if dist.name in {step.name for step in done.steps} and dist.info not in arrived:
+        if dist.name in names and dist.info not in arrived:
             raise refuse(f"{dist.info} has been installed since")
+        if dist.name not in names and os.path.getmtime(dist.info) > committed:
+            lines = (line for line in dist.metadata().get("requires-dist", ()) if "extra" not in line)
+            if needed := added & {canonical(re.split(r"[^\w.-]", line)[0]) for line in lines}:
+                raise refuse(f"{dist.name} was installed since, and needs {min(needed)}")
     for move in left:
         home = journal.absolute(layout, move.source)
         if move.target and not os.path.lexists(journal.absolute(layout, move.target)):

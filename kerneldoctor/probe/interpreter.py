@@ -13,6 +13,7 @@ from kerneldoctor.errors import bad_input
 from kerneldoctor.model.environment import Python
 from kerneldoctor.model.serial import from_json
 from kerneldoctor.probe import self_report
+from kerneldoctor.ready import real_paths
 
 _MARK = "kerneldoctor-interpreter "
 _LEGACY = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
@@ -51,14 +52,7 @@ def find(given: str | None) -> Interpreter:
         return _ask(_executable(given), given)
     # An app's path starts with its own folder, most likely the current one, and not with this script's.
     this = running()
-    return this._replace(path=(*_current_folder(), *this.path))
-
-
-def _current_folder() -> list[str]:
-    try:
-        return [os.getcwd()]
-    except OSError:
-        return []
+    return this._replace(path=("", *this.path))
 
 
 def _is_tool_environment() -> bool:
@@ -91,7 +85,7 @@ def _ask(executable: str, given: str) -> Interpreter:
     # The current folder stays off the path while the script imports, so nothing in it runs.
     program = (
         "import sys; here = [p for p in sys.path if not p]; sys.path[:] = [p for p in sys.path if p]\n"
-        f"exec({source!r})\nimport json; facts = report(); facts['path'][:0] = map(os.path.abspath, here)\n"
+        f"exec({source!r})\nimport json; facts = report(); facts['path'][:0] = here\n"
         f"print('\\n{_MARK}' + json.dumps(facts))"
     )
     try:
@@ -163,5 +157,5 @@ def _launcher() -> str:
     script = "kerneldoctor.exe" if sys.platform == "win32" else "kerneldoctor"
     found = next((path for folder in os.get_exec_path() if os.path.isfile(path := os.path.join(folder, script))), "")
     ours = os.path.realpath(sys.prefix) + os.sep
-    started_by_it = found and sys.argv and os.path.realpath(sys.argv[0]) == os.path.realpath(found)
+    started_by_it = found and real_paths(sys.argv[:1]) == real_paths([found])
     return "kerneldoctor" if started_by_it or (found and os.path.realpath(found).startswith(ours)) else sys.executable

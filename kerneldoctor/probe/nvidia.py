@@ -6,6 +6,7 @@ import contextlib
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,16 @@ from kerneldoctor.model.gpu import Gpu, Hardware
 from kerneldoctor.settings import seconds
 
 _NO_DRIVER = (9, 12)  # NVML_ERROR_DRIVER_NOT_LOADED, NVML_ERROR_LIBRARY_NOT_FOUND
-_stuck: list[threading.Thread] = []
+
+
+class _Question(NamedTuple):
+    thread: threading.Thread
+    answers: list[Hardware]
+    until: float
+
+
+_turn = threading.Lock()
+_asking: list[_Question] = []
 
 
 class Card(NamedTuple):
@@ -26,12 +36,17 @@ def probe() -> Hardware:
     if not _library_loads():
         return Hardware()
     deadline = seconds("KERNELDOCTOR_DRIVER_TIMEOUT", 10)
-    answers: list[Hardware] = []
-    if not any(thread.is_alive() for thread in _stuck):
-        _stuck[:] = [threading.Thread(target=lambda: answers.append(_ask()), daemon=True)]
-        _stuck[0].start()
-        _stuck[0].join(deadline)
-    return answers[0] if answers else Hardware(driver_fault=f"it did not answer within {deadline:g} s", origin="NVML")
+    # Threads share the question that is under way, so a wedged driver costs one thread and one wait.
+    with _turn:
+        if not _asking or not _asking[0].thread.is_alive():
+            answers: list[Hardware] = []
+            thread = threading.Thread(target=lambda: answers.append(_ask()), daemon=True)
+            thread.start()
+            _asking[:] = [_Question(thread, answers, time.monotonic() + deadline)]
+        question = _asking[0]
+    question.thread.join(max(0, question.until - time.monotonic()))
+    silent = Hardware(driver_fault=f"it did not answer within {deadline:g} s", origin="NVML")
+    return question.answers[0] if question.answers else silent
 
 
 def _library_loads() -> bool:

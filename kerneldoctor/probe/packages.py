@@ -13,6 +13,7 @@ from kerneldoctor.model.environment import Package
 from kerneldoctor.probe import contents
 from kerneldoctor.probe.loader import Loader
 from kerneldoctor.probe.site import Dist, Site, record_rows
+from kerneldoctor.ready import Watch
 
 _NEIGHBOURS = "torch torchvision torchaudio diffusers transformers huggingface-hub xfuser flash-attn-4 mslk"
 _CUDNN = ("nvidia-cudnn-cu11", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
@@ -34,7 +35,9 @@ def probe_packages(site: Site, loader: Loader, focus: Collection[str] | None) ->
         if not copies:
             continue
         # With stale metadata beside the real one, the folder order is arbitrary; the newest tells the truth.
-        dist = max((copy for copy in copies if copy.root == copies[0].root), key=lambda d: os.path.getmtime(d.info))
+        dist = max(
+            (copy for copy in copies if copy.root == copies[0].root), key=lambda d: Watch.signature(d.info) or []
+        )
         root = dist.editable_folder() or dist.root
         ours = module is None or module.startswith((os.path.realpath(root) + os.sep, dist.root + os.sep))
         packages[name] = _outline(name, dist)._replace(

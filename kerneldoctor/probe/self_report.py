@@ -28,7 +28,7 @@ def report() -> dict[str, object]:
         "glibc": glibc,
         "prefix": sys.prefix,
         "base_prefix": sys.base_prefix,
-        "path": [os.path.abspath(entry) for entry in sys.path],
+        "path": [entry for entry in sys.path if isinstance(entry, str)],
         "site": paths["platlib"],
         "purelib": paths["purelib"],
         "user_site": site.getusersitepackages() if site.ENABLE_USER_SITE else None,

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from kerneldoctor.compat import canonical
-from kerneldoctor.ready import Watch
+from kerneldoctor.ready import Watch, real_paths
 
 
 def read_text(path: str, limit: int = 64 << 20) -> str:
@@ -71,7 +71,7 @@ class Dist(NamedTuple):
 class Site:
     def __init__(self, path: Iterable[str], watch: Watch | None = None) -> None:
         self.watch = watch or Watch()
-        self.path = list({os.path.realpath(folder): None for folder in path})
+        self.path = real_paths(path)
         self._dists: dict[str, list[Dist]] = {}
         for folder in self.path:
             before = self.watch.signature(folder)

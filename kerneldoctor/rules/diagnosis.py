@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, Verdict, unique
+from kerneldoctor.model.finding import Finding, Verdict, errors, unique
 from kerneldoctor.model.report import CheckReport
 from kerneldoctor.rules.backends import verdict
 from kerneldoctor.rules.machine import gpu_blocker, machine_findings
@@ -31,6 +31,11 @@ def diagnose(env: Environment, names: Sequence[str] = ()) -> CheckReport:
 def summarise(env: Environment, verdicts: Sequence[Verdict], *, named: bool) -> CheckReport:
     general = general_findings(env)
     if named:
+        # Asked whether one can be used, the answer is no while no model can even be imported.
+        if fatal := tuple(finding for finding in errors(general) if finding.code == "import-failed"):
+            verdicts = [
+                Verdict(v.name, "broken", (*fatal, *v.findings)) if v.status == "ready" else v for v in verdicts
+            ]
         ok = all(item.status == "ready" for item in verdicts)
     else:
         cannot_use_gpu = gpu_blocker(env) or (env.torch and env.hardware.driver_fault)

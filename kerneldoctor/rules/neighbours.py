@@ -33,7 +33,8 @@ def neighbour_findings(env: Environment) -> list[Finding]:
 
 def _cannot_load(env: Environment, package: Package) -> bool:
     no_triton = catalogue.packages()[package.name].needs_triton and not triton.installed(env)
-    return bool(errors(load_findings(env, package)) or no_triton or package.missing_files)
+    gutted = any(path.endswith(("__init__.py", ".so", ".pyd")) for path in package.missing_files)
+    return bool(errors(load_findings(env, package)) or no_triton or gutted)
 
 
 def _eager_imports(env: Environment) -> list[Finding]:
@@ -105,5 +106,7 @@ def _trust_variables(env: Environment) -> list[Finding]:
         )
         return [note("hub-untrusted", message, "Trust one repository instead, with `kerneldoctor trust REPO`.")]
     if grants := env.variables.get("KERNELDOCTOR_TRUST"):
-        return [note("hub-untrusted", f"KERNELDOCTOR_TRUST allows {grants}")]
+        return [
+            note("hub-untrusted", f"KERNELDOCTOR_TRUST is set: it allows each well-formed REPO@COMMIT in {grants!r}")
+        ]
     return []

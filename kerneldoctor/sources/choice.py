@@ -29,7 +29,12 @@ def _checked_url(url: str, option: str) -> str:
             return url
     except ValueError:
         pass
-    raise bad_input(f"{option}: {shorten(url, 100)!r} is not an http or https address")
+    raise bad_input(f"{option}: {_shown(url)} is not an http or https address")
+
+
+def _shown(text: str) -> str:
+    """In a malformed address, anything before an @ may be a password."""
+    return repr(shorten(re.sub(r"(?s)^.*@", "****@", text), 200))
 
 
 def wheelhouses(settings: Settings) -> list[SourceSpec]:
@@ -40,7 +45,7 @@ def wheelhouses(settings: Settings) -> list[SourceSpec]:
         else:
             place = local_path(place) if place.startswith("file:") else os.path.expanduser(place)
             if not os.path.exists(place):
-                raise bad_input(f"the wheelhouse {place!r} does not exist")
+                raise bad_input(f"the wheelhouse {_shown(place)} does not exist")
         found.append(SourceSpec("wheelhouse", "your wheelhouse", "links", place))
     return found
 
@@ -60,14 +65,14 @@ def _named(text: str) -> SourceSpec:
     source = known.get({"dao": "dao-ailab", "comfy": "comfy-org", "torch": "pytorch"}.get(word, word))
     if source is None and not (has_url and re.fullmatch(r"[a-z0-9][\w.-]{0,40}", word)):
         hint = suggestion(word, known) or f"; use one of {', '.join(known)}, or NAME=URL for your own"
-        raise bad_input(f"unknown source {shorten(name, 60)!r}{hint}")
+        raise bad_input(f"unknown source {_shown(name)}{hint}")
     if source and not has_url:
         return source._replace(default=False)
     url = _checked_url(url, f"--source {word}").rstrip("/")
     if source is None:
         github = re.search(r"/repos/[^/]+/[^/]+/releases$", urlsplit(url).path)
         return SourceSpec(word, word, "github" if github else "simple", url)
-    return source._replace(url=_mirrored(source.url, url), default=False)
+    return source._replace(url=_mirrored(source.url, url), default=False, systems=(), as_given=url)
 
 
 def _mirrored(original: str, mirror: str) -> str:

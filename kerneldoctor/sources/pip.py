@@ -60,8 +60,8 @@ class PipIndex:
         # As in pip itself, pre-releases count only for a project that has nothing else.
         return [text for text in versions if not parse(text).is_prerelease] or versions, problem
 
-    def download(self, name: str, version: str, folder: str) -> tuple[str, str]:
-        """The file, which pip has checked against the index's hash, and its URL."""
+    def download(self, name: str, version: str, folder: str) -> tuple[str, str, bool]:
+        """The file, its URL, and whether the index had a hash for pip to check it against."""
         result, log = self._run("download", "--no-deps", "--dest", folder, f"{name}==={version}", timeout=3600)
         files = os.listdir(folder)
         if result.status or len(files) != 1:
@@ -78,7 +78,10 @@ class PipIndex:
         local = re.search(r"(?m) Processing (.+\.whl)$", log)
         if local and any(url.startswith("file:") for url in urls):
             urls = [url for url in urls if url.startswith("file:")]
-        return os.path.join(folder, files[0]), redact(urls[-1]) if urls else ""
+        url = urls[-1] if urls else ""
+        # The log shows the hash in an HTML page's link, and nothing of a JSON page, which always has one.
+        unhashed = re.search(r"Fetched page http\S+ as \S*html", log) and f"{url}#" not in log
+        return os.path.join(folder, files[0]), redact(url), not unhashed
 
 
 def _unreachable(why: str) -> KernelDoctorError:

@@ -125,14 +125,15 @@ class Sources(contextlib.ExitStack):
         mirror = next(source.url for source in self.indexes if source.reader == "pip")
         with self._store.scratch() as folder:
             try:
-                path, url = PipIndex(self._machine, mirror).download(candidate.name, candidate.version, folder)
+                path, url, checked = PipIndex(self._machine, mirror).download(candidate.name, candidate.version, folder)
             except KernelDoctorError as exc:
                 if exc.code == "source-unreachable":
                     self._down[candidate.source] = exc
                 raise
             sha256, filename = storage.sha256_of(path), os.path.basename(path)
             path = self._store.keep(path, sha256, filename)
-        return candidate._replace(filename=filename, url=url or Path(path).as_uri(), sha256=sha256), path, sha256
+        url = url or Path(path).as_uri()
+        return candidate._replace(filename=filename, url=url, sha256=sha256 if checked else None), path, sha256
 
     def _download(self, candidate: Candidate) -> tuple[Candidate, str, str]:
         from kerneldoctor.sources.http import HttpError, TooLarge
@@ -168,6 +169,10 @@ def _remote_links(source: SourceSpec, url: str, name: str) -> tuple[list[Link], 
     except TooLarge as exc:
         return [], [warning("bad-wheel", f"the listing of {source.publisher} was refused: {exc}")]
     except HttpError as exc:
+        if exc.status == 404 and source.as_given not in ("", url) and "{" not in source.as_given:
+            with contextlib.suppress(*readers.MALFORMED):
+                if (plain := _remote_links(source, source.as_given, name))[0]:
+                    return plain
         if exc.status == 404:
             return [], [note("no-wheel", f"{source.publisher} has no page for {name}: {exc}")]
         limited = source.reader == "github" and exc.status in (403, 429)

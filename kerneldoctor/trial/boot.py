@@ -1,5 +1,6 @@
 """Starts a task in the target interpreter, which need not hold kerneldoctor. Run as a script by `launch`."""
 
+import ctypes
 import importlib
 import importlib.util
 import json
@@ -7,9 +8,12 @@ import os
 import sys
 
 MARK = "\x1ekerneldoctor "
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 def main() -> None:
+    if sys.platform == "linux":  # die with the app, which has no chance to stop this child if it is killed
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, 9)
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(here)]
     # Only this package is lent: the folder around it may hold another environment's libraries.

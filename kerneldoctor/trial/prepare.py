@@ -11,6 +11,7 @@ from typing import Any
 from kerneldoctor import catalogue
 from kerneldoctor.adapter import binding
 from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.hub import integrity
 from kerneldoctor.hub.load import load
 from kerneldoctor.text import shorten
 
@@ -34,6 +35,10 @@ def prepare(job: dict[str, Any], emit: Emit) -> None:
         return
     emit({"doing": "importing diffusers' dispatcher"})
     if job["hub"]:
+        # Only this interpreter can read its own bytecode; the parent may be another version.
+        for path in (path for _, folder in job["hub"] for path in integrity.bytecode(folder)):
+            if integrity.foreign_bytecode(path):
+                raise KernelDoctorError("hub-tampered", f"{path} was not compiled from its source")
         binding.import_module(binding.DISPATCH)
         emit({"doing": f"loading {job['hub'][-1][0]}"})
         load(name, job["hub"])

@@ -28,6 +28,8 @@ def main(payload: dict[str, Any], emit: Emit) -> None:
     for folder in filter(os.path.isdir, payload["staged"]):
         sys.path.insert(0, folder)
         site.addsitedir(folder)
+    for name in payload["hidden"]:
+        sys.modules[name] = None  # type: ignore[assignment]  # makes its import fail
     for job in payload["jobs"]:
         emit({"backend": job["backend"], "doing": "importing torch"})
         finding, worst = _try(job, payload, emit)
@@ -63,13 +65,13 @@ def _import_models(emit: Emit) -> None:
 
 
 def _run(job: dict[str, Any], emit: Emit) -> tuple[Finding | None, float | None]:
-    from kerneldoctor.trial import numerics
-
     name = job["backend"]
-    spec = catalogue.backends().get(name)
-    off_gpu = numerics.device() == "cpu" and not (spec and catalogue.hardware()[spec.hardware].cpu)
     if importlib.util.find_spec("diffusers") is None:
         return note("package-missing", f"{name} was not run: that needs diffusers"), None
+    from kerneldoctor.trial import numerics
+
+    spec = catalogue.backends().get(name)
+    off_gpu = numerics.device() == "cpu" and not (spec and catalogue.hardware()[spec.hardware].cpu)
     if off_gpu and not (job["assumed_gpu"] and catalogue.package_of(name)):
         return note("no-gpu", f"{name} was not run: torch finds no real GPU here"), None
     try:
@@ -78,8 +80,10 @@ def _run(job: dict[str, Any], emit: Emit) -> tuple[Finding | None, float | None]
         return exc.finding, None
     except Exception as exc:  # whatever a kernel raises is the result of its trial
         said = f"{type(exc).__name__}: {shorten(str(exc))}"
-        if "out of memory" in said.lower():
-            return note("unknown", f"{name} was not run: the GPU has no free memory"), None
+        if re.search("(?i)out of memory|busy or unavailable", said):
+            return note("unknown", f"{name} was not run: the GPU is busy or has no free memory"), None
+        if re.search(r"C compiler|Python\.h|ptxas|cuda_utils|CalledProcessError", said):
+            return error("triton-toolchain", f"{name} could not compile: {said}", "Install gcc and Python.h."), None
         if off_gpu and re.search("(?i)cuda|device|driver|gpu", said):
             return note("no-gpu", f"{name} was not run: it needs a real GPU ({said})"), None
         code = "arch-missing" if "no kernel image" in said else "wrong-output"

@@ -41,7 +41,13 @@ def job(env: Environment, backend: str, builds: Sequence[Build] = ()) -> dict[st
 
 
 def try_backends(
-    env: Environment, jobs: Sequence[Mapping[str, Any]], *, run: bool, staged: Sequence[str] = (), models: bool = False
+    env: Environment,
+    jobs: Sequence[Mapping[str, Any]],
+    *,
+    run: bool,
+    staged: Sequence[str] = (),
+    hidden: Sequence[str] = (),
+    models: bool = False,
 ) -> dict[str, Outcome]:
     """One child serves as many backends as it survives, because starting one costs seconds."""
     outcomes: dict[str, Outcome] = {}
@@ -51,7 +57,7 @@ def try_backends(
             log.info("Testing %s", event["backend"])
 
     while left := [item for item in jobs if item["backend"] not in outcomes]:
-        payload = {"jobs": left, "run": run, "staged": list(staged), "models": models}
+        payload = {"jobs": left, "run": run, "staged": list(staged), "hidden": list(hidden), "models": models}
         events, result = launch(env.python.executable, "proof", payload, on_event)
         current, doing = left[0]["backend"], "starting Python"
         for event in events:

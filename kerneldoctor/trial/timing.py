@@ -59,7 +59,8 @@ def _measure(names: list[str], label: str, shape: tuple[int, ...], payload: dict
             if not error <= 2 * numerics.tolerance(name, dtype):
                 raise KernelDoctorError("wrong-output", f"its relative error is {error:.3g}")
         except Exception as exc:  # mostly no memory for the full score matrix, or a head size that it lacks
-            emit({"skipped": name, "shape": label, "why": shorten(str(exc), 160)})
+            why = "it ran out of memory" if "out of memory" in str(exc) else shorten(str(exc), 160)
+            emit({"skipped": name, "shape": label, "why": why})
             continue
         calls[name] = call, max(1, min(200, int(_SAMPLE_SECONDS / max(_seconds(call, 1), 1e-7))))
         facts[name] = {"peak_mib": peak, "error": error}
