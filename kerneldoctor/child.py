@@ -35,58 +35,76 @@ class Result(NamedTuple):
         return f"exited with status {self.status}" + (f": {shorten(last[-1])}" if last else "")
 
 
-def run(
-    argv: Sequence[str],
-    *,
-    timeout: float,
-    env: Mapping[str, str] | None = None,
-    on_line: Callable[[str], bool] | None = None,
-) -> Result:
-    """Run to the end or the deadline. `on_line` sees each line of stdout, and renews the deadline by returning True.
+def run(argv: Sequence[str], *, timeout: float, env: Mapping[str, str] | None = None) -> Result:
+    with Child(argv, env) as child:
+        return child.finish(timeout=timeout)
 
-    The child stays in this process group, so that a signal to the group reaches it too.
+
+class Child:
+    """A started process, which does not outlive its `with` block.
+
+    It stays in this process group, so that a signal to the group reaches it too.
     """
-    process = subprocess.Popen(
-        argv,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        env={**(os.environ if env is None else env), "PYTHONIOENCODING": "utf-8"},
-        encoding="utf-8",
-        errors="replace",
-    )
-    deadline = time.monotonic() + timeout
 
-    def drain(stream: IO[str], lines: list[str], listener: Callable[[str], bool] | None) -> None:
-        nonlocal deadline
+    def __init__(self, argv: Sequence[str], env: Mapping[str, str] | None = None) -> None:
+        self._process = subprocess.Popen(
+            argv,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env={**(os.environ if env is None else env), "PYTHONIOENCODING": "utf-8"},
+            encoding="utf-8",
+            errors="replace",
+        )
+        self._on_line: Callable[[str], bool] | None = None
+        self._heard = time.monotonic()
+        self._out: list[str] = []
+        self._err: list[str] = []
+        self._readers = [
+            threading.Thread(target=self._drain, args=args, daemon=True)
+            for args in ((self._process.stdout, self._out), (self._process.stderr, self._err))
+        ]
+        for reader in self._readers:
+            reader.start()
+
+    def __enter__(self) -> Child:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._process.poll() is None:
+            _kill_tree(self._process)
+        self._send("")
+
+    def finish(self, text: str = "", *, timeout: float, on_line: Callable[[str], bool] | None = None) -> Result:
+        """Give it `text` as its input and wait. `on_line` sees stdout, and renews the deadline by returning True."""
+        process, stdout = self._process, self._readers[0]
+        self._on_line, self._heard = on_line, time.monotonic()
+        threading.Thread(target=self._send, args=(text,), daemon=True).start()  # it may never read
+        while process.poll() is None and time.monotonic() < self._heard + timeout:
+            if stdout.is_alive():
+                stdout.join(0.05)  # wakes as soon as the child closes it
+            else:
+                time.sleep(0.002)
+        if unfinished := process.poll() is None:
+            _kill_tree(process)
+        for reader in self._readers:
+            reader.join(2)  # a daemon that the child left behind may hold the pipe open
+        errors = redact("".join(self._err))
+        return Result(process.returncode or 0, "".join(self._out), errors, timeout if unfinished else None)
+
+    def _send(self, text: str) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError, ValueError), self._process.stdin as stream:
+            stream.write(text)
+
+    def _drain(self, stream: IO[str], lines: list[str]) -> None:
         kept = 0
         with stream:
             while line := stream.readline(_KEEP):
-                if listener and listener(line):
-                    deadline = time.monotonic() + timeout
+                if lines is self._out and self._on_line and self._on_line(line):
+                    self._heard = time.monotonic()
                 if (kept := kept + len(line)) <= _KEEP:
                     lines.append(line)
-
-    out: list[str] = []
-    err: list[str] = []
-    readers = [
-        threading.Thread(target=drain, args=args, daemon=True)
-        for args in ((process.stdout, out, on_line), (process.stderr, err, None))
-    ]
-    try:
-        for reader in readers:
-            reader.start()
-        while process.poll() is None and time.monotonic() < deadline:
-            if readers[0].is_alive():
-                readers[0].join(0.05)  # wakes as soon as the child closes stdout
-            else:
-                time.sleep(0.002)
-    finally:
-        if unfinished := process.poll() is None:
-            _kill_tree(process)
-    for reader in readers:
-        reader.join(2)  # a daemon that the child left behind may hold the pipe open
-    return Result(process.returncode or 0, "".join(out), redact("".join(err)), timeout if unfinished else None)
 
 
 def _kill_tree(process: subprocess.Popen[str]) -> None:

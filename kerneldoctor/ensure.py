@@ -7,7 +7,7 @@ import sys
 from kerneldoctor import ready, settings
 from kerneldoctor.backend import Backend
 from kerneldoctor.errors import UsageError
-from kerneldoctor.probe.gpus import probe_gpus
+from kerneldoctor.probe.gpus import glance
 
 
 def ensure_backend(
@@ -26,12 +26,9 @@ def ensure_backend(
     names = backends or ("auto",)
     options = settings.load(None, gpu, sources, find_links, no_index)
     try:
-        hardware = probe_gpus(options.gpu)
-    except UsageError as exc:
-        from kerneldoctor.api.selecting import refuse
-
-        return refuse(names, exc, strict=strict)
-    key = ready.key(names, hardware)
+        key = ready.key(names, glance(options.gpu))
+    except UsageError:  # a malformed variable, which the full path meets too, and reports
+        key = ""
     if known := ready.recall(key):
         name, first_gpu, findings = known
         backend = Backend(name, True, findings, gpu=first_gpu, strict=strict)
@@ -43,4 +40,4 @@ def ensure_backend(
             return backend
     from kerneldoctor.api.selecting import select
 
-    return select(names, options, hardware, key, strict=strict)
+    return select(names, options, key, strict=strict)

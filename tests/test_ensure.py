@@ -146,12 +146,14 @@ def test_a_ready_environment_needs_no_child_or_network_and_every_change_shows(ap
         print(json.dumps([name, "kerneldoctor.probe.machine" in sys.modules, "torch" in sys.modules]))
     """
 
-    def ask(card="3090"):
-        env = {"KERNELDOCTOR_GPU": None, "KERNELDOCTOR_INSTALL": "0", **drivers.nvidia(tmp_path, card)}
+    def ask(card="3090", visible=None, **driver):
+        env = {"KERNELDOCTOR_GPU": None, "KERNELDOCTOR_INSTALL": "0", **drivers.nvidia(tmp_path, card, **driver)}
+        env |= {"CUDA_VISIBLE_DEVICES": visible, "KERNELDOCTOR_DRIVER_TIMEOUT": 2}
         return app.script(program, env=env)
 
     assert [ask(), ask()] == [["sage", True, False], ["sage", False, False]]
-    assert ask("T4")[0] == "native"
+    changes = ({"card": "T4"}, {"visible": ""}, {"cuda": 11080}, {"init": "return 18"}, {"init": "sleep(999)"})
+    assert [ask(**change)[0] for change in changes] == ["native"] * 5
     (app.site / "sageattention/core.py").unlink()
     assert ask()[0] == "native"
     app.add("--force-reinstall", wheel)

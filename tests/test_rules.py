@@ -182,7 +182,7 @@ def test_a_saved_report_replays(tmp_path, encoding):
     env = environment("9.0", sage("_fused sm_90a", marks=("hopper-fake-op",)))
     env = env._replace(hardware=Hardware((*env.hardware.gpus, Gpu("T4", "sm_75")), "580.1", "13.0"))
     saved = tmp_path / "report.json"
-    saved.write_text(json.dumps(document(diagnose(env))), encoding=encoding)
+    saved.write_text(f"```json\n{json.dumps(document(diagnose(env)))}\n```", encoding=encoding)
     assert check(replay=saved) == diagnose(env)
 
 

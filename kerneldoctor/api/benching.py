@@ -21,7 +21,7 @@ from kerneldoctor.rules.backends import verdict
 from kerneldoctor.rules.diagnosis import all_verdicts
 from kerneldoctor.text import shorten
 from kerneldoctor.trial import memory, runner
-from kerneldoctor.trial.launch import Event, launch
+from kerneldoctor.trial.launch import Event, complete, start
 
 # Batch, tokens, heads, head size.
 SHAPES = {
@@ -91,7 +91,7 @@ def _time(
             progress(*event["progress"])
 
     while jobs:
-        events, result = launch(env.python.executable, "timing", {**payload, "jobs": jobs}, on_event)
+        events, result = complete(start(env.python.executable, "timing"), {**payload, "jobs": jobs}, on_event)
         if any("finished" in event for event in events):
             break
         # Time the rest again without it: times from different processes cannot be compared.

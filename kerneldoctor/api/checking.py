@@ -11,8 +11,6 @@ from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.report import CheckReport
 from kerneldoctor.rules.diagnosis import diagnose
 
-_MAX_REPORT = 32 << 20
-
 
 def check(
     *backends: str,
@@ -36,31 +34,11 @@ def check(
 
 
 def _saved(path: str, gpu: str | None) -> Environment:
-    import json
-
-    from kerneldoctor.model.serial import from_json
+    from kerneldoctor.explainer import source
+    from kerneldoctor.explainer.facts.saved import find_saved
     from kerneldoctor.probe.gpus import probe_gpus
 
-    try:
-        with open(path, "rb") as file:
-            data = file.read(_MAX_REPORT + 1)
-        if len(data) > _MAX_REPORT:
-            raise ValueError("it is larger than 32 MiB")
-        try:
-            document = json.loads(data)  # tells UTF-8, UTF-16 and a BOM apart by itself
-        except UnicodeDecodeError:
-            document = json.loads(data.decode("cp1252", "replace"))
-        if not isinstance(document, dict) or "environment" not in document:
-            raise ValueError("it has no environment")
-        if document.get("schema") != 1:
-            raise ValueError(f"its schema is {document.get('schema')!r}, and this kerneldoctor reads 1")
-        env = from_json(Environment, document["environment"])
-        if not env.dispatcher.names:
-            raise ValueError("it lists no backend")
-        if any(name != package.name for name, package in env.packages.items()):
-            raise ValueError("a package is filed under another's name")
-    except OSError as exc:
-        raise bad_input(f"{path} cannot be read: {exc.strerror}") from exc
-    except (ValueError, RecursionError) as exc:
-        raise bad_input(f"{path} is not the output of `check --json`: {exc}") from exc
-    return env._replace(hardware=probe_gpus(gpu)) if gpu else env
+    saved = find_saved(source.decode(source.read(path)), last_try=True)
+    if saved is None:
+        raise bad_input(f"{path} is not the output of `check --json`")
+    return saved.env._replace(hardware=probe_gpus(gpu)) if gpu else saved.env

@@ -21,7 +21,7 @@ from kerneldoctor.model.finding import Finding, Verdict
 from kerneldoctor.model.plan import Progress
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules.backends import verdict
-from kerneldoctor.trial import memory, runner
+from kerneldoctor.trial import launch, memory, runner
 
 if TYPE_CHECKING:
     from kerneldoctor.hub.fetch import Remote
@@ -54,7 +54,13 @@ def carry_out(
         folders = list(dict.fromkeys(roots.values()))
         outcomes.update(
             runner.try_backends(
-                future, jobs, run=real_gpu, staged=folders, hidden=departing, models="kernels" in arriving
+                future,
+                jobs,
+                run=real_gpu,
+                staged=folders,
+                hidden=departing,
+                started=child,
+                models="kernels" in arriving,
             )
         )
         problems.extend(trials.remember(future, {memory.key(future, n): (n, o) for n, o in outcomes.items()}))
@@ -64,13 +70,14 @@ def carry_out(
                 code, _, message, fix = trials.with_fix(outcome.failure)
                 raise KernelDoctorError(code, f"{name} failed its test, so nothing was installed: {message}", fix)
 
-    if wheels:
-        log.info("Staging %s", ", ".join(f"{step.name} {step.version}" for step in proposal.steps))
-        transaction.install(machine, writable_layout(machine.interpreter), wheels, proposal.steps, prove)
-    else:
-        prove(None, [])
-        with contextlib.suppress(KernelDoctorError, OSError):  # a read-only environment has nothing to undo
-            transaction.record_download(writable_layout(machine.interpreter), proposal.hub)
+    with launch.start(env.python.executable, "proof") as child:
+        if wheels:
+            log.info("Staging %s", ", ".join(f"{step.name} {step.version}" for step in proposal.steps))
+            transaction.install(machine, writable_layout(machine.interpreter), wheels, proposal.steps, prove)
+        else:
+            prove(None, [])
+            with contextlib.suppress(KernelDoctorError, OSError):  # a read-only environment has nothing to undo
+                transaction.record_download(writable_layout(machine.interpreter), proposal.hub)
     try:
         for name, chain in remotes.items():
             for remote, build in zip(chain, builds[name], strict=True):

@@ -20,6 +20,7 @@ from kerneldoctor.model.finding import Finding, error, errors, unique, warning
 from kerneldoctor.model.gpu import Hardware
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.dispatcher import probe_dispatcher
+from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import Site
 from kerneldoctor.rules.backends import verdict
@@ -45,11 +46,6 @@ def _known_names(typed: Sequence[str]) -> list[str]:
     return [backend_name(word, installed) for word in typed]
 
 
-def refuse(typed: Sequence[str], cause: KernelDoctorError, *, strict: bool) -> Backend:
-    _known_names(typed)
-    return _fall_back(typed, list(cause.findings), strict=strict)
-
-
 def _fall_back(typed: Sequence[str], findings: list[Finding], *, strict: bool) -> Backend:
     if strict:
         raise KernelDoctorError.of(findings)
@@ -58,12 +54,12 @@ def _fall_back(typed: Sequence[str], findings: list[Finding], *, strict: bool) -
     return Backend("native", False, unique(findings))
 
 
-def select(typed: Sequence[str], options: settings.Settings, hardware: Hardware, key: str, *, strict: bool) -> Backend:
+def select(typed: Sequence[str], options: settings.Settings, key: str, *, strict: bool) -> Backend:
     names = _known_names(typed)
     findings: list[Finding] = []
     with _turn:
         try:
-            if backend := _first_working(names, options, hardware, key, findings):
+            if backend := _first_working(names, options, probe_gpus(options.gpu), key, findings):
                 backend.strict = strict
                 return backend
         except KernelDoctorError as exc:
@@ -83,7 +79,9 @@ def _first_working(
         findings.append(warning("bad-input", message, "Set it to auto, 1 or 0."))
         log.warning("%s", message)
     python = interpreter.running()
-    repeatable = gate is not None  # would the same files give the same answer with no work at all?
+    repeatable = (
+        gate is not None and bool(key) and not hardware.driver_fault
+    )  # would the same files give the same answer with no work at all?
     try:
         settled = recover(python)
     except KernelDoctorError as exc:  # no reason to give up a backend that works

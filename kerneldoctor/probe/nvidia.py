@@ -8,22 +8,23 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from kerneldoctor.model.gpu import Gpu, Hardware
 from kerneldoctor.settings import seconds
 
+T = TypeVar("T")
 _NO_DRIVER = (9, 12)  # NVML_ERROR_DRIVER_NOT_LOADED, NVML_ERROR_LIBRARY_NOT_FOUND
 
 
 class _Question(NamedTuple):
     thread: threading.Thread
-    answers: list[Hardware]
+    answers: list[Any]
     until: float
 
 
 _turn = threading.Lock()
-_asking: list[_Question] = []
+_asking: dict[Callable[[], Any], _Question] = {}
 
 
 class Card(NamedTuple):
@@ -32,34 +33,69 @@ class Card(NamedTuple):
 
 
 def probe() -> Hardware:
-    """Ask in a thread, because a wedged driver blocks for ever."""
-    if not _library_loads():
+    if sys.platform != "win32" and _library() is None:  # spares a machine with no driver the import of pynvml
         return Hardware()
-    deadline = seconds("KERNELDOCTOR_DRIVER_TIMEOUT", 10)
-    # Threads share the question that is under way, so a wedged driver costs one thread and one wait.
-    with _turn:
-        if not _asking or not _asking[0].thread.is_alive():
-            answers: list[Hardware] = []
-            thread = threading.Thread(target=lambda: answers.append(_ask()), daemon=True)
-            thread.start()
-            _asking[:] = [_Question(thread, answers, time.monotonic() + deadline)]
-        question = _asking[0]
-    question.thread.join(max(0, question.until - time.monotonic()))
-    silent = Hardware(driver_fault=f"it did not answer within {deadline:g} s", origin="NVML")
-    return question.answers[0] if question.answers else silent
+    return _in_time(_ask) or Hardware(driver_fault=f"it did not answer within {_deadline():g} s", origin="NVML")
 
 
-def _library_loads() -> bool:
-    """Spares machines with no driver the import of pynvml."""
+def glance() -> object:
+    """A value that changes whenever `probe()` would. On Linux it skips pynvml, which doubles an app's wait."""
     if sys.platform != "linux":
-        return sys.platform == "win32"
+        return probe()
+    variables = [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")]
+    return _library() and (_in_time(_raw_answers), variables)
+
+
+def _deadline() -> float:
+    return seconds("KERNELDOCTOR_DRIVER_TIMEOUT", 10)
+
+
+def _in_time(ask: Callable[[], T]) -> T | None:
+    """Ask in a thread, because a wedged driver blocks for ever. Callers share the question that is under way."""
+    with _turn:
+        open_questions = {key: question for key, question in _asking.items() if question.thread.is_alive()}
+        if any(question.until <= time.monotonic() for question in open_questions.values()):
+            return None
+        if ask not in open_questions:
+            answers: list[T] = []
+            thread = threading.Thread(target=lambda: answers.append(ask()), daemon=True)
+            _asking[ask] = _Question(thread, answers, time.monotonic() + _deadline())
+            thread.start()
+        question = _asking[ask]
+    question.thread.join(max(0, question.until - time.monotonic()))
+    return next(iter(question.answers), None)
+
+
+def _library() -> Any:
     import ctypes
 
     try:
-        ctypes.CDLL("libnvidia-ml.so.1")
+        return ctypes.CDLL("libnvidia-ml.so.1")
     except OSError:
-        return False
-    return True
+        return None
+
+
+def _raw_answers() -> list[object]:
+    from ctypes import byref, c_int, c_void_p, create_string_buffer
+
+    nvml, text, first, second, card = _library(), create_string_buffer(256), c_int(), c_int(), c_void_p()
+
+    def call(name: str, *args: object) -> tuple[object, ...]:
+        function = getattr(nvml, f"nvml{name}", None)
+        return function and function(*args), text.value, first.value, second.value
+
+    if (started := call("InitWithFlags", 0))[0] != 0:
+        return [started]
+    answers: list[object] = [
+        call("SystemGetDriverVersion", text, 256),
+        call("SystemGetCudaDriverVersion", byref(first)),
+    ]
+    for index in range(first.value if call("DeviceGetCount_v2", byref(first))[0] == 0 else 0):
+        if call("DeviceGetHandleByIndex_v2", index, byref(card))[0] == 0:
+            answers += [call(name, card, text, 256) for name in ("DeviceGetName", "DeviceGetUUID")]
+            answers.append(call("DeviceGetCudaComputeCapability", card, byref(first), byref(second)))
+    call("Shutdown")
+    return answers
 
 
 def _ask() -> Hardware:

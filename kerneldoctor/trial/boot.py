@@ -25,7 +25,8 @@ def main() -> None:
     def emit(event: object) -> None:
         os.write(1, f"\n{MARK}{json.dumps(event)}\n".encode())
 
-    importlib.import_module(f"kerneldoctor.trial.{sys.argv[1]}").main(json.loads(sys.argv[2]), emit)
+    task = importlib.import_module(f"kerneldoctor.trial.{sys.argv[1]}")
+    task.main(json.load(sys.stdin), emit)
     os._exit(0)  # tearing torch down takes longer than some tasks
 
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from kerneldoctor import child
+from kerneldoctor.child import Child, Result
 from kerneldoctor.settings import child_timeout
 from kerneldoctor.trial import boot
 
@@ -15,10 +15,16 @@ Event = dict[str, Any]
 Emit = Callable[[Event], None]
 
 
-def launch(
-    python: str, task: str, payload: dict[str, Any], on_event: Emit | None = None
-) -> tuple[list[Event], child.Result]:
-    """Call `kerneldoctor.trial.<task>.main(payload, emit)`. Each event renews the deadline and survives a crash."""
+def start(python: str, task: str) -> Child:
+    """Start `kerneldoctor.trial.<task>`. It imports torch at once, so starting it early hides that wait."""
+    # The child is no rank of the caller's job, fetches nothing, and writes no bytecode into the environment.
+    dropped = ("DIFFUSERS_ATTN_BACKEND", "DIFFUSERS_ATTN_CHECKS", "RANK", "LOCAL_RANK", "WORLD_SIZE")
+    env = {name: value for name, value in os.environ.items() if name not in dropped}
+    return Child([python, boot.__file__, task], {**env, "HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"})
+
+
+def complete(child: Child, payload: dict[str, Any], on_event: Emit | None = None) -> tuple[list[Event], Result]:
+    """Have the task call `main(payload, emit)`. Each event renews the deadline, and survives a crash."""
     events: list[Event] = []
 
     def on_line(line: str) -> bool:
@@ -29,9 +35,5 @@ def launch(
             on_event(events[-1])
         return True
 
-    # The child is no rank of the caller's job, fetches nothing, and writes no bytecode into the environment.
-    dropped = ("DIFFUSERS_ATTN_BACKEND", "DIFFUSERS_ATTN_CHECKS", "RANK", "LOCAL_RANK", "WORLD_SIZE")
-    env = {name: value for name, value in os.environ.items() if name not in dropped}
-    env.update(HF_HUB_OFFLINE="1", PYTHONDONTWRITEBYTECODE="1")
-    argv = [python, boot.__file__, task, json.dumps(payload)]
-    return events, child.run(argv, timeout=child_timeout(), env=env, on_line=on_line)
+    with child:
+        return events, child.finish(json.dumps(payload), timeout=child_timeout(), on_line=on_line)

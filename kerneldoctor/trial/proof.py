@@ -9,6 +9,8 @@ import site
 import sys
 from typing import Any
 
+import torch  # noqa: F401  (before the payload arrives, while the parent is still busy)
+
 from kerneldoctor import catalogue
 from kerneldoctor.adapter import binding
 from kerneldoctor.errors import KernelDoctorError
@@ -31,7 +33,7 @@ def main(payload: dict[str, Any], emit: Emit) -> None:
     for name in payload["hidden"]:
         sys.modules[name] = None  # type: ignore[assignment]  # makes its import fail
     for job in payload["jobs"]:
-        emit({"backend": job["backend"], "doing": "importing torch"})
+        emit({"backend": job["backend"], "doing": f"loading {job['backend']}"})
         finding, worst = _try(job, payload, emit)
         emit({"done": job["backend"], "finding": finding, "error": worst})
         if finding and finding.severity == "error":
@@ -40,7 +42,6 @@ def main(payload: dict[str, Any], emit: Emit) -> None:
 
 def _try(job: dict[str, Any], payload: dict[str, Any], emit: Emit) -> tuple[Finding | None, float | None]:
     try:
-        binding.import_module("torch")
         prepare(job, emit)
         if payload["models"]:
             _import_models(emit)

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.child import Result
+from kerneldoctor.child import Child, Result
 from kerneldoctor.hub.cache import Build
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error
-from kerneldoctor.trial.launch import Event, launch
+from kerneldoctor.trial.launch import Event, complete, start
 
 log = logging.getLogger("kerneldoctor")
 
@@ -48,6 +48,7 @@ def try_backends(
     staged: Sequence[str] = (),
     hidden: Sequence[str] = (),
     models: bool = False,
+    started: Child | None = None,
 ) -> dict[str, Outcome]:
     """One child serves as many backends as it survives, because starting one costs seconds."""
     outcomes: dict[str, Outcome] = {}
@@ -58,8 +59,9 @@ def try_backends(
 
     while left := [item for item in jobs if item["backend"] not in outcomes]:
         payload = {"jobs": left, "run": run, "staged": list(staged), "hidden": list(hidden), "models": models}
-        events, result = launch(env.python.executable, "proof", payload, on_event)
-        current, doing = left[0]["backend"], "starting Python"
+        events, result = complete(started or start(env.python.executable, "proof"), payload, on_event)
+        started = None
+        current, doing = left[0]["backend"], "importing torch"
         for event in events:
             current, doing = event.get("backend", current), event.get("doing", doing)
             if "done" in event:
