@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from kerneldoctor.errors import bad_input
 from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.report import SCHEMA
 from kerneldoctor.model.serial import from_json
 from kerneldoctor.text import shorten
 
@@ -36,6 +37,9 @@ def find_saved(text: str, *, last_try: bool = False) -> Saved | None:
         except (ValueError, RecursionError):
             continue
         if isinstance(document.get("environment"), dict) and "dispatcher" in document["environment"]:
+            if document.get("schema", SCHEMA) != SCHEMA:
+                message = f"the saved report has schema {shorten(repr(document['schema']), 20)}, not {SCHEMA}"
+                raise bad_input(message, "Upgrade kerneldoctor.")
             env = _environment(document["environment"])
             rest = text[: start.start()] + "\n" + text[start.start() + _with_breaks(window, size) :]
             return Saved(env, _named(document, env), rest)
@@ -47,7 +51,9 @@ def find_saved(text: str, *, last_try: bool = False) -> Saved | None:
 def _environment(value: object) -> Environment:
     try:
         env = from_json(Environment, value)
-        # The rules rely on both, and no probe writes anything else.
+        # The rules rely on these, and no probe writes anything else.
+        if not env.dispatcher.names:
+            raise ValueError("it lists no backend")
         if any(name != package.name for name, package in env.packages.items()):
             raise ValueError("a package is listed under another's name")
         if re.search(r"[0-9]{200}", json.dumps(value)):
