@@ -108,7 +108,10 @@ def test_failures_end_with_the_right_finding(light, server, tmp_path, monkeypatc
     )
     result = from_astral(light, server) if source == "astral" else light.cli("install", "sage", "--yes", "--json")
     absent = (fault, where) == (404, "listing")
-    assert (result.returncode, result.codes[0]) == (1, "no-wheel" if absent else "source-unreachable")
+    expected = {"no-wheel"} if absent else {"source-unreachable"}
+    if (source, where, fault) == ("pip", "file", "cut"):
+        expected.add("bad-wheel")  # an older pip notices a cut only by the hash
+    assert (result.returncode, result.codes[0] in expected) == (1, True), result.codes
     assert absent or "no-wheel" not in result.codes
     assert light.snapshot() == before
 
@@ -119,7 +122,7 @@ def test_a_wrong_hash(light, server, tmp_path, own_pip_index, source):
     for page in (PAGE, "/simple/sageattention/"):
         server.json_index(page, wheels.light_sage(tmp_path), digest=lambda _: "0" * 64)
     result = from_astral(light, server) if source == "astral" else light.cli("install", "sage", "--yes", "--json")
-    assert (result.returncode, "bad-wheel" in result.codes, light.snapshot()) == (1, True, before)
+    assert (result.returncode, result.codes[0], light.snapshot()) == (1, "bad-wheel", before)
 
 
 @pytest.mark.parametrize(

@@ -219,4 +219,7 @@ def _no_wheel(name: str, rejected: list[Rejection]) -> Finding:
     if not rejected:
         return error("no-wheel", f"the sources in use have no wheel of {name} for this Python and platform")
     nearest = nearest_first(rejected)[0]
-    return error("no-wheel", f"no wheel of {name} fits; the nearest is {turned_down(nearest, nearest.reasons[0])}")
+    reason = nearest.reasons[0]
+    if reason.code == "bad-wheel":  # whether it would have fitted is unknown
+        return reason._replace(message=turned_down(nearest, reason))
+    return error("no-wheel", f"no wheel of {name} fits; the nearest is {turned_down(nearest, reason)}")

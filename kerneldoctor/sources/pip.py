@@ -50,6 +50,7 @@ class PipIndex:
         result, log = self._run("index", "versions", name, "--pre", timeout=6 * network_timeout())
         match = re.search(r"(?m)^Available versions: (.+)$", result.stdout)
         failed = re.findall(r"Could not fetch URL (https?://\S+): (?!404 )(.+?)(?: - skipping)?\n", log)
+        failed += re.findall(r"Skipping page (https?://\S+) because (.+?)\. ", log)
         problem = None
         if failed:
             why = re.sub(r"^.*\(Caused by |<[^>]*>[:,]? ?", "", failed[0][1])
@@ -66,7 +67,9 @@ class PipIndex:
         files = os.listdir(folder)
         if result.status or len(files) != 1:
             if re.search("DO NOT MATCH THE HASHES|is invalid|inconsistent version|invalid metadata", log):
-                raise KernelDoctorError("bad-wheel", "pip refused it: its hash or its metadata is not the listed one")
+                raise KernelDoctorError(
+                    "bad-wheel", "pip refused it: it was cut short, or is not the file that is listed"
+                )
             if re.search("ResolutionImpossible|conflicting dependencies", log):
                 raise KernelDoctorError("dependency-conflict", "a constraint in your pip configuration rules it out")
             raise _unreachable(f"pip {result.failure}")
