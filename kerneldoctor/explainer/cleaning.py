@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 _ESCAPES = re.compile(
     r"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|\(B)"
@@ -82,4 +83,7 @@ def _unwrap(text: str) -> str:
     width = max(max(map(len, piece.split("\n"))) for piece in pieces(text))
     if not _NARROWEST <= width <= _WIDEST:
         return text
-    return re.sub(rf"\n(?<=[^\n]{{{width}}}\n)(?!{_FRESH}|\Z)", "", text)
+    # Where every line was given a prefix and then wrapped, a line without one can only be the rest of another.
+    wrapped = len(list(islice(re.finditer(rf"\n[^\n]{{{width}}}", text), 2))) == 2
+    prefixed = wrapped and not re.search(rf"(?:\A|\n[^\n]{{0,{width - 1}}})\n(?!{_PREFIX}|\Z)", text)
+    return re.sub(rf"\n(?<=[^\n]{{{width}}}\n)(?!{_PREFIX if prefixed else _FRESH}|\Z)", "", text)

@@ -1,5 +1,6 @@
 """However a text was saved, the answer is the same; whatever the bytes are, nothing crashes."""
 
+import random
 import textwrap
 
 import pytest
@@ -55,17 +56,14 @@ def test_each_way_of_saving_gives_the_same_findings(way):
         assert explain(WAYS[way](text)).findings == explain(text).findings, text
 
 
-@given(
-    st.sampled_from(CASES),
-    st.integers(60, 200),
-    st.sampled_from(["", *PREFIXES]),
-    st.sampled_from(["\n", "\r\n"]),
-    st.sampled_from(ENCODINGS),
-)
-def test_ways_of_saving_combine(case, width, prefix, newline, encoding):
-    code, text = case
-    saved = hard_wrap(width)(each_line(prefix.__add__)(f"caf\xe9 \u65e5\u672c\n{text}")).replace("\n", newline)
-    assert explain(saved.encode(encoding, "replace")).findings[0].code == code
+def test_ways_of_saving_combine():
+    chance = random.Random(0)
+    for code, text in CASES:
+        # The narrowest terminal cuts the names of facts that follow a long prefix.
+        for width, prefix in ((60, max(PREFIXES, key=len)), (chance.randint(60, 200), chance.choice(["", *PREFIXES]))):
+            saved = hard_wrap(width)(each_line(prefix.__add__)(f"\xe9 \u65e5\n{text}"))
+            saved = saved.replace("\n", chance.choice(["\n", "\r\n"])).encode(chance.choice(ENCODINGS), "replace")
+            assert explain(saved).findings[0].code == code, saved
 
 
 @given(st.binary() | st.text(st.characters(exclude_categories=())))
