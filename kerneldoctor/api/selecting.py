@@ -79,9 +79,8 @@ def _first_working(
         findings.append(warning("bad-input", message, "Set it to auto, 1 or 0."))
         log.warning("%s", message)
     python = interpreter.running()
-    repeatable = (
-        gate is not None and bool(key) and not hardware.driver_fault
-    )  # would the same files give the same answer with no work at all?
+    # Would the same files give the same answer with no work at all?
+    repeatable = gate is not None and bool(key) and not hardware.driver_fault
     try:
         settled = recover(python)
     except KernelDoctorError as exc:  # no reason to give up a backend that works

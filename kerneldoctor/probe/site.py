@@ -20,6 +20,14 @@ def read_text(path: str, limit: int = 64 << 20) -> str:
         return ""
 
 
+def local_path(url: str) -> str:
+    """The path of a file: URL."""
+    from urllib.parse import urlsplit
+    from urllib.request import url2pathname
+
+    return url2pathname(urlsplit(url).path)
+
+
 def headers(metadata: str) -> dict[str, list[str]]:
     """The fields of a METADATA file, by lower-case name."""
     fields: dict[str, list[str]] = {}
@@ -60,10 +68,7 @@ class Dist(NamedTuple):
             origin = json.loads(read_text(os.path.join(self.info, "direct_url.json")))
             if not origin["dir_info"]["editable"]:
                 return None
-            from urllib.parse import urlsplit
-            from urllib.request import url2pathname
-
-            return url2pathname(urlsplit(origin["url"]).path)
+            return local_path(origin["url"])
         except (ValueError, KeyError, TypeError, AttributeError):
             return None
 

@@ -12,14 +12,9 @@ from kerneldoctor.catalogue.types import SourceSpec
 from kerneldoctor.compat import channel
 from kerneldoctor.errors import bad_input
 from kerneldoctor.model.environment import Environment
+from kerneldoctor.probe.site import local_path
 from kerneldoctor.settings import Settings
 from kerneldoctor.text import shorten
-
-
-def local_path(url: str) -> str:
-    from urllib.request import url2pathname
-
-    return url2pathname(urlsplit(url).path)
 
 
 def _checked_url(url: str, option: str) -> str:

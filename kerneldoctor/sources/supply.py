@@ -20,6 +20,7 @@ from kerneldoctor.planner.names import parse_name
 from kerneldoctor.planner.plan import Listing
 from kerneldoctor.planner.shortlist import platform_fault
 from kerneldoctor.probe.machine import Machine
+from kerneldoctor.probe.site import local_path
 from kerneldoctor.settings import Settings
 from kerneldoctor.sources import choice, readers
 from kerneldoctor.sources.pip import PipIndex
@@ -109,7 +110,7 @@ class Sources(contextlib.ExitStack):
 
     def _obtain(self, candidate: Candidate) -> tuple[Candidate, str, str]:
         if candidate.url.startswith("file:"):
-            path = choice.local_path(candidate.url)
+            path = local_path(candidate.url)
             try:
                 check_size(os.path.getsize(path))
                 sha256 = storage.sha256_of(path)
