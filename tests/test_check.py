@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import drivers, wheels
 from tests.support.envs import ROOT, Venv, cli, run
-from tests.support.facts import paper_torch
+from tests.support.facts import paper_package, paper_torch
 
 SHOWN = (
     "sage",
@@ -106,6 +106,13 @@ def test_torch_cannot_use_the_gpu(machine, tmp_path, torch, card, driver, code):
     assert (result.returncode, result.codes[0], initials(result)) == (1, code, "--------")
     assert result.codes.count(code) == 1
     assert result.status["native"] == "ready"
+
+
+@pytest.mark.parametrize("distribution", ["aiter", "amd-aiter"])
+def test_aiter_is_found_under_either_name(machine, distribution):
+    venv = machine()
+    paper_package(venv.site, distribution, "0.1.7")
+    assert venv.cli("check", "--json").doc["environment"]["versions"]["aiter"] == "0.1.7"
 
 
 def test_no_torch_and_no_driver_are_findings(tmp_path):

@@ -31,7 +31,7 @@ def probe_packages(site: Site, loader: Loader, focus: Collection[str] | None) ->
             packages[name] = package._replace(requires=tuple(wanted))
     for name, spec in catalogue.packages().items():
         module = site.module(spec.modules[0])
-        copies = site.copies(_RENAMED.get(name, name))
+        copies = site.copies(_RENAMED.get(name, name)) or site.copies(name)
         if not copies:
             continue
         # With stale metadata beside the real one, the folder order is arbitrary; the newest tells the truth.
