@@ -4,10 +4,14 @@ from __future__ import annotations
 
 import re
 import shlex
+from collections.abc import Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.compat import JETSONS, channel, minor, numbers, older
-from kerneldoctor.model.environment import Environment, Python
+from kerneldoctor.model.environment import Environment, Python, Torch
+from kerneldoctor.model.finding import Command
+from kerneldoctor.model.plan import BuiltFor
+from kerneldoctor.text import printable, redact
 
 _TORCH_INDEX = "https://download.pytorch.org/whl/"
 
@@ -19,12 +23,6 @@ def command(python: Python, *words: str) -> str:
         return " ".join(w if re.fullmatch(r"[\w.:/\\+=@-]+", w) else '"{}"'.format(w.replace('"', "")) for w in words)
     quoted = [w if re.fullmatch(r"\w[\w.:/\\+=@-]*|-[\w-]+", w) else "'{}'".format(w.replace("'", "''")) for w in words]
     return ("& " if quoted[0] != words[0] else "") + " ".join(quoted)
-
-
-def with_variable(python: Python, name: str, value: str, then: str) -> str:
-    if python.shell == "posix":
-        return f"{name}={shlex.quote(value)} {then}"
-    return f'set "{name}={value}" && {then}' if python.shell == "cmd" else f"$env:{name}='{value}'; {then}"
 
 
 def unset(python: Python, name: str) -> str:
@@ -45,7 +43,7 @@ def pip(env: Environment, verb: str, *args: str) -> str:
     )
 
 
-def own(env: Environment, *args: str) -> str:
+def own(env: Environment, *args: str) -> Command:
     """A kerneldoctor command that works on this same environment and GPU."""
     python = env.python
     words = ["kerneldoctor"] if python.launcher == "kerneldoctor" else [python.launcher, "-m", "kerneldoctor"]
@@ -54,15 +52,20 @@ def own(env: Environment, *args: str) -> str:
         words += ["--python", python.executable]
     if env.gpu and env.gpu.assumed and args[0] not in ("undo", "trust"):
         words += ["--gpu", env.gpu.arch]
-    return command(python, *words)
+    argv = tuple(redact(printable(word)) for word in words)
+    spelled = Command(command(python, *argv))
+    spelled.argv = argv
+    return spelled
 
 
 def install(env: Environment, backend: str) -> str:
     return own(env, "install", backend)
 
 
-def another_torch(env: Environment, *, cuda_from: str | None = None, at_least: str | None = None) -> str:
-    """Installs the torch build that suits this GPU and driver, keeping the release where one exists."""
+def another_torch(
+    env: Environment, *, cuda_from: str | None = None, rocm_from: str | None = None, at_least: str | None = None
+) -> str:
+    """Installs a published torch that suits this GPU and driver, keeping the release where it has such a build."""
     gpu, torch = env.gpu, env.torch
     if gpu is None:
         return pip(env, "install", "--upgrade", f"torch>={at_least}" if at_least else "torch")
@@ -72,22 +75,70 @@ def another_torch(env: Environment, *, cuda_from: str | None = None, at_least: s
     if gpu.sm in JETSONS:
         return "Install NVIDIA's build of torch for this Jetson's JetPack."
     releases = catalogue.torch_releases()
-    current = minor(torch.version) if torch and not older(torch.version, at_least) else None
-    if current and older([*releases][-1], current):  # newer than the table: presumably built like its last row
-        releases = {**releases, current: [*releases.values()][-1]}
-    for release in [*([current] if current in releases else []), *reversed([*releases])]:
-        assert release
-        if gpu.vendor == "amd":
-            build = f"rocm{releases[release].rocm[-1]}"
-        elif cuda := _best_cuda(env, releases[release].cuda, cuda_from):
-            build = channel(cuda)
-        else:
+    current = minor(torch.version) if torch else None
+    newest_first = list(reversed([*releases]))
+    for release in sorted(newest_first, key=lambda release: (release != current, _may_outrun_driver(env, release))):
+        if older(release, at_least):
             continue
-        if not older(release, at_least):
-            friends = [name for name in ("torchvision", "torchaudio") if name in env.packages]
-            args = ("--force-reinstall", f"torch=={release}.*", *friends, "--index-url", _TORCH_INDEX + build)
-            return pip(env, "install", *args)
+        rocm = releases[release].rocm
+        if gpu.vendor == "amd" and rocm and not older(rocm[-1], rocm_from):
+            return _torch_from_index(env, f"{release}.*", f"rocm{rocm[-1]}")
+        if gpu.vendor == "nvidia" and (cuda := _best_cuda(env, releases[release].cuda, cuda_from)):
+            return _torch_from_index(env, f"{release}.*", channel(cuda))
     return "Update the NVIDIA driver, then install a torch built for this GPU from pytorch.org."
+
+
+def _may_outrun_driver(env: Environment, release: str) -> bool:
+    """With the driver unknown, a release that has only the newest CUDA is a risk, unless that is in use already."""
+    if env.hardware.driver or env.hardware.driver_cuda:
+        return False
+    newest = max(catalogue.version_table("drivers"), key=int)
+    in_use = env.torch and env.torch.cuda and not older(env.torch.cuda, newest)
+    return not in_use and not older(catalogue.torch_releases()[release].cuda[0], newest)
+
+
+def newest_torch(env: Environment, offers: Sequence[BuiltFor]) -> tuple[str, str] | None:
+    """The newest other torch that one of these builds is for and that suits this GPU and driver, and its command."""
+    gpu, torch = env.gpu, env.torch
+    if gpu is None or torch is None or gpu.vendor != "nvidia" or gpu.sm in JETSONS:
+        return None
+    for release, published in reversed([*catalogue.torch_releases().items()]):
+        for offer in sorted(offers, key=lambda offer: (numbers(offer.torch), numbers(offer.cuda)), reverse=True):
+            same_release = minor(offer.torch) == release
+            if not (same_release or (offer.and_later and older(offer.torch, release))):
+                continue
+            cuda = _best_cuda(env, _builds_for(offer, published.cuda), None)
+            if cuda is None or _claims_this(offer, torch):
+                continue
+            pinned = offer.torch.count(".") == 2 and not offer.and_later
+            command = _torch_from_index(env, offer.torch if pinned else f"{release}.*", channel(cuda))
+            return f"{offer.torch if pinned else release} with CUDA {cuda}", command
+    return None
+
+
+def _claims_this(offer: BuiltFor, torch: Torch) -> bool:
+    """A build that says it is for the installed torch, and does not fit it, is no guide to another."""
+    if offer.cuda and numbers(offer.cuda)[0] != numbers(torch.cuda)[0]:
+        return False
+    if offer.and_later:
+        return not older(torch.version, offer.torch)
+    parts = offer.torch.count(".") + 1
+    return numbers(torch.version, parts) == numbers(offer.torch, parts)
+
+
+def _builds_for(offer: BuiltFor, published: tuple[str, ...]) -> tuple[str, ...]:
+    if offer.cuda is None:
+        return published
+    if offer.cuda in published:
+        return (offer.cuda,)
+    return tuple(
+        cuda for cuda in published if numbers(cuda)[0] == numbers(offer.cuda)[0] and not older(cuda, offer.cuda)
+    )
+
+
+def _torch_from_index(env: Environment, version: str, build: str) -> str:
+    friends = [name for name in ("torchvision", "torchaudio") if name in env.packages]
+    return pip(env, "install", "--force-reinstall", f"torch=={version}", *friends, "--index-url", _TORCH_INDEX + build)
 
 
 def _best_cuda(env: Environment, builds: tuple[str, ...], floor: str | None) -> str | None:
@@ -107,14 +158,7 @@ def _best_cuda(env: Environment, builds: tuple[str, ...], floor: str | None) -> 
     return within[-1] if within else next(iter(fitting), None)
 
 
-def build_from_source(env: Environment, package: str) -> str:
-    """Compiles a kernel for this GPU alone. kerneldoctor prints it and never runs it."""
-    spec, gpu = catalogue.packages()[package], env.gpu
-    line = pip(env, "install", "--no-build-isolation", "--no-deps", spec.build)
-    if gpu is None:
-        return line
-    if gpu.vendor == "amd":
-        return with_variable(env.python, "PYTORCH_ROCM_ARCH" if package == "xformers" else "GPU_ARCHS", gpu.arch, line)
-    if package == "flash-attn":
-        return with_variable(env.python, "FLASH_ATTN_CUDA_ARCHS", f"{gpu.sm // 10}0", line)
-    return with_variable(env.python, "TORCH_CUDA_ARCH_LIST", f"{gpu.sm // 10}.{gpu.sm % 10}", line)
+def build_guide(env: Environment, package: str) -> str:
+    """Where a package says how to compile it. kerneldoctor holds no recipe: they break with each torch."""
+    target = f", and build for {env.gpu.arch}" if env.gpu else ""
+    return f"Follow {catalogue.packages()[package].guide}{target}."

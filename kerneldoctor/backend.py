@@ -25,12 +25,14 @@ class Backend:
         *,
         gpu: Gpu | None = None,
         strict: bool = False,
+        best: bool = False,
     ) -> None:
-        self.name = name  # the dispatcher's name; "native" after a fallback
+        self.name = name  # the dispatcher's name, or "kitchen"; "native" after a fallback
         self.ok = ok  # False after a fallback
         self.findings = tuple(findings)
         self.gpu = gpu  # the GPU that it was judged for
         self.strict = strict  # raise KernelDoctorError instead of falling back
+        self.best = best  # asked for as "best", so it also serves models outside diffusers' dispatcher
 
     def apply(self, target: object, *, components: Iterable[str] | None = None) -> Report:
         """Switch a model, or every denoiser of a pipeline, to this backend.

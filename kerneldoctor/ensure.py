@@ -12,6 +12,7 @@ from kerneldoctor.probe.gpus import glance
 
 def ensure_backend(
     *backends: str,
+    exact: bool = False,
     strict: bool = False,
     sources: settings.Many = None,
     find_links: settings.Many = None,
@@ -20,18 +21,20 @@ def ensure_backend(
 ) -> Backend:
     """The first of these backends that can work here, installing it as far as KERNELDOCTOR_INSTALL allows.
 
-    With no argument, "auto". Falls back to native, with the reasons in `.findings`. Raises ValueError for an unknown
-    name, and otherwise only with `strict`, which raises KernelDoctorError instead of falling back.
+    With no argument, "auto"; "best" may install, and may be an 8-bit kernel unless `exact` is set. Falls back to
+    native, with the reasons in `.findings`. Raises ValueError for an unknown name, and otherwise only with `strict`,
+    which raises KernelDoctorError instead of falling back.
     """
     names = backends or ("auto",)
+    best = any(str(name).strip().lower() == "best" for name in names)
     options = settings.load(None, gpu, sources, find_links, no_index)
     try:
-        key = ready.key(names, glance(options.gpu))
+        key = ready.key(names, exact, glance(options.gpu))
     except UsageError:  # a malformed variable, which the full path meets too, and reports
         key = ""
     if known := ready.recall(key):
         name, first_gpu, findings = known
-        backend = Backend(name, True, findings, gpu=first_gpu, strict=strict)
+        backend = Backend(name, True, findings, gpu=first_gpu, strict=strict, best=best)
         if "diffusers" not in sys.modules:
             return backend
         from kerneldoctor.api.activating import still_works
@@ -40,4 +43,6 @@ def ensure_backend(
             return backend
     from kerneldoctor.api.selecting import select
 
-    return select(names, options, key, strict=strict)
+    backend = select(names, options, key, strict=strict, exact=exact)
+    backend.best = best
+    return backend

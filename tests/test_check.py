@@ -136,7 +136,7 @@ def test_no_torch_and_no_driver_are_findings(tmp_path):
         (["install", "sage", "--source", "mine=--pre"], "not an http"),
         (["install", "sage", "--find-links", "http://me:se/cret@127.0.0.1/x"], "'****@127.0.0.1/x' is not"),
         (["download", "native", "--dest", "/no/such"], "nothing to download"),
-        (["install"], "Missing argument"),
+        (["download", "--dest", "x"], "Missing argument"),
         (["inspect", "/no/such.whl"], "no readable file"),
         (["trust", "../etc"], "not a Hub repository"),
         (["bench", "--shape", "1,2"], "unknown shape"),
@@ -159,7 +159,7 @@ def test_the_default_view_fits_a_screen_and_names_the_next_command(light):
     lines = light.cli("check").stdout.splitlines()
     assert len(lines) <= 40
     assert lines[-1].startswith("Next: ")
-    assert lines[-1].endswith(f"kerneldoctor install sage --python {light.python} --gpu sm_86")
+    assert lines[-1].endswith(f"kerneldoctor install --python {light.python} --gpu sm_86")
 
 
 def test_markdown_names_no_user_host_or_password(tmp_path, monkeypatch):

@@ -4,7 +4,7 @@ import pytest
 from filelock import FileLock
 
 import kerneldoctor
-from tests.support import drivers, killing, wheels
+from tests.support import drivers, killing, kitchen, wheels
 from tests.support.envs import ROOT, TEST_SITE, Venv, run
 
 ASK = """
@@ -219,3 +219,17 @@ def test_eight_ranks_of_torchrun(server, tmp_path, monkeypatch):
     result = run(*torchrun, tmp_path / "rank.py", env={"PYTHONPATH": ROOT})
     assert [path.read_text() for path in tmp_path.glob("rank-*")] == ["sage"] * 8, result.stderr
     assert server.count(".whl") == 1
+
+
+def test_best_installs_what_can_be_had_and_then_stops_there_with_no_network(app, house, server):
+    off = app.ask('"best"', KERNELDOCTOR_INSTALL=0)
+    assert off[:2] == ["native", True] and "package-missing" in off[2]
+    kitchen.light(house)
+    assert app.ask('"best"')[:2] == ["kitchen", True]
+    server.html_index("/links", wheels.light_sage(house))
+    for _ in range(2):  # the second answer is the stored one
+        assert app.ask('"best"', KERNELDOCTOR_FIND_LINKS=f"{server.url}/links")[:2] == ["kitchen", True]
+    assert (server.requests, (app.site / "sageattention").exists()) == ([], False)
+    assert app.ask('"best", exact=True')[:2] == ["native", True]
+    assert app.ask('"best", "cudnn", exact=True')[:2] == ["_native_cudnn", True]
+    assert app.ask('"kitchen", exact=True') == ["native", False, ["call-unsupported"]]

@@ -65,5 +65,7 @@ def test_installed_outside_the_checkout(tmp_path, how):
     venv.pip("install", next(copy.glob("dist/*.whl")) if how == "wheel" else f"git+{copy.as_uri()}")
     result = run(venv.path / "bin/kerneldoctor", "check", "--json", cwd=tmp_path)
     assert (result.returncode, json.loads(result.stdout)["findings"][0]["code"]) == (0, "torch-missing")
+    printed = run(venv.path / "bin/kerneldoctor", "check", cwd=tmp_path).stdout
+    assert "kerneldoctor check --python PATH" in printed.splitlines()[-1]
     assert not {"torch", "diffusers"} & {path.name for path in venv.site.iterdir()}
     assert (venv.site / "kerneldoctor/py.typed").exists()

@@ -198,7 +198,9 @@ def test_a_file_that_is_no_report_is_refused(tmp_path, text):
 def test_the_report_of_a_real_h100_replays_to_the_same_verdicts():
     saved = Path(__file__).parent / "fixtures/h100.json"  # with sageattention built from its v2.2.0 tag
     expected = [(backend["name"], backend["status"]) for backend in json.loads(saved.read_text())["backends"]]
-    assert [backend[:2] for backend in check(replay=saved).backends] == expected
+    replayed = [backend[:2] for backend in check(replay=saved).backends]
+    replayed.remove(("kitchen", "missing"))  # 0.1.0, which wrote the report, had no such backend
+    assert replayed == expected
     assert codes(check("sage", replay=saved).findings) == ["known-bad-build"]
     assert check("sage3", replay=saved, gpu="RTX 5090").backends[0].status == "untrusted"
 

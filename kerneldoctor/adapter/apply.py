@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kerneldoctor.adapter import binding, dispatcher, routing, schedule, scope, sdpa, targets
+from kerneldoctor import catalogue
+from kerneldoctor.adapter import binding, dispatcher, routing, schedule, scope, targets
 from kerneldoctor.adapter.changes import ABSENT, Changes, Sync
 from kerneldoctor.adapter.report import Report
-from kerneldoctor.adapter.state import State, local
-from kerneldoctor.adapter.tally import Tally, log
+from kerneldoctor.attention import kernels, marks, sdpa
+from kerneldoctor.attention.state import State, local
+from kerneldoctor.attention.tally import Tally, log
 from kerneldoctor.errors import KernelDoctorError, bad_input
 from kerneldoctor.model.finding import Finding, error, warning
 
@@ -20,7 +23,7 @@ if TYPE_CHECKING:
     from kerneldoctor.backend import Backend
 
 # A compiled model recompiles for each new mark, so applying a backend to it again uses the same one.
-_marks: weakref.WeakKeyDictionary[Any, dict[tuple[str, str | None], Any]] = weakref.WeakKeyDictionary()
+_marks: weakref.WeakKeyDictionary[Any, dict[tuple[str, str | None, bool], Any]] = weakref.WeakKeyDictionary()
 
 
 class _Slot(NamedTuple):
@@ -60,6 +63,7 @@ class _Application:
     def __init__(self, backends: Sequence[Backend], models: Mapping[str, Any], patch: bool) -> None:
         self.backends, self.models, self.patch = backends, models, patch
         self.strict = any(backend.strict for backend in backends)
+        self.patch_if_needed = any(backend.best or catalogue.is_ours(backend.name) for backend in backends)
         self.tallies = {backend.name: Tally(backend.name) for backend in backends if backend.name != "native"}
         self.changes = Changes()
         self.layers: dict[str, int] = {}
@@ -125,38 +129,45 @@ class _Application:
         slots = [_Slot(holder, "_attention_backend") for holder in layers.holders] if count else []
         if layers.silent:
             slots.append(_Slot(model, scope.DISPATCH, scope.sync))
-        if self.patch:
+        if self.patch or (self.patch_if_needed and (layers.direct or not slots)):
             return [*slots, _Slot(model, scope.SDPA, scope.sync)], count + layers.direct
         return slots, count
 
     def _fill(self, model: Any, slots: list[_Slot]) -> None:
         if not slots:
             return
-        values = [self._mark(model, backend) for backend in self.backends]
+        # Where nothing has imported diffusers' dispatcher, it need not be installed.
+        routed = (
+            binding.DISPATCH in sys.modules
+            or any(slot.name != sdpa.ATTRIBUTE for slot in slots)
+            or not all(kernels.has_caller(backend.name) for backend in self.backends)
+        )
+        values = [self._mark(model, backend, routed=routed) for backend in self.backends]
         for slot in slots:
             self.changes.set(slot.holder, slot.name, values[0], slot.sync)
             self.switches.append(_Switch(weakref.ref(slot.holder), slot.name, values))
 
-    def _mark(self, model: Any, backend: Backend) -> Any:
+    def _mark(self, model: Any, backend: Backend, *, routed: bool) -> Any:
         if backend.name == "native":
-            return dispatcher.member("native")
-        key = (backend.name, backend.gpu.arch if backend.gpu and backend.gpu.assumed else None)
-        marks = _marks.setdefault(model, {})
-        if key not in marks or marks[key]._kerneldoctor.kernel != dispatcher.ready_kernel(backend.name):
-            marks[key] = routing.marked(*key)
-        self.changes.set(marks[key]._kerneldoctor, "tally", self.tallies[backend.name])
-        return marks[key]
+            return routing.native() if routed else marks.Mark()
+        assumed = backend.gpu.arch if backend.gpu and backend.gpu.assumed else None
+        fresh = routing.marked(backend.name, assumed) if routed else marks.marked(backend.name, assumed)
+        known, key = _marks.setdefault(model, {}), (backend.name, assumed, routed)
+        if key not in known or not known[key]._kerneldoctor.calls_like(fresh._kerneldoctor):
+            known[key] = fresh
+        self.changes.set(known[key]._kerneldoctor, "tally", self.tallies[backend.name])
+        return known[key]
 
     def _clear(self, model: Any) -> int:
         """Back to native attention. Returns how many layers that holds for. It must work with a broken diffusers."""
         if isinstance(model, State):
             self.changes.set(model, sdpa.ATTRIBUTE, None, sdpa.sync)
             return 0
-        native = None
+        layers, native = targets.layers(model), None
         with contextlib.suppress(KernelDoctorError, AttributeError):
             # With no backend of its own a layer follows the process-wide one, which is not ours to change.
-            native = None if dispatcher.default_is_native() else dispatcher.member("native")
-        layers = targets.layers(model)
+            if (layers.holders or layers.silent) and not dispatcher.default_is_native():
+                native = dispatcher.member("native")
         for holder in layers.holders:
             if holder._attention_backend is not native:
                 inherits = native is None and hasattr(type(holder), "_attention_backend")
@@ -165,8 +176,7 @@ class _Application:
         self.changes.set(model, scope.DISPATCH, ABSENT, scope.sync)
         if native is not None and layers.silent:
             with contextlib.suppress(KernelDoctorError):
-                routing.install()
-                self.changes.set(model, scope.DISPATCH, native, scope.sync)
+                self.changes.set(model, scope.DISPATCH, routing.native(), scope.sync)
         return layers.passing + layers.silent
 
 
@@ -174,6 +184,6 @@ def _switch(switches: list[_Switch], tallies: list[Tally], middle: bool) -> None
     for reference, name, values in switches:
         holder = reference()
         held = getattr(holder, name, None)
-        guard = routing.guard_of(held)
+        guard = getattr(held, "_kerneldoctor", None)
         if held is values[not middle] and (guard is None or guard.tally in tallies):  # else a later apply() owns it
             setattr(holder, name, values[middle])

@@ -8,14 +8,13 @@ from __future__ import annotations
 
 import importlib
 import importlib.metadata
-import operator
 import sys
 from typing import Any
 
 from kerneldoctor import catalogue
+from kerneldoctor.attention.importing import import_module, resolve
 from kerneldoctor.catalogue.types import PackageSpec
 from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.text import shorten
 
 DISPATCH = "diffusers.models.attention_dispatch"
 _DRIFT_FIX = "Use a diffusers release that this kerneldoctor knows, or upgrade kerneldoctor."
@@ -23,24 +22,6 @@ _DRIFT_FIX = "Use a diffusers release that this kerneldoctor knows, or upgrade k
 
 def drift(what: str) -> KernelDoctorError:
     return KernelDoctorError("api-drift", f"diffusers is not as expected: {what}", _DRIFT_FIX)
-
-
-def import_module(name: str) -> Any:
-    """Import foreign code, turning whatever it raises into a finding."""
-    try:
-        return importlib.import_module(name)
-    except (Exception, SystemExit) as exc:
-        message = f"importing {name} failed: {type(exc).__name__}: {shorten(str(exc), 500)}"
-        raise KernelDoctorError("import-failed", message, "kerneldoctor check") from exc
-
-
-def resolve(module: Any, path: str) -> Any:
-    """The attribute at a dotted path, which diffusers expects of a kernel."""
-    try:
-        return operator.attrgetter(path)(module)
-    except AttributeError as exc:
-        message = f"{module.__name__} has no {path}, which diffusers calls"
-        raise KernelDoctorError("api-drift", message, "Use another build of it, or another backend.") from exc
 
 
 def notice(package: PackageSpec) -> None:

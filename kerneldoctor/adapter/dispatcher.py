@@ -7,33 +7,25 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kerneldoctor import compat
+from kerneldoctor import catalogue
 from kerneldoctor.adapter import binding
+from kerneldoctor.attention import importing, kernels
+from kerneldoctor.attention.call import Call, Kernel
 from kerneldoctor.errors import KernelDoctorError
 
 
-class Call(NamedTuple):
-    """One attention call. Tensors are (batch, tokens, heads, head size), as the dispatcher has them."""
+class Registered(NamedTuple):
+    """A backend's function in diffusers' registry."""
 
-    query: Any
-    key: Any
-    value: Any
-    mask: Any
-    dropout: float
-    causal: bool
-    scale: float | None
-    gqa: bool
-    extras: dict[str, Any] | None  # the dispatcher's attention_kwargs
-    parallel: Any  # diffusers' ParallelConfig
-
-
-class Kernel(NamedTuple):
     function: Callable[..., Any]
     takes: tuple[str, ...]
     parallel: bool  # works under context parallelism
 
-    def options(self, call: Call) -> dict[str, Any]:
-        """Its keyword arguments for this call, without the tensors."""
+    @property
+    def extras(self) -> tuple[str, ...]:
+        return self.takes
+
+    def run(self, call: Call) -> Any:
         given = {
             "dropout_p": call.dropout,
             "is_causal": call.causal,
@@ -42,17 +34,14 @@ class Kernel(NamedTuple):
             **(call.extras or {}),
             "_parallel_config": call.parallel,
         }
-        return {name: value for name, value in given.items() if name in self.takes}
-
-    def run(self, call: Call) -> Any:
-        options = self.options(call)
+        options = {name: value for name, value in given.items() if name in self.takes}
         if call.mask is not None:
             options["attn_mask"] = call.mask
         return self.function(query=call.query, key=call.key, value=call.value, **options)
 
 
 def module() -> Any:
-    return binding.import_module(binding.DISPATCH)
+    return importing.import_module(binding.DISPATCH)
 
 
 def member(name: str) -> Any:
@@ -67,7 +56,7 @@ def default_is_native() -> bool:
     return bool(module()._AttentionBackendRegistry._active_backend == "native")
 
 
-def kernel(name: str) -> Kernel:
+def registered(name: str) -> Registered:
     """A backend's function. Calling it skips the dispatcher's optional checks, which the guard replaces."""
     dispatch, key = module(), member(name)
     try:
@@ -77,36 +66,48 @@ def kernel(name: str) -> Kernel:
         raise binding.drift(f"its registry does not describe {name} ({exc!r})") from exc
     if not callable(function) or not {"query", "key", "value"} <= set(takes):
         raise binding.drift(f"its {name} function does not take query, key and value")
-    return Kernel(function, takes, name in getattr(registry, "_supports_context_parallel", ()))
+    return Registered(function, takes, name in getattr(registry, "_supports_context_parallel", ()))
 
 
-def ready_kernel(name: str) -> Kernel:
-    """The same, with its package imported. Nothing is downloaded."""
-    if compat.older(torch.__version__, "2.4"):
-        message = f"applying a backend needs torch 2.4 or later, and this is {torch.__version__}"
-        raise KernelDoctorError("torch-too-old", message, "Upgrade torch.")
+def ready_kernels(name: str) -> tuple[Kernel, Registered | None]:
+    """A backend's kernel with its package imported, and diffusers' function around it. Nothing is downloaded."""
+    if catalogue.is_ours(name):
+        return kernels.load(name), None
+    kernels.require_recent_torch()
     binding.bind(name)
-    found, dispatch = kernel(name), module()
+    wrapped, dispatch = registered(name), module()
     entry = getattr(dispatch, "_HUB_KERNELS_REGISTRY", {}).get(name)
     if entry is not None or name.endswith("_hub"):
         if getattr(entry, "kernel_fn", None) is None:
-            message = f"the Hub kernel for {name} has not been loaded, and applying a backend never downloads one"
-            raise KernelDoctorError("package-missing", message, f'Get it from kerneldoctor.ensure_backend("{name}").')
+            raise importing.not_loaded(name)
     elif check := getattr(dispatch, "_check_attention_backend_requirements", None):
         try:
             check(member(name))
         except RuntimeError as exc:
             raise KernelDoctorError("package-missing", str(exc), f"kerneldoctor check {name}") from exc
-    return found
+    if not kernels.has_caller(name):
+        return wrapped, wrapped
+    if entry is not None:
+        return kernels.found_at(name, entry, "kernel_fn"), wrapped
+    return _as_bound(name), wrapped
+
+
+def _as_bound(name: str) -> Kernel:
+    """Libraries swap a kernel by replacing diffusers' name for it, so that is the name to call."""
+    package, function = catalogue.package_of(name), catalogue.backends()[name].function
+    for item in package.bindings if package else ():
+        if f"{item.module}:{item.attr}" == function and hasattr(module(), item.name):
+            return kernels.found_at(name, module(), item.name)
+    return kernels.load(name)
 
 
 class Native:
     """Serves the calls that a kernel cannot."""
 
     def __init__(self) -> None:
-        self.plain = kernel("native")
+        self.plain = registered("native")
         # Ring attention needs the log-sum-exp, which only torch's cuDNN path returns along with a mask.
-        self.ring = kernel("_native_cudnn")
+        self.ring = registered("_native_cudnn")
 
     def run(self, call: Call) -> Any:
         window = call.extras.get("window_size") if call.extras else None

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from kerneldoctor.adapter.changes import Changes
-from kerneldoctor.adapter.tally import Tally
+from kerneldoctor.attention.tally import Tally
 from kerneldoctor.model.finding import Finding, unique
 
 

@@ -2,6 +2,7 @@
 
 A processor passes its `_attention_backend` to every call. kerneldoctor puts a marked copy of the enum member there:
 of the same type, equal to it and with the same hash, but carrying a guard. Calls with any other backend are untouched.
+A backend that diffusers has no name for goes as a copy of `native`.
 """
 
 from __future__ import annotations
@@ -13,13 +14,14 @@ from typing import Any
 
 import torch
 
-from kerneldoctor.adapter import compiled, dispatcher
+from kerneldoctor import catalogue
+from kerneldoctor.adapter import dispatcher, qwen
 from kerneldoctor.adapter.binding import drift
-from kerneldoctor.adapter.dispatcher import Call
-from kerneldoctor.adapter.guard import Guard
-from kerneldoctor.adapter.limits import needs_gradients
-from kerneldoctor.adapter.state import local
-from kerneldoctor.adapter.tally import log
+from kerneldoctor.attention import compiled, marks
+from kerneldoctor.attention.call import Call
+from kerneldoctor.attention.guard import Guard
+from kerneldoctor.attention.limits import needs_gradients
+from kerneldoctor.attention.state import local
 from kerneldoctor.errors import KernelDoctorError
 
 _FIRST = ["query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "attention_kwargs"]
@@ -32,7 +34,9 @@ _later: dict[str, object] = {}  # parameters that a later diffusers added, with 
 
 def marked(name: str, assumed: str | None) -> Any:
     """The backend's enum member, with a new guard. A copy or a pickle of it gets a guard of its own."""
-    guard, member = Guard(name, assumed), dispatcher.member(name)
+    kernel, wrapped = dispatcher.ready_kernels(name)
+    guard = Guard(name, assumed, kernel, dispatcher.Native(), wrapped, qwen.built_from)
+    member = dispatcher.member("native" if catalogue.is_ours(name) else name)
     install()
     mark = str.__new__(type(member), member.value)
     vars(mark).update(
@@ -45,16 +49,18 @@ def marked(name: str, assumed: str | None) -> Any:
 
 
 def _revive(name: str, assumed: str | None) -> Any:
+    """Pickles name this function."""
     try:
         return marked(name, assumed)
     except KernelDoctorError as exc:
-        log.warning("a model that was saved with %s will use native attention: %s", name, exc.message)
+        marks.log_loss(name, exc)
         return dispatcher.member("native")
 
 
-def guard_of(backend: Any) -> Guard | None:
-    guard: Guard | None = backend._kerneldoctor if _names is not None and isinstance(backend, _names) else None
-    return guard
+def native() -> Any:
+    """The mark of native attention: diffusers' own member, which has no guard."""
+    install()
+    return dispatcher.member("native")
 
 
 def install() -> None:
@@ -110,7 +116,7 @@ def _route(
         backend = state.dispatch
         guard = backend._kerneldoctor
         if guard is not None and needs_gradients(query, key, value):
-            refuse_gradients(guard, query)
+            guard.refuse_gradients(query)
             backend, guard = _names.NATIVE, None
     else:
         guard = backend._kerneldoctor if isinstance(backend, _names) else None
@@ -140,10 +146,3 @@ def _native(guard: Guard, call: Call) -> Any:
     if call.mask is not None and type(call.mask).__name__ == "BlockMask":  # only flex attention can read one
         return _original(*call[:9], backend=_names.FLEX)
     return guard.native.run(call)
-
-
-def refuse_gradients(guard: Guard, query: Any) -> None:
-    """Gradient checkpointing replays a layer after its model's scope has ended, and the replay must match."""
-    if not torch.compiler.is_compiling():
-        detail = "this model reaches it only during a forward pass; run under torch.no_grad() if no gradient is needed"
-        guard.tally.refused("gradients", detail, query)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from kerneldoctor.adapter import sdpa
-from kerneldoctor.adapter.state import local
+from kerneldoctor.attention import sdpa
+from kerneldoctor.attention.state import local
 
 DISPATCH = "_kerneldoctor_dispatch"
 SDPA = sdpa.ATTRIBUTE

@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from kerneldoctor import advice, catalogue, settings
 from kerneldoctor.api import planning
-from kerneldoctor.api.common import look, resolve
+from kerneldoctor.api.common import look, resolve, wants_best
 from kerneldoctor.api.planning import Consent
 from kerneldoctor.errors import bad_input
-from kerneldoctor.model.finding import error, note, unique
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import Finding, error, note, unique
 from kerneldoctor.model.plan import Progress, Wheel
 from kerneldoctor.model.report import DownloadReport
 from kerneldoctor.planner.wants import obstacles, wants
+from kerneldoctor.planner.ways import Request
+from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import read_text
+from kerneldoctor.rules import best
 from kerneldoctor.rules.backends import verdict
+from kerneldoctor.rules.machine import torch_missing
 from kerneldoctor.sources.supply import Sources
 
 _HEADER = "# Written by kerneldoctor. Install with: pip install --no-deps --require-hashes -r requirements.txt\n"
@@ -25,6 +30,7 @@ _HEADER = "# Written by kerneldoctor. Install with: pip install --no-deps --requ
 def download(
     *backends: str,
     dest: settings.StrPath,
+    exact: bool = False,
     python: settings.StrPath | None = None,
     gpu: str | None = None,
     sources: settings.Many = None,
@@ -37,31 +43,57 @@ def download(
     folder = os.path.abspath(dest)
     requirements = os.path.join(folder, "requirements.txt")
     if not backends:
-        raise bad_input("name a backend to download, such as sage")
+        raise bad_input("name a backend to download, such as sage, or best")
     if os.path.exists(folder) and not os.path.isdir(folder):
         raise bad_input(f"{folder} is not a folder")
     if os.path.exists(requirements) and not read_text(requirements).startswith(_HEADER):
         raise bad_input(f"{requirements} exists and is not kerneldoctor's; choose another --dest")
     options = settings.load(python, gpu, sources, find_links, no_index)
     machine = look(options)
-    env, names = machine.env, resolve(machine.env, backends)
-    if built_in := [name for name in names if catalogue.package_of(name) is None]:
+    names = None if wants_best(machine.env, backends, exact=exact) else resolve(machine.env, backends)
+    if built_in := [name for name in names or () if catalogue.package_of(name) is None]:
         raise bad_input(f"{built_in[0]} is part of torch, so there is nothing to download")
+    asking = None if options.sources or options.no_index else consent
+    request = Request("download", ("--dest", os.fspath(dest)), options)
     with Sources(machine, options, progress, unattended=False) as supply:
-        if blocked := [finding for name in names for finding in obstacles(env, verdict(env, name))]:
-            return DownloadReport(False, unique(blocked))
-        asking = None if options.sources or options.no_index else consent
         try:
-            verb = ["download", "--dest", os.fspath(dest)]
-            plan = planning.make_plan(machine, env, wants(env, names, fresh=True), supply, asking, verb)
-            if plan.failed:
-                return DownloadReport(False, plan.findings, (), plan.rejected)
-            _write(plan.wheels, folder, requirements)
+            if names is None:
+                return _best(machine.env, lambda name: _save(machine, [name], supply, asking, request, folder), exact)
+            return _save(machine, names, supply, asking, request, folder)
         except OSError as exc:
             message = f"{exc.filename or folder} cannot be written: {exc.strerror}"
-            return DownloadReport(
-                False, (error("install-failed", message, "Choose another --dest, or free some space."),)
-            )
+            fix = "Choose another --dest, or free some space."
+            return DownloadReport(False, (error("install-failed", message, fix),))
+
+
+def _best(env: Environment, save: Callable[[str], DownloadReport], exact: bool) -> DownloadReport:
+    if env.torch is None:
+        return DownloadReport(False, (torch_missing(env),))
+    reports = {}
+
+    def obtain(name: str) -> Sequence[Finding]:
+        if name in env.dispatcher.hub:
+            return [error("no-wheel", "it is a Hub kernel, which is no wheel")]
+        if catalogue.package_of(name):
+            reports[name] = save(name)
+            return reports[name].findings
+        return verdict(env, name).findings
+
+    pick = best.walk(env, obtain, exact=exact)
+    report = reports.get(pick.backend, DownloadReport(True))
+    return report._replace(findings=(note("advice", pick.why), *report.findings, *pick.findings))
+
+
+def _save(
+    machine: Machine, names: Sequence[str], supply: Sources, consent: Consent | None, request: Request, folder: str
+) -> DownloadReport:
+    env, requirements = machine.env, os.path.join(folder, "requirements.txt")
+    if blocked := [finding for name in names for finding in obstacles(env, verdict(env, name))]:
+        return DownloadReport(False, unique(blocked))
+    plan = planning.make_plan(machine, env, wants(env, names, fresh=True), supply, consent, request)
+    if plan.failed:
+        return DownloadReport(False, plan.findings, (), plan.rejected)
+    _write(plan.wheels, folder, requirements)
     hub = [
         note("package-missing", f"{name} also needs its Hub kernel, which is no wheel", advice.install(env, name))
         for name in names

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 import shutil
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -20,6 +21,7 @@ from kerneldoctor.model.environment import HubKernel
 from kerneldoctor.model.finding import Finding, Verdict
 from kerneldoctor.model.plan import Progress
 from kerneldoctor.probe.machine import Machine
+from kerneldoctor.probe.site import record_rows
 from kerneldoctor.rules.backends import verdict
 from kerneldoctor.trial import launch, memory, runner
 
@@ -27,6 +29,13 @@ if TYPE_CHECKING:
     from kerneldoctor.hub.fetch import Remote
 
 log = logging.getLogger("kerneldoctor")
+
+
+class FailedTest(KernelDoctorError):
+    """The staged packages did not work."""
+
+    backend = ""
+    involved: tuple[str, ...] = ()  # those of them whose code had a part in it, the likeliest first
 
 
 def carry_out(
@@ -66,9 +75,10 @@ def carry_out(
         problems.extend(trials.remember(future, {memory.key(future, n): (n, o) for n, o in outcomes.items()}))
         for name, outcome in outcomes.items():
             if outcome.failure:
-                _discard(remotes.get(name, ()))
                 code, _, message, fix = trials.with_fix(outcome.failure)
-                raise KernelDoctorError(code, f"{name} failed its test, so nothing was installed: {message}", fix)
+                failure = FailedTest(code, f"{name} failed its test, so nothing was installed: {message}", fix)
+                failure.backend, failure.involved = name, _owners(staged, outcome.files)
+                raise failure
 
     with launch.start(env.python.executable, "proof") as child:
         if wheels:
@@ -89,6 +99,14 @@ def carry_out(
     return [trials.after_trial(after, verdict(after, name), outcomes[name]) for name in names], problems
 
 
+def _owners(staged: Staged | None, files: Sequence[str]) -> tuple[str, ...]:
+    owner = {}
+    for dist in staged.dists if staged else ():
+        for path, _, _ in record_rows(dist.record()):
+            owner[os.path.normpath(os.path.join(dist.root, path))] = dist.name
+    return tuple(owner[path] for path in map(os.path.normpath, files) if path in owner)
+
+
 def _download(remotes: Mapping[str, Sequence[Remote]], progress: Progress | None) -> dict[str, list[Build]]:
     if not remotes:
         return {}
@@ -97,7 +115,7 @@ def _download(remotes: Mapping[str, Sequence[Remote]], progress: Progress | None
     return {name: [fetch.download(remote, progress) for remote in chain] for name, chain in remotes.items()}
 
 
-def _discard(chain: Sequence[Remote]) -> None:
+def discard(chain: Sequence[Remote]) -> None:
     """A build that failed its test must not look ready."""
     for remote in chain:
         if remote.entries:

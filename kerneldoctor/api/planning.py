@@ -9,11 +9,12 @@ from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import SourceSpec
 from kerneldoctor.compat import older
 from kerneldoctor.hub import cache
-from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, errors, unique, warning
 from kerneldoctor.model.plan import Plan, Step
 from kerneldoctor.planner import wants as planning
 from kerneldoctor.planner.plan import Want, plan
+from kerneldoctor.planner.ways import Request, ways_out
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.sources import choice
 from kerneldoctor.sources.supply import Sources
@@ -31,6 +32,7 @@ class Proposal(NamedTuple):
     steps: tuple[Step, ...]
     hub: tuple[str, ...]  # each Hub build to download, in words
     plan: Plan
+    why: str = ""  # why this kernel, and whether it is exact
 
 
 def make_plan(
@@ -39,22 +41,23 @@ def make_plan(
     wants: Sequence[Want],
     sources: Sources,
     consent: Consent | None,
-    verb: Sequence[str],
+    request: Request,
+    failed_tests: Sequence[Package] = (),
 ) -> Plan:
     """When the sources in use cannot serve, `consent` is asked about third parties, and the plan is made again."""
     asked: set[str] = set()
     while True:
-        result = plan(env, wants, sources, machine.installed_version)
+        result = plan(env, wants, sources, machine.installed_version, failed_tests)
         failed = result.failed
         unasked = choice.third_parties(failed, env, sources.indexes) if failed else []
         if not (failed and unasked and consent and failed not in asked and (allowed := consent(failed, unasked))):
             break
         asked.add(failed)
         sources.indexes += allowed
-    found = [*result.findings, *planning.reasons(result)]
+    found = [*result.findings, *planning.reasons(env, result)]
     if failed:
         backend = next(want.backends[0] for want in wants if want.package == failed)
-        found += planning.ways_out(env, backend, unasked, verb, sources.settings)
+        found += ways_out(env, backend, request, unasked, result.rejected)
     for wheel in result.wheels:
         if not wheel.candidate.sha256 and not wheel.candidate.url.startswith("file:"):
             message = (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import threading
@@ -16,14 +17,15 @@ from kerneldoctor.catalogue.names import backend_name
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.installer.recovery import recover
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, error, errors, unique, warning
-from kerneldoctor.model.gpu import Hardware
+from kerneldoctor.model.finding import Finding, error, errors, note, unique, warning
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.dispatcher import probe_dispatcher
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import Site
+from kerneldoctor.rules import best
 from kerneldoctor.rules.backends import verdict
+from kerneldoctor.rules.machine import torch_missing
 from kerneldoctor.text import shorten
 from kerneldoctor.trial import memory
 
@@ -54,12 +56,12 @@ def _fall_back(typed: Sequence[str], findings: list[Finding], *, strict: bool) -
     return Backend("native", False, unique(findings))
 
 
-def select(typed: Sequence[str], options: settings.Settings, key: str, *, strict: bool) -> Backend:
+def select(typed: Sequence[str], options: settings.Settings, key: str, *, strict: bool, exact: bool) -> Backend:
     names = _known_names(typed)
     findings: list[Finding] = []
     with _turn:
         try:
-            if backend := _first_working(names, options, probe_gpus(options.gpu), key, findings):
+            if backend := _Search(names, options, key, findings, exact=exact).run():
                 backend.strict = strict
                 return backend
         except KernelDoctorError as exc:
@@ -70,47 +72,88 @@ def select(typed: Sequence[str], options: settings.Settings, key: str, *, strict
     return _fall_back(typed, findings, strict=strict)
 
 
-def _first_working(
-    names: Sequence[str], options: settings.Settings, hardware: Hardware, key: str, findings: list[Finding]
-) -> Backend | None:
-    value = os.environ.get("KERNELDOCTOR_INSTALL", "")
-    if (gate := settings.install_gate(value)) is None:
-        message = f"KERNELDOCTOR_INSTALL={shorten(value, 40)!r} is not a known value, so nothing is installed"
-        findings.append(warning("bad-input", message, "Set it to auto, 1 or 0."))
-        log.warning("%s", message)
-    python = interpreter.running()
-    # Would the same files give the same answer with no work at all?
-    repeatable = gate is not None and bool(key) and not hardware.driver_fault
-    try:
-        settled = recover(python)
-    except KernelDoctorError as exc:  # no reason to give up a backend that works
-        settled = [exc.finding._replace(severity="warning")]
-    # `auto` may stand for any package, but only by a stored bench.
-    benched = "auto" in names and os.path.exists(storage.data_path(memory.BENCH))
-    focus = None if benched else {spec.name for name in names if (spec := catalogue.package_of(name))}
-    machine = Machine(python, hardware, focus)
-    for typed in names:
-        (name,) = resolve(machine.env, [typed])
-        machine, faults = make_ready(machine, name, options, "off" if typed == "auto" else gate or "off")
-        env = machine.env
-        if not errors(faults):
-            passed_over = [
-                finding._replace(severity="note") if finding in errors(findings) else finding for finding in findings
-            ]
-            backend = Backend(name, True, unique([*faults, *passed_over, *settled]), gpu=env.gpu)
-            try:
-                _activate(env, backend)
-            except KernelDoctorError as exc:
-                faults = list(exc.findings)
+class _Search:
+    """Looks for the first backend that works. `findings` collects why the others do not."""
+
+    def __init__(
+        self, names: Sequence[str], options: settings.Settings, key: str, findings: list[Finding], *, exact: bool
+    ) -> None:
+        self.names, self.options, self.key, self.findings, self.exact = names, options, key, findings, exact
+        hardware = probe_gpus(options.gpu)
+        value = os.environ.get("KERNELDOCTOR_INSTALL", "")
+        if (gate := settings.install_gate(value)) is None:
+            message = f"KERNELDOCTOR_INSTALL={shorten(value, 40)!r} is not a known value, so nothing is installed"
+            findings.append(warning("bad-input", message, "Set it to auto, 1 or 0."))
+            log.warning("%s", message)
+        self.gate: settings.Gate = gate or "off"
+        # Would the same files give the same answer with no work at all?
+        self.repeatable = gate is not None and bool(key) and not hardware.driver_fault
+        python = interpreter.running()
+        try:
+            self.settled = recover(python)
+        except KernelDoctorError as exc:  # no reason to give up a backend that works
+            self.settled = [exc.finding._replace(severity="warning")]
+        # `auto` may stand for any package, but only by a stored bench.
+        benched = "auto" in names and os.path.exists(storage.data_path(memory.BENCH))
+        focus = {spec.name for name in names if (spec := catalogue.package_of(name))}
+        self.machine = Machine(python, hardware, None if benched or "best" in names else focus)
+
+    def run(self) -> Backend | None:
+        for place, typed in enumerate(self.names, 1):
+            if typed == "best":
+                name, found = self._best()
+                if name != "native" or place == len(self.names):
+                    return self._chosen(name, found)
             else:
-                if repeatable and name not in env.dispatcher.hub and not (settled or env.interrupted_install):
-                    ready.remember(key, machine.site.watch, name, env.gpu, list(backend.findings))
-                log.info("Using the %s attention backend", name)
-                return backend
-        findings += faults
-        repeatable &= verdict(env, name).status == "unsupported"
-    findings += settled
-    return None
+                (name,) = resolve(self.machine.env, [typed])
+                found = self._obtain(name, "off" if typed == "auto" else self.gate)
+                if not errors(found):
+                    return self._chosen(name, found)
+            self.findings += found
+        self.findings += self.settled
+        return None
+
+    def _best(self) -> tuple[str, list[Finding]]:
+        env, results = self.machine.env, {}
+
+        def obtain(name: str) -> list[Finding]:
+            results[name] = self._obtain(name, self.gate)
+            return results[name]
+
+        pick = best.walk(env, obtain, exact=self.exact, first=best.settled(env, exact=self.exact))
+        # A Hub kernel may become ready with no change to a file that is watched.
+        higher = itertools.takewhile(lambda name: name != pick.backend, best.listed(env, exact=self.exact))
+        self.repeatable &= not any(name in env.dispatcher.hub for name in higher)
+        if pick.backend != "native":
+            return pick.backend, [*results[pick.backend], *pick.findings]
+        log.log(logging.WARNING if results else logging.INFO, "%s", pick.why)
+        if env.torch is None:
+            raise KernelDoctorError.of([torch_missing(env)])
+        return "native", [note("advice", pick.why), *pick.findings]
+
+    def _obtain(self, name: str, gate: settings.Gate) -> list[Finding]:
+        """Make it ready and usable in this process. It is, unless a finding is an error."""
+        if self.exact and not getattr(catalogue.backends().get(name), "exact", False):
+            return [error("call-unsupported", f"{name} is {best.precision(name)}, and exact=True rules that out")]
+        self.machine, found = make_ready(self.machine, name, self.options, gate)
+        env = self.machine.env
+        if not errors(found):
+            try:
+                _activate(env, Backend(name, gpu=env.gpu))
+            except KernelDoctorError as exc:
+                found = list(exc.findings)
+        if errors(found):
+            self.repeatable &= verdict(env, name).status == "unsupported"
+        return found
+
+    def _chosen(self, name: str, found: list[Finding]) -> Backend:
+        env = self.machine.env
+        passed_over = [f._replace(severity="note") if f.severity == "error" else f for f in self.findings]
+        backend = Backend(name, True, unique([*found, *passed_over, *self.settled]), gpu=env.gpu)
+        if self.repeatable and name not in env.dispatcher.hub and not (self.settled or env.interrupted_install):
+            ready.remember(self.key, self.machine.site.watch, name, env.gpu, list(backend.findings))
+        log.info("Using the %s attention backend", name)
+        return backend
 
 
 def _activate(env: Environment, backend: Backend) -> None:

@@ -69,13 +69,13 @@ def _install(
     machine: Machine, name: str, subject: str, options: settings.Settings, gate: settings.Gate
 ) -> list[Finding]:
     """One attempt, under the environment's lock. Returns why it failed, if it did."""
-    from kerneldoctor.api import installing
+    from kerneldoctor.api import attempting
     from kerneldoctor.sources.supply import Sources
 
-    if early := installing.without_work(machine, [name]):
+    if early := attempting.without_work(machine, [name]):
         return list(early.findings)
     try:
-        with installing.as_findings(), installing.exclusive(machine) as machine:
+        with attempting.as_findings(), attempting.exclusive(machine) as machine:
             env = machine.env
             if verdict(env, name).status == "ready":
                 return []
@@ -93,9 +93,9 @@ def _install(
 
             log.info("Installing %s for the %s attention backend", subject, name)
             try:
-                with Sources(machine, options, None, unattended=True) as supply, installing.as_findings():
-                    report = installing.attempt(
-                        machine, [name], supply, installing.Manner(confirm=confirm, unattended=True)
+                with Sources(machine, options, None, unattended=True) as supply, attempting.as_findings():
+                    report = attempting.attempt(
+                        machine, [name], supply, attempting.Manner(confirm=confirm, unattended=True)
                     )
                 found = [] if report.ok else list(report.findings)
             except KernelDoctorError as exc:

@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 from kerneldoctor.catalogue.types import (
     BackendSpec,
     BadBuild,
+    Choice,
     HardwareSpec,
     Mark,
     PackageSpec,
+    Ranking,
     SourceSpec,
     TorchRelease,
 )
@@ -39,7 +41,7 @@ def _table(kind: type[T], file: str, key: str) -> dict[str, T]:
 
 @cache
 def backends() -> Mapping[str, BackendSpec]:
-    """Every backend that any supported diffusers has, in the order they are shown."""
+    """kerneldoctor's own backends and those that any supported diffusers has, in the order they are shown."""
     return {spec.name: spec for spec in _rows(BackendSpec, "backends", "backends")}
 
 
@@ -60,6 +62,11 @@ def package_of(backend: str) -> PackageSpec | None:
     return packages()[name] if name else None
 
 
+def is_ours(backend: str) -> bool:
+    """Is it kerneldoctor's own, so that no diffusers has a name for it?"""
+    return backend in backends() and backends()[backend].ours
+
+
 def aliases() -> Mapping[str, list[str]]:
     """Each alias stands for the first of its backends that the installed diffusers has."""
     return dict(_file("backends")["aliases"])
@@ -68,7 +75,7 @@ def aliases() -> Mapping[str, list[str]]:
 @cache
 def builtin_dispatcher() -> Dispatcher:
     """The newest diffusers' values, for when the installed one cannot be read."""
-    names = tuple(name for name in backends() if name not in _file("backends")["retired"])
+    names = tuple(name for name in backends() if name not in _file("backends")["retired"] and not is_ours(name))
     return Dispatcher(names, _table(str, "backends", "floors"), _table(HubRef, "backends", "hub"))
 
 
@@ -80,6 +87,16 @@ def marks() -> list[Mark]:
 @cache
 def bad_builds() -> list[BadBuild]:
     return _rows(BadBuild, "builds", "bad_builds")
+
+
+@cache
+def choices() -> list[Choice]:
+    return _rows(Choice, "builds", "choices")
+
+
+@cache
+def rankings() -> list[Ranking]:
+    return _rows(Ranking, "ranking", "rankings")
 
 
 @cache

@@ -1,4 +1,4 @@
-"""Which attention calls each backend computes correctly, as diffusers calls it."""
+"""Which attention calls each backend computes correctly."""
 
 from __future__ import annotations
 

@@ -19,12 +19,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 
 def backend_name(typed: str, installed: Iterable[str]) -> str:
-    """The dispatcher's name, or "auto". A backend that only another diffusers has keeps its name."""
+    """The dispatcher's name, "auto" or "best". A backend that only another diffusers has keeps its name."""
     word = str(typed).strip().lower().replace("-", "_")
     names = list(installed)
     if choices := catalogue.aliases().get(word):
         return next((name for name in choices if name in names), choices[0])
-    known = ["auto", *names, *catalogue.backends()]
+    known = ["auto", "best", *names, *catalogue.backends()]
     for name in (word, f"_{word}"):
         if name in known:
             return name

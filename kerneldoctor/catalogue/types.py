@@ -34,9 +34,17 @@ class BackendSpec(NamedTuple):
     family: str
     hardware: str
     package: str | None = None
-    exact: bool = True  # False when it quantises
+    bits: int | None = None  # what it quantises to; None for an exact one
     floor: str | None = None  # the X of diffusers' _REQUIRED_X_VERSION
     extension: str | None = None  # the one GPU-specific extension that it calls; "" for none; None to go by GPU
+    caller: str | None = None  # its function in attention/callers.py; without one, only diffusers can call it
+    function: str = ""  # module:name; a Hub kernel's is in the `hub` table
+    ours: bool = False  # diffusers has no name for it
+    twin: str | None = None  # the same kernel from the Hub
+
+    @property
+    def exact(self) -> bool:
+        return self.bits is None
 
 
 class Binding(NamedTuple):
@@ -57,6 +65,24 @@ class ExtensionUse(NamedTuple):
     optional: bool = False
 
 
+class Needs(NamedTuple):
+    """What a package asks of the machine and does not declare, for the GPUs of one maker."""
+
+    version: str  # its first release with the kernel
+    torch: str
+    cuda: str | None = None  # the toolkit that it carries inside, whichever torch has
+    rocm: str | None = None  # the runtime that it links
+
+
+class Signature(NamedTuple):
+    """A function that must be as expected, in a package that changes quickly."""
+
+    module: str
+    name: str
+    positional: int
+    keywords: tuple[str, ...]
+
+
 class PackageSpec(NamedTuple):
     name: str
     modules: tuple[str, ...]  # the one that diffusers imports first, the one that it detects last
@@ -69,9 +95,26 @@ class PackageSpec(NamedTuple):
     unneeded: tuple[str, ...] = ()  # declared, but attention runs without them
     wakes_cuda: bool = False  # importing it initialises CUDA
     extensions: tuple[ExtensionUse, ...] = ()
-    build: str = ""  # what to give pip to compile it
+    imports_all: bool = False  # it cannot do without an extension, even one that this GPU does not use
+    needs: Mapping[str, Needs] = {}  # by the GPU's maker
+    signature: Signature | None = None
+    shared: bool = False  # apps install it for other uses, so a copy that has no attention is no fault
+    guide: str = ""  # its own instructions for compiling it
     installable: bool = True
+    unlabelled_cuda: str | None = None  # the CUDA of those wheels whose version names none
     advice: str = ""  # where its wheels come from
+
+
+class Choice(NamedTuple):
+    """Libraries among which a package chooses at run time. The first entry that matches a path decides."""
+
+    package: str
+    path: str  # a pattern; its group, if any, is the toolkit's version, and only the nearest one is loaded
+    source: str
+    torch: Literal["cuda", "rocm", "xpu", "cpu"]  # the build of torch that gets them
+    gpus: tuple[Span, ...] = ()  # none means any
+    required: bool = False  # without one of these it has no kernel for that torch
+    torch_from: str | None = None  # the mark that holds the oldest torch for which it loads them
 
 
 class Mark(NamedTuple):
@@ -104,10 +147,22 @@ class SourceSpec(NamedTuple):
     systems: tuple[str, ...] = ()
     default: bool = False
     source: str = ""
+    absent: tuple[int, ...] = (404,)  # what it answers for a project that it lacks
     as_given: str = ""  # a mirror's address before the publisher's path was added, for when that finds nothing
 
 
 class TorchRelease(NamedTuple):
-    cuda: tuple[str, ...]
+    cuda: tuple[str, ...]  # the builds that are known to be published
     rocm: tuple[str, ...]
     triton: str
+
+
+class Ranking(NamedTuple):
+    """The kernels that are worth having on some GPUs, best first."""
+
+    gpus: str  # in words
+    order: tuple[str, ...]
+    source: str
+    nvidia: tuple[Span, ...] = ()
+    amd: tuple[str, ...] = ()
+    auto: str = "native"  # what `auto` is until a bench says otherwise

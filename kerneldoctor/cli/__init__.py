@@ -36,7 +36,9 @@ class _Commands(click.Group):
 def root(context: click.Context) -> None:
     """Find out which attention kernels work with diffusers here, and install the right one.
 
-    Start with `kerneldoctor check`. Exit status: 0 yes, 1 no, 2 bad usage or unreadable input.
+    `kerneldoctor install` gets the best one for this GPU; `kerneldoctor check` only looks.
+
+    Exit status: 0 yes, 1 no, 2 bad usage or unreadable input.
     """
     if context.invoked_subcommand is None:
         click.echo(context.get_help())

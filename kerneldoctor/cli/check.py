@@ -12,7 +12,7 @@ from kerneldoctor.errors import bad_input
 @click.command()
 @options.backends(required=False)
 @click.option("--run", is_flag=True, help="Also execute each ready backend and compare it with a reference.")
-@click.option("--all", "show_all", is_flag=True, help="List every variant, with every finding.")
+@click.option("--all", "show_all", is_flag=True, help="List every backend, with every finding.")
 @click.option("--markdown", is_flag=True, help="Print Markdown for a bug report, without user or host names.")
 @click.option("--replay", metavar="FILE", help="Judge a saved `check --json` instead of this machine.")
 @options.python
@@ -28,7 +28,7 @@ def command(
     gpu: str | None,
     as_json: bool,
 ) -> None:
-    """Say which backends work here, and why the others do not."""
+    """Say which kernel is best here, what is broken, and what to do next."""
     if markdown and as_json:
         raise bad_input("choose one of --json and --markdown")
     if run:

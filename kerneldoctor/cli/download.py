@@ -15,6 +15,7 @@ from kerneldoctor.model.environment import Python
 @click.command()
 @options.backends(required=True)
 @click.option("--dest", required=True, metavar="DIR", help="Where the wheels and requirements.txt go.")
+@options.exact
 @options.yes
 @options.sources
 @options.python
@@ -23,6 +24,7 @@ from kerneldoctor.model.environment import Python
 def command(
     backends: tuple[str, ...],
     dest: str,
+    exact: bool,
     yes: bool,
     sources: tuple[str, ...],
     find_links: tuple[str, ...],
@@ -36,6 +38,7 @@ def command(
         report = download(
             *backends,
             dest=dest,
+            exact=exact,
             python=python,
             gpu=gpu,
             sources=sources,

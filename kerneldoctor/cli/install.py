@@ -15,7 +15,8 @@ from kerneldoctor.model.report import InstallReport
 
 
 @click.command()
-@options.backends(required=True)
+@options.backends(required=False)
+@options.exact
 @click.option("--dry-run", is_flag=True, help="Show the plan and change nothing.")
 @options.yes
 @options.sources
@@ -24,6 +25,7 @@ from kerneldoctor.model.report import InstallReport
 @options.as_json
 def command(
     backends: tuple[str, ...],
+    exact: bool,
     dry_run: bool,
     yes: bool,
     sources: tuple[str, ...],
@@ -33,10 +35,10 @@ def command(
     gpu: str | None,
     as_json: bool,
 ) -> None:
-    """Install the one wheel that fits, without touching torch."""
+    """Install the best kernel for this GPU, or those named, without touching torch."""
 
     def confirm(proposal: Proposal) -> bool:
-        _show_plan(proposal.steps, proposal.hub, err=True)
+        _show_plan(proposal.steps, proposal.hub, proposal.why, err=True)
         if not yes:
             output.findings((f for f in proposal.plan.findings if f.severity == "warning"), err=True)
         return yes or terminal.ask("Install?")
@@ -44,6 +46,7 @@ def command(
     with terminal.narrating() as progress:
         report = install(
             *backends,
+            exact=exact,
             dry_run=dry_run,
             python=python,
             gpu=gpu,
@@ -57,8 +60,9 @@ def command(
     output.finish(report, as_json, lambda: _show(report, dry_run=dry_run))
 
 
-def _show_plan(steps: Sequence[Step], hub: Sequence[str], *, err: bool = False) -> None:
+def _show_plan(steps: Sequence[Step], hub: Sequence[str], why: str | None, *, err: bool = False) -> None:
     say(("Plan", "bold"), " (wheels only, no dependency resolution; every other package stays as it is):", err=err)
+    say(f"  {why}", err=err)
     for step in steps:
         change = f"replace {step.name} {step.replaces} with" if step.replaces else f"add {step.name}"
         say(f"  {change} {step.version}, from {step.source}\n    {step.url}\n    sha256 {step.sha256}", err=err)
@@ -71,13 +75,18 @@ def _show(report: InstallReport, *, dry_run: bool) -> None:
     names = ", ".join(verdict.name for verdict in report.backends)
     if not report.ok:
         say(("Installed, but not ready." if report.changed else "Nothing was changed.", "bold"))
+    elif report.best == "native":
+        say((f"Nothing to install: {report.why}.", "bold"))
     elif report.changed:
         ran = all(verdict.evidence == "ran" for verdict in report.backends)
         done = ", ".join([*(f"{step.name} {step.version}" for step in report.steps), *report.hub])
-        proof = "it ran on this GPU and its output is correct" if ran else "it loads and can be set; no kernel was run"
+        proof = "it ran on this GPU and its output is correct" if ran else "it loads; no kernel was run"
         say((f"Installed {done}.", "bold"), f" Ready: {names} ({proof}).")
     elif dry_run and (report.steps or report.hub):
-        _show_plan(report.steps, report.hub)
+        _show_plan(report.steps, report.hub, report.why)
         say("Dry run: nothing was changed.")
     else:
         say(f"Already working: {names}. Nothing to do.")
+        if report.best:
+            say(f"{report.why}.")
+    output.use(report)

@@ -13,12 +13,15 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON d
 python = click.option("--python", metavar="PATH", help="The interpreter or virtual environment to work on.")
 gpu = click.option("--gpu", metavar="SPEC", help="Assume this GPU: sm_89, 8.9, gfx942, 'RTX 4090'.")
 yes = click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
+exact = click.option("--exact", is_flag=True, help="Rule out kernels that quantise to 8 or 4 bits.")
 
 
 def _complete(_context: click.Context, _parameter: click.Parameter, typed: str) -> list[str]:
     from kerneldoctor import catalogue
 
-    return sorted({name for name in ("auto", *catalogue.backends(), *catalogue.aliases()) if name.startswith(typed)})
+    return sorted(
+        {name for name in ("auto", "best", *catalogue.backends(), *catalogue.aliases()) if name.startswith(typed)}
+    )
 
 
 def backends(*, required: bool) -> Callable[[F], F]:

@@ -13,7 +13,7 @@ import click
 
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.finding import Finding
-from kerneldoctor.model.report import SCHEMA, document
+from kerneldoctor.model.report import SCHEMA, CheckReport, InstallReport, document
 from kerneldoctor.model.serial import to_json
 from kerneldoctor.text import printable, redact
 
@@ -61,6 +61,14 @@ def findings(found: Iterable[Finding], *, indent: str = "", err: bool = False) -
         if finding.fix and finding.fix not in fixes:
             fixes.add(finding.fix)
             say(f"{indent}    fix: ", (finding.fix, "bold"), err=err)
+
+
+def use(report: CheckReport | InstallReport) -> None:
+    """The last line: the code that switches the kernel on."""
+    if report.use_needs:
+        say(report.use_needs)
+    if report.use:
+        say("Use: ", (report.use, "bold"))
 
 
 def finish(report: Any, as_json: bool, render: Callable[[], None]) -> NoReturn:

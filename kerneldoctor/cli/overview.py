@@ -1,24 +1,23 @@
-"""`check` for a person: the machine, one line for each backend, the faults, and what to do next."""
+"""`check` for a person: the answer, the machine, the faults, and what to do next."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from kerneldoctor import advice, catalogue
-from kerneldoctor.cli.output import COLOURS, findings, say, width
+from kerneldoctor.cli.output import COLOURS, findings, say, use
 from kerneldoctor.compat import TRITON_NAMES
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, Verdict, errors
+from kerneldoctor.model.finding import Finding, Verdict
 from kerneldoctor.model.report import CheckReport
-from kerneldoctor.rules.diagnosis import general_findings
-from kerneldoctor.text import shorten
+from kerneldoctor.rules import steps
+from kerneldoctor.rules.diagnosis import general_findings, is_fault
 
 _EVIDENCE = {
     "files": "",
     "ran": "ran, output correct",
     "ran-on-assumed-gpu": "ran under an assumed GPU, output correct",
 }
-_WORTH_INSTALLING = ("sage", "_flash_3_hub", "flash_hub", "flash", "aiter_fa2_hub", "xformers")
 
 
 def machine_lines(env: Environment) -> list[tuple[str, str]]:
@@ -40,83 +39,67 @@ def machine_lines(env: Environment) -> list[tuple[str, str]]:
     ]
 
 
-def _families(verdicts: Sequence[Verdict]) -> list[list[Verdict]]:
-    """Variants share their family's line, unless they are broken where it is not or ready where it is broken."""
-    groups: dict[tuple[str, str], list[Verdict]] = {}
-    heads: dict[str, Verdict] = {}
-    for verdict in verdicts:
-        family = getattr(catalogue.backends().get(verdict.name), "family", verdict.name)
-        head = heads.setdefault(family, verdict)
-        apart = verdict.status != head.status and verdict.status != "unsupported"
-        groups.setdefault((family, verdict.status if apart else head.status), []).append(verdict)
-    return list(groups.values())
-
-
-def _remark(verdict: Verdict, general: Sequence[Finding]) -> str:
-    if verdict.status == "ready":
-        doubts = [f.message for f in verdict.findings if f.code in ("unknown", "no-gpu")]
-        on_cpu = any(f.severity == "note" and f.code in {g.code for g in errors(general)} for f in verdict.findings)
-        return _EVIDENCE[verdict.evidence] or ("on the CPU only" if on_cpu else doubts[0] if doubts else "")
-    cause = verdict.findings[0]
-    if any(cause.message == finding.message for finding in general):
-        return f"see [{cause.code}] above"
-    if verdict.status == "broken":
-        return f"see [{cause.code}] below"
-    if verdict.status == "unsupported":
-        return cause.message.removeprefix(f"{verdict.name} ")
-    return f"{cause.message}\nfix: {cause.fix}"
-
-
 def show(report: CheckReport, *, named: bool, show_all: bool) -> None:
     env, detailed = report.environment, named or show_all
-    for label, text in machine_lines(env):
+    for label, text in [*([] if named else _answer(report)), *machine_lines(env)]:
         say((f"{label:<9}", "bold"), text)
     general = general_findings(env)
-    if general:
-        say()
-        findings(general)
-    say()
-    groups = [[verdict] for verdict in report.backends] if detailed else _families(report.backends)
-    labels = [
-        g[0].name + (f" +{count}" if (count := sum(v.status == g[0].status for v in g) - 1) else "") for g in groups
-    ]
-    column = max(map(len, labels)) + 2
     said = {finding.message for finding in general}
-    for label, (verdict, *_) in zip(labels, groups, strict=True):
-        own = [finding for finding in verdict.findings if finding.message not in said]
-        remark, _, fix = ("" if detailed and own else _remark(verdict, general)).partition("\n")
-        remark = _EVIDENCE[verdict.evidence] if verdict.status == "ready" and not remark else remark
-        line = shorten(remark, max(30, width() - column - 15))
-        say(
-            f"  {label:<{column}}",
-            (verdict.status, COLOURS.get(verdict.status)),
-            " " * (13 - len(verdict.status)) + line if line else "",
-        )
-        if fix:
-            say(" " * (column + 15), fix)
-        if detailed:
-            findings(own, indent="      ")
     faults = [finding for finding in report.findings if finding.severity != "note" and finding.message not in said]
-    if faults and not detailed:
+    if shown := general if detailed else general + faults:
         say()
-        findings(faults)
+        findings(shown)
+    if detailed:
+        say()
+        _table(report.backends, general)
     say()
-    _close(report, named=named)
+    _close(report, detailed=detailed)
 
 
-def _close(report: CheckReport, *, named: bool) -> None:
-    env, verdicts = report.environment, {verdict.name: verdict for verdict in report.backends}
-    count = sum(verdict.status == "ready" for verdict in verdicts.values())
-    ran = sum(verdict.evidence != "files" for verdict in verdicts.values())
+def _answer(report: CheckReport) -> list[tuple[str, str]]:
+    lines = [("Best", report.why or "")]
+    ready = _families([verdict for verdict in report.backends if verdict.status == "ready"])
+    broken = _families([verdict for verdict in report.backends if is_fault(verdict)])
+    return lines + [(label, text) for label, text in (("Ready", ready), ("Broken", broken)) if text]
+
+
+def _families(verdicts: Sequence[Verdict]) -> str:
+    """Variants are counted after the first of their family, as in "sage +4"."""
+    groups: dict[str, list[str]] = {}
+    for verdict in verdicts:
+        family = getattr(catalogue.backends().get(verdict.name), "family", verdict.name)
+        groups.setdefault(family, []).append(verdict.name)
+    return ", ".join(f"{first} +{len(rest)}" if rest else first for first, *rest in groups.values())
+
+
+def _table(verdicts: Sequence[Verdict], general: Sequence[Finding]) -> None:
+    column = max(len(verdict.name) for verdict in verdicts) + 2
+    said = {finding.message for finding in general}
+    for verdict in verdicts:
+        own = [finding for finding in verdict.findings if finding.message not in said]
+        remark = _EVIDENCE[verdict.evidence] if verdict.status == "ready" else ""
+        if verdict.findings and not own and not remark:
+            remark = f"see [{verdict.findings[0].code}] above"
+        gap = " " * (13 - len(verdict.status)) if remark else ""
+        say(f"  {verdict.name:<{column}}", (verdict.status, COLOURS.get(verdict.status)), gap, remark)
+        findings(own, indent="      ")
+
+
+def _close(report: CheckReport, *, detailed: bool) -> None:
+    count = sum(verdict.status == "ready" for verdict in report.backends)
+    ran = sum(verdict.evidence != "files" for verdict in report.backends)
     basis = f"{ran} really ran" if ran else "read from files; no kernel was run"
-    say((f"{count} of {len(verdicts)} ready", "bold"), f" ({basis}).")
-    missing = [name for name in _WORTH_INSTALLING if name in verdicts and verdicts[name].status == "missing"]
-    if faults := [finding for finding in errors(report.findings) if finding.fix]:
-        step = faults[0].fix
-    elif missing and not named:
-        step = advice.install(env, missing[0])
-    elif not ran:
-        step = advice.own(env, "check", *(verdicts if named else ()), "--run")
-    else:
-        step = advice.own(env, "bench")
-    say("Next: ", (step, "bold"))
+    hints = [*([] if ran else ["--run runs them"]), *([] if detailed else ["--all lists the rest"])]
+    say((f"{count} of {len(report.backends)} ready", "bold"), f" ({basis}).", *(f" {hint}." for hint in hints))
+    if step := _step(report):
+        say("Next: ", (step, "bold"))
+    use(report)
+
+
+def _step(report: CheckReport) -> str | None:
+    env = report.environment
+    if report.next:
+        return advice.command(env.python, *report.next)
+    if env.torch is None and not env.python.foreign:
+        return advice.own(env, "check", "--python", "PATH") + "  (the Python or venv that runs your models)"
+    return next((finding.fix for finding in steps.open_faults(env, report.findings)), None)

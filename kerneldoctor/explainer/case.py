@@ -128,7 +128,7 @@ class Case:
         """Gets a build of this package that fits."""
         if package and package != "kernels" and (backend := backend_of(package)):
             installable = package != "aiter"
-            return advice.install(self.env, backend) if installable else advice.build_from_source(self.env, package)
+            return advice.install(self.env, backend) if installable else advice.build_guide(self.env, package)
         return f"Reinstall {package or 'that package'} from a build made for {self.the_torch}, with --no-deps."
 
     def other_torch(self, at_least: str | None = None) -> str:

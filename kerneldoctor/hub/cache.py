@@ -125,6 +125,20 @@ def record(repo: str, build: Build | None = None, publisher_trusted: bool | None
         storage.write_document(path, FORMAT, to_json(receipts))
 
 
+def write_ref(build: Build, *, replace: bool) -> None:
+    """Record which commit the build's branch is at, as huggingface_hub does. Raises OSError."""
+    if not re.fullmatch(r"\w[\w.-]{0,100}", build.ref, re.ASCII) or re.fullmatch(COMMIT, build.ref):
+        return
+    root = repo_folder(build.repo, build.kind)
+    path = os.path.join(root, "refs", build.ref)
+    if replace or not os.path.exists(path):
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        partial = os.path.join(root, f"ref-{os.urandom(6).hex()}.incomplete")
+        with open(partial, "w", encoding="ascii") as file:
+            file.write(build.commit)
+        os.replace(partial, path)
+
+
 def needs(builds: Iterable[Build]) -> tuple[tuple[str, ...], str | None]:
     """The Python packages that these builds need, and the oldest `kernels` that loads them all."""
     metadata = [build.metadata for build in builds]

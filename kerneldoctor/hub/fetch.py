@@ -6,13 +6,14 @@ import os
 import shutil
 from typing import NamedTuple
 
-from kerneldoctor import storage
+from kerneldoctor import advice, storage
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.hub import cache, grants, integrity, local, trust, variants
 from kerneldoctor.hub.cache import Build, File, Metadata
 from kerneldoctor.hub.client import Entry, Hub, Revision
 from kerneldoctor.installer.lock import hold
 from kerneldoctor.model.environment import Environment, HubRef
+from kerneldoctor.model.finding import note
 from kerneldoctor.model.plan import Progress
 
 
@@ -47,7 +48,10 @@ def resolve(ref: HubRef, env: Environment, parents: tuple[str, ...] = ()) -> lis
     torch, gpu = env.torch.version if env.torch else "", env.gpu.label if env.gpu else "CPU"
     why = lacks_gpu or f"it has builds for: {variants.on_offer(entries, env)}"
     message = f"{ref.repo} {ref.ref} has no build for torch {torch} on the {gpu}; {why}"
-    raise KernelDoctorError("hub-no-variant", message, "Use one of those torch builds, or another backend.")
+    ways = []
+    if not lacks_gpu and (newest := advice.newest_torch(env, variants.built_for(entries, env))):
+        ways.append(note("advice", f"the newest torch that has a build of {ref.repo} is {newest[0]}", newest[1]))
+    raise KernelDoctorError("hub-no-variant", message, "Use one of those torch builds, or another backend.", ways)
 
 
 def _consent(repo: str, env: Environment) -> tuple[str | None, bool | None]:
@@ -101,6 +105,18 @@ def download(remote: Remote, progress: Progress | None) -> Build:
             shutil.rmtree(build.folder)
             raise _not_as_published(build, wanted[wrong[0]])
     return build._replace(files={path: file for path, (file, _) in fetched.items()})
+
+
+def share(remote: Remote) -> None:
+    """Let plain `kernels` find the build offline, and `hf cache prune` keep it, by writing the ref of its branch.
+
+    Only for a trusted publisher: offline, `kernels` loads whatever a ref names, and a grant can be withdrawn.
+    """
+    build = remote.build
+    seen = remote.publisher_trusted if remote.entries else cache.read_receipts(build.repo).publisher_trusted
+    decision = trust.decide(build.repo, build.commit, publisher_trusted=bool(seen), grants=(), variables={})
+    if decision.reason == "publisher":
+        cache.write_ref(build, replace=bool(remote.entries))
 
 
 def _not_as_published(build: Build, entry: Entry) -> KernelDoctorError:

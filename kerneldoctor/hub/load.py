@@ -1,14 +1,16 @@
-"""Imports a verified Hub kernel with `kernels`, straight from its folder, and hands it to diffusers."""
+"""Imports a verified Hub kernel with `kernels`, straight from its folder, and hands it to diffusers if that is here."""
 
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import inspect
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kerneldoctor.adapter import binding
+from kerneldoctor.attention import importing
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.text import shorten
 
@@ -30,12 +32,14 @@ def _variables(**values: str) -> Iterator[None]:
 def load(backend: str, folders: Sequence[tuple[str, str]]) -> None:
     """`folders` holds each repository with its build's folder, dependencies first. The caller has decided trust."""
     repo, folder = folders[-1]
+    has_diffusers = importlib.util.find_spec("diffusers") is not None
     # LOCAL_KERNELS keeps `kernels` from asking the Hub about dependencies. The other variable makes torch ask NVML
     # instead of CUDA when diffusers looks for a GPU on import, so that the app can still fork.
     overrides = ":".join(f"{name}={path}" for name, path in folders[:-1])
     with _variables(PYTORCH_NVML_BASED_CUDA_CHECK="1", **({"LOCAL_KERNELS": overrides} if overrides else {})):
-        binding.bind(backend)
-        get_local_kernel = binding.import_module("kernels").get_local_kernel
+        if has_diffusers:
+            binding.bind(backend)
+        get_local_kernel = importing.import_module("kernels").get_local_kernel
         # The GPU was matched already, and doing it again there would initialise CUDA.
         known = {"package_name": repo.partition("/")[2].replace("-", "_"), "check_arch": False}
         options = {
@@ -46,4 +50,6 @@ def load(backend: str, folders: Sequence[tuple[str, str]]) -> None:
         except (Exception, SystemExit) as exc:  # remote code may raise anything
             message = f"loading {repo} failed: {type(exc).__name__}: {shorten(str(exc), 500)}"
             raise KernelDoctorError("import-failed", message, "Use another backend.") from exc
-    binding.fill_hub_entry(backend, kernel)
+    if has_diffusers:
+        binding.fill_hub_entry(backend, kernel)
+    importing.hub_modules[backend] = kernel

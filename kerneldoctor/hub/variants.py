@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kerneldoctor.compat import code_runs, numbers
 from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.plan import BuiltFor
 from kerneldoctor.text import listing
 
 _COMPILED = (
@@ -104,6 +105,16 @@ def on_offer(names: Iterable[str], env: Environment) -> str:
         for (torch, later), found in sorted(toolkits.items(), reverse=True)
     ]
     return listing(rows) or "none for this kind of machine"
+
+
+def built_for(names: Iterable[str], env: Environment) -> list[BuiltFor]:
+    """The builds of torch that these are for, on this kind of machine."""
+    found = [variant for name in names if (variant := parse(name)) and _for_this_machine(variant, env)]
+    return [
+        BuiltFor(_dotted(variant.torch), variant.kind != "torch", _dotted(variant.toolkit) or None)
+        for variant in found
+        if variant.torch and variant.abi != "cxx98"
+    ]
 
 
 def _dotted(version: tuple[int, ...]) -> str:

@@ -22,6 +22,7 @@ class Python(NamedTuple):
     shell: str = "posix"  # posix, cmd or powershell
     launcher: str = "kerneldoctor"  # how to start kerneldoctor here
     foreign: bool = False  # commands need --python to reach it
+    has_kerneldoctor: bool = True  # an app there can import it
 
 
 class Torch(NamedTuple):
@@ -67,6 +68,7 @@ class Package(NamedTuple):
     missing_files: tuple[str, ...] = ()
     shadowed_by: str | None = None  # what `import` finds instead
     hides: tuple[str, ...] = ()  # other copies further down the path
+    drift: str | None = None  # how its function differs from the one that is expected
 
 
 class HubRef(NamedTuple):
@@ -123,6 +125,7 @@ class Environment(NamedTuple):
     failed_trials: Mapping[str, Finding] = {}  # by `trial_key`, for this GPU and torch
     interrupted_install: bool = False
     origins: Mapping[str, str] = {}
+    passed_over: tuple[str, ...] = ()  # backends that an install could not get a short while ago
 
     @property
     def gpu(self) -> Gpu | None:

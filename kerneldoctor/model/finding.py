@@ -26,6 +26,12 @@ CODES = {
 }
 
 
+class Command(str):
+    """A kerneldoctor command as it is pasted, which also knows its words."""
+
+    argv: tuple[str, ...] = ()
+
+
 class Finding(NamedTuple):
     """One thing that was found. `fix` is a command to paste where there is one, else a sentence."""
 
@@ -45,7 +51,8 @@ class Verdict(NamedTuple):
 
 
 def _finding(severity: Severity, code: str, message: str, fix: str) -> Finding:
-    return Finding(code, severity, redact(printable(message)), redact(printable(fix)))
+    clean = fix if isinstance(fix, Command) else redact(printable(fix))  # a Command is made of clean words
+    return Finding(code, severity, redact(printable(message)), clean)
 
 
 def error(code: str, message: str, fix: str = "") -> Finding:

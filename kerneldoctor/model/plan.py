@@ -48,10 +48,19 @@ class Step(NamedTuple):
     replaces: str | None = None  # the installed version that it takes the place of
 
 
+class BuiltFor(NamedTuple):
+    """The torch that a build says it is for."""
+
+    torch: str  # 2.13, or 2.9.1
+    and_later: bool = False
+    cuda: str | None = None  # 12.8, or 12 alone
+
+
 class Rejection(NamedTuple):
     candidate: str
     source: str
     reasons: tuple[Finding, ...]
+    built_for: BuiltFor | None = None
 
 
 class Plan(NamedTuple):

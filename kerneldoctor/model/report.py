@@ -22,6 +22,11 @@ class CheckReport(NamedTuple):
     findings: tuple[Finding, ...]  # all of them, root causes first
     backends: tuple[Verdict, ...]
     environment: Environment
+    best: str | None = None  # what `best` stands for with nothing more installed
+    why: str | None = None  # in one line, with whether the kernel is exact
+    use: str | None = None  # the line of code that switches the kernel on
+    use_needs: str | None = None  # what that line lacks in this environment
+    next: tuple[str, ...] | None = None  # the kerneldoctor command that mends or adds something
 
 
 class InstallReport(NamedTuple):
@@ -32,6 +37,11 @@ class InstallReport(NamedTuple):
     backends: tuple[Verdict, ...] = ()
     hub: tuple[str, ...] = ()  # the Hub builds that were, or would be, downloaded
     changed: bool = False
+    best: str | None = None  # where the walk ended, if `best` was asked for; the rest are as in CheckReport
+    why: str | None = None
+    use: str | None = None
+    use_needs: str | None = None
+    next: tuple[str, ...] | None = None
 
 
 class DownloadReport(NamedTuple):

@@ -18,7 +18,7 @@ def to_json(value: object) -> Any:
         return {key: to_json(item) for key, item in value.items()}
     if isinstance(value, (tuple, list)):
         return [to_json(item) for item in value]
-    return value
+    return str(value) if isinstance(value, str) else value
 
 
 def from_json(kind: type[T], value: object, where: str = "") -> T:

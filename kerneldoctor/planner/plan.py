@@ -12,12 +12,12 @@ from typing import NamedTuple, Protocol
 from packaging.requirements import Requirement
 
 from kerneldoctor import catalogue
-from kerneldoctor.compat import TRITON_NAMES, canonical
+from kerneldoctor.compat import TRITON_NAMES, canonical, minor, numbers
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error, errors, unique
 from kerneldoctor.model.plan import Candidate, Plan, Rejection, Wheel
-from kerneldoctor.planner.shortlist import best_first, listed_faults
+from kerneldoctor.planner.shortlist import best_first, built_for, listed_faults
 from kerneldoctor.requirements import allows, applying
 from kerneldoctor.rules import builds, dependencies, triton
 from kerneldoctor.rules.extensions import load_findings
@@ -52,9 +52,15 @@ class _Unmet(Exception):
         self.findings = findings
 
 
-def plan(env: Environment, wants: Sequence[Want], supply: Supply, installed: Callable[[str], str | None]) -> Plan:
-    """`installed` gives a distribution's version, or None."""
-    planner = _Planner(env, supply, installed)
+def plan(
+    env: Environment,
+    wants: Sequence[Want],
+    supply: Supply,
+    installed: Callable[[str], str | None],
+    failed: Sequence[Package] = (),
+) -> Plan:
+    """`installed` gives a distribution's version, or None. Those in `failed` have just failed their test."""
+    planner = _Planner(env, supply, installed, failed)
     for want in wants:
         try:
             planner.kernel(want)
@@ -66,8 +72,11 @@ def plan(env: Environment, wants: Sequence[Want], supply: Supply, installed: Cal
 
 
 class _Planner:
-    def __init__(self, env: Environment, supply: Supply, installed: Callable[[str], str | None]) -> None:
-        self.env, self.supply, self.installed = env, supply, installed
+    def __init__(
+        self, env: Environment, supply: Supply, installed: Callable[[str], str | None], failed: Sequence[Package]
+    ) -> None:
+        self.env, self.supply, self.installed, self.failed = env, supply, installed, failed
+        self.read: dict[Candidate, Package] = {}
         self.chosen: dict[str, Wheel] = {}
         self.rejected: list[Rejection] = []
         self.remarks: list[Finding] = []
@@ -126,6 +135,8 @@ class _Planner:
             raise _Unmet(
                 error("dependency-missing", f"{asker} needs {item}, and the installed {have} is a placeholder")
             )
+        if item.name not in self.chosen and (fault := dependencies.unloadable(self.env, item.name, asker)):
+            raise _Unmet(fault)
         if not allows(item.specifier, have):
             code = "torch-mismatch" if item.name == "torch" else "dependency-conflict"
             raise _Unmet(error(code, f"{asker} needs {item}, and {item.name} {have} is here to stay"))
@@ -142,6 +153,9 @@ class _Planner:
         outages: list[Finding] = []
         mine: list[Rejection] = []
         downloads = 0
+        # What a release took away is rarely back in its patches, so the series before it is tried first.
+        series = [f"!={minor(package.version)}.*" for package in self.failed if package.name == name]
+        prefer = ",".join(filter(None, [prefer, *series]))
         for listing in self.supply.tiers(name):
             outages += [finding for finding in listing.findings if finding.code == "source-unreachable"]
             self.remarks += listing.findings
@@ -154,11 +168,12 @@ class _Planner:
                     self.rejected += mine if backends else ()
                     return self.chosen[name]
                 outages += [reason for reason in reasons if reason.code == "source-unreachable"]
-                mine.append(Rejection(candidate.label, candidate.source, unique(reasons)))
+                target = built_for(candidate, self.read.get(candidate), self.env.python)
+                mine.append(Rejection(candidate.label, candidate.source, unique(reasons), target))
         self.rejected += mine if backends else ()
         if outages:  # what a source that is down would have offered is unknown
             raise _Unmet(*(finding._replace(severity="error") for finding in unique(outages)))
-        raise _Unmet(_no_wheel(name, mine))
+        raise _Unmet(_no_wheel(self.env, name, mine))
 
     def _by_listing(
         self, candidate: Candidate, limits: list[tuple[str, str]], backends: tuple[str, ...]
@@ -166,6 +181,8 @@ class _Planner:
         for backend in backends:
             if old := builds.too_old(self.env, backend, candidate.name, candidate.version):
                 return [old]
+        if any((package.name, package.version) == (candidate.name, candidate.version) for package in self.failed):
+            return [error("import-failed", "it failed the test")]
         for specifier, who in limits:
             if not allows(specifier, candidate.version):
                 return [error("dependency-conflict", f"{who} needs {candidate.name}{specifier}")]
@@ -178,6 +195,7 @@ class _Planner:
         except KernelDoctorError as exc:
             return [exc.finding]
         package, name = wheel.package, canonical(candidate.name)
+        self.read[candidate] = package
         found = [f for backend in backends for f in builds.build_findings(self.env, package, backend)]
         found = found if backends else load_findings(self.env, package)
         # A second CUDA runtime that happens to be on this machine is nothing to build on.
@@ -198,14 +216,28 @@ class _Planner:
 _FAR = ("wheel-tag-mismatch", "package-too-old")
 
 
-def nearest_first(rejected: Iterable[Rejection]) -> list[Rejection]:
-    """Those that were read before those turned down by name; the fewer reasons, the nearer."""
+def nearest_first(env: Environment, rejected: Iterable[Rejection]) -> list[Rejection]:
+    """Those that were read before those turned down by name; then by their torch, and by how many reasons."""
 
-    def distance(item: Rejection) -> tuple[bool, bool, int]:
+    def distance(item: Rejection) -> tuple[bool, bool, int, int]:
         first = item.reasons[0]
-        return first.code in _FAR, first.message.startswith("it "), len(errors(item.reasons))
+        return (
+            first.code in _FAR,
+            first.message.startswith("it "),
+            _releases_apart(env, item),
+            len(errors(item.reasons)),
+        )
 
     return sorted(rejected, key=distance)
+
+
+def _releases_apart(env: Environment, item: Rejection) -> int:
+    if env.torch is None or item.built_for is None:
+        return 0
+    ours, theirs = numbers(env.torch.version, 2), numbers(item.built_for.torch, 2)
+    if item.built_for.and_later and ours >= theirs:
+        return 0
+    return abs(100 * (ours[0] - theirs[0]) + ours[1] - theirs[1])
 
 
 def turned_down(item: Rejection, reason: Finding) -> str:
@@ -215,10 +247,10 @@ def turned_down(item: Rejection, reason: Finding) -> str:
     return f"{item.candidate}: {why}"
 
 
-def _no_wheel(name: str, rejected: list[Rejection]) -> Finding:
+def _no_wheel(env: Environment, name: str, rejected: list[Rejection]) -> Finding:
     if not rejected:
         return error("no-wheel", f"the sources in use have no wheel of {name} for this Python and platform")
-    nearest = nearest_first(rejected)[0]
+    nearest = nearest_first(env, rejected)[0]
     reason = nearest.reasons[0]
     if reason.code == "bad-wheel":  # whether it would have fitted is unknown
         return reason._replace(message=turned_down(nearest, reason))

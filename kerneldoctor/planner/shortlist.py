@@ -8,11 +8,11 @@ from packaging.version import Version
 
 from kerneldoctor import catalogue
 from kerneldoctor.compat import numbers, older
-from kerneldoctor.model.environment import Environment, Python, Torch
+from kerneldoctor.model.environment import Environment, Package, Python, Torch
 from kerneldoctor.model.finding import Finding, error
-from kerneldoctor.model.plan import Candidate
+from kerneldoctor.model.plan import BuiltFor, Candidate
 from kerneldoctor.planner.names import Claims, claims, parse_name
-from kerneldoctor.requirements import allows, supported_tags, version
+from kerneldoctor.requirements import allows, applying, supported_tags, version
 
 
 def _tag_rank(filename: str, python: Python) -> int | None:
@@ -47,6 +47,20 @@ def _claims(candidate: Candidate) -> Claims:
     remote_xformers = candidate.name == "xformers" and candidate.rank
     pin = catalogue.version_table("xformers_torch").get(candidate.version) if remote_xformers else None
     return Claims(torch=(pin,)) if pin else claims(candidate.version)
+
+
+def built_for(candidate: Candidate, package: Package | None, python: Python) -> BuiltFor | None:
+    """The torch that a wheel is for, by its name, or else by the `package` that was read from it."""
+    said = _claims(candidate)
+    spec = catalogue.packages().get(candidate.name)
+    cuda = said.cuda or (spec.unlabelled_cuda if spec else None)
+    if said.torch:
+        return BuiltFor(said.torch[0], said.and_higher, cuda)
+    declared = [item for item in applying(package.requires, python) if item.name == "torch"] if package else []
+    for rule in (rule for item in declared for rule in item.specifier if rule.operator in ("==", ">=")):
+        release = ".".join(map(str, version(rule.version.removesuffix(".*")).release[:3]))
+        return BuiltFor(release, rule.operator == ">=", cuda)
+    return None
 
 
 def _claim_faults(said: Claims, torch: Torch) -> list[Finding]:

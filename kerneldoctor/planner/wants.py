@@ -4,14 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kerneldoctor import advice, catalogue
-from kerneldoctor.catalogue.types import SourceSpec
+from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, Verdict, error, errors, note
 from kerneldoctor.model.plan import Plan
 from kerneldoctor.planner.plan import Want, nearest_first, turned_down
 from kerneldoctor.rules import backends, triton
-from kerneldoctor.settings import Settings
 
 _REASONS_SHOWN = 12
 
@@ -50,40 +48,9 @@ def is_sound(env: Environment, names: Sequence[str]) -> bool:
     return all(backends.is_absence(env, names[0], finding) for finding in found)
 
 
-def reasons(plan: Plan) -> list[Finding]:
+def reasons(env: Environment, plan: Plan) -> list[Finding]:
     """Why the nearest wheels were turned down. The report's `rejected` holds them all."""
-    nearest = nearest_first(plan.rejected)
+    nearest = nearest_first(env, plan.rejected)
     too_old = [item for item in nearest if item.reasons[0].code == "package-too-old"]
     shown = [item for item in nearest if item not in too_old[1:]][:_REASONS_SHOWN]
     return [note(reason.code, turned_down(item, reason)) for item in shown for reason in item.reasons]
-
-
-def ways_out(
-    env: Environment, name: str, unasked: Sequence[SourceSpec], verb: Sequence[str], options: Settings
-) -> list[Finding]:
-    """When no wheel fits: who else publishes one, which backend would do instead, and how to compile it."""
-    spec, found = catalogue.package_of(name), []
-    if spec is None or not spec.build:
-        return []
-    if unasked:
-        publishers = ", ".join(source.publisher for source in unasked)
-        # pip stays in the list, since dependencies come from there.
-        sources = dict.fromkeys([*(options.sources or ["pip"]), *(source.name for source in unasked)])
-        words = [word for source in sources for word in ("--source", source)]
-        words += [word for place in options.find_links for word in ("--find-links", place)]
-        message = f"{spec.name}: {spec.advice}. Not contacted without your consent: {publishers}"
-        found.append(note("source-consent", message, advice.own(env, verb[0], name, *verb[1:], *words)))
-    else:
-        found.append(note("advice", f"{spec.name}: {spec.advice}"))
-    if other := _alternative(env, name):
-        fix = advice.install(env, other.name) if other.status != "ready" else ""
-        found.append(note("advice", f"{other.name} {'can' if fix else 'is ready to'} run on this GPU instead", fix))
-    found.append(note("source-build", f"or compile {spec.name} yourself", advice.build_from_source(env, spec.name)))
-    return found
-
-
-def _alternative(env: Environment, name: str) -> Verdict | None:
-    hopper = env.gpu is not None and env.gpu.sm == 90
-    choices = [*(["_flash_3_hub"] if hopper else []), "_native_cudnn", "flash_hub", "aiter_fa2_hub", "native"]
-    verdicts = (backends.verdict(env, other) for other in choices if other != name)
-    return next((verdict for verdict in verdicts if verdict.status in ("ready", "missing")), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import posixpath
 import re
@@ -13,6 +14,7 @@ from typing import IO
 from kerneldoctor import catalogue
 from kerneldoctor.binary import BadBinary, Elf, open_binary
 from kerneldoctor.model.environment import Extension
+from kerneldoctor.probe import signature
 from kerneldoctor.probe.loader import Loader, newest
 
 Opener = Callable[[str], AbstractContextManager[IO[bytes]]]
@@ -39,6 +41,31 @@ def read_marks(package: str, files: Collection[str], opener: Opener) -> tuple[st
             values = (match.groupdict().get("value", "") for match in re.finditer(mark.pattern, text))
             marks += [mark.name + value.replace(", ", ".") for value in values]
     return tuple(dict.fromkeys(marks))
+
+
+def read_drift(package: str, files: Collection[str], opener: Opener) -> str | None:
+    """How its function differs from the one in the catalogue."""
+    spec = catalogue.packages().get(package)
+    if spec is None or spec.signature is None:
+        return None
+
+    def read(path: str) -> bytes | None:
+        if path not in files:
+            return None
+        with opener(path) as file:
+            return file.read(1 << 20)
+
+    return signature.drift(spec.signature, read)
+
+
+def links_torch(files: Iterable[str], opener: Opener) -> bool:
+    """Does any compiled file need a symbol of torch's? Such a package is for one torch, whatever it declares."""
+    for path in files:
+        if re.search(_BINARY, path):
+            with contextlib.suppress(BadBinary, PermissionError, FileNotFoundError), opener(path) as file:
+                if open_binary(file).needs().torch_symbols:
+                    return True
+    return False
 
 
 def read_extensions(files: Collection[str], opener: Opener, loader: Loader, root: str) -> tuple[Extension, ...]:

@@ -48,8 +48,11 @@ class Machine:
             hardware = hardware._replace(gpus=tuple(sorted(hardware.gpus, key=lambda gpu: gpu.vendor != "amd")))
         packages = probe_packages(site, self.loader, focus)
         dispatcher = probe_dispatcher(site)
+        python = describe(interpreter, has_pip=site.dist("pip") is not None)
+        if interpreter.foreign:
+            python = python._replace(has_kerneldoctor=site.dist("kerneldoctor") is not None)
         env = Environment(
-            describe(interpreter, has_pip=site.dist("pip") is not None),
+            python,
             hardware,
             torch,
             dispatcher,
@@ -73,6 +76,7 @@ class Machine:
             libraries=probe_libraries(interpreter, site, self.loader, torch, packages, env.gpu),
             hub=survey(env) if focus is None or "kernels" in focus else {},
             failed_trials=memory.failed_trials(env),
+            passed_over=memory.passed_over(env),
         )
 
     def again(self) -> Machine:

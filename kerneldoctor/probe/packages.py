@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
-from collections.abc import Collection
-from typing import IO
+from collections.abc import Collection, Iterable
 
 from kerneldoctor import catalogue
 from kerneldoctor.compat import TRITON_NAMES, canonical
@@ -46,13 +46,41 @@ def probe_packages(site: Site, loader: Loader, focus: Collection[str] | None) ->
         )
         if focus is None or name in focus:
             packages[name] = _examine(packages[name], dist, root, spec.modules, site, loader)
+    if focus is None or focus:
+        packages.update(_linked_dependencies(packages, site, loader))
     return packages
+
+
+def _linked_dependencies(packages: dict[str, Package], site: Site, loader: Loader) -> dict[str, Package]:
+    """What the kernel packages require, where that links torch."""
+    kernels = [package for package in packages.values() if package.build]
+    names = _required_names(kernels) | set(catalogue.version_table("placeholders"))
+    found = {}
+    for name in sorted(names - {"torch", *TRITON_NAMES, *catalogue.packages()}):
+        dist = site.dist(name)
+        if dist is None:
+            continue
+        files = [path for path, _, _ in record_rows(dist.record())]
+        opener = _opener(dist.root)
+        with contextlib.suppress(OSError):
+            if contents.links_torch(files, opener):
+                extensions = contents.read_extensions(files, opener, loader, dist.root)
+                found[name] = (packages.get(name) or _outline(name, dist))._replace(extensions=extensions)
+    return found
+
+
+def _required_names(packages: Iterable[Package]) -> set[str]:
+    lines = [line for package in packages for line in package.requires if "extra" not in line]
+    return {canonical(match[0]) for line in lines if (match := re.match(r"[\w.-]+", line))}
+
+
+def _opener(root: str) -> contents.Opener:
+    return lambda path: open(os.path.join(root, path), "rb")
 
 
 def required_versions(packages: dict[str, Package], site: Site) -> dict[str, str]:
     versions = {name: package.version for name, package in packages.items()}
-    lines = [line for package in packages.values() for line in package.requires if "extra" not in line]
-    names = {canonical(match[0]) for line in lines if (match := re.match(r"[\w.-]+", line))}
+    names = _required_names(packages.values())
     for name in (names | set(catalogue.version_table("hub_python").values())) - set(versions):
         if dist := site.dist(name):
             versions[name] = dist.version()
@@ -82,11 +110,9 @@ def _examine(package: Package, dist: Dist, root: str, modules: tuple[str, ...], 
                 missing.append(path)
             else:
                 present.append(path)
-
-    def opener(path: str) -> IO[bytes]:
-        return open(os.path.join(root, path), "rb")
-
+    opener = _opener(root)
     try:
+        drift = contents.read_drift(package.name, present, opener)
         marks = contents.read_marks(package.name, present, opener)
         extensions = contents.read_extensions(present, opener, loader, root)
     except OSError as exc:  # it went away, or cannot be read
@@ -94,7 +120,7 @@ def _examine(package: Package, dist: Dist, root: str, modules: tuple[str, ...], 
     sizes = {path: size for path, _, size in rows if size.isdecimal()}
     missing += [e.path for e in extensions if e.unreadable and int(sizes.get(e.path, 0)) > _size(root, e.path, site)]
     return package._replace(
-        build=contents.build_id(rows), marks=marks, extensions=extensions, missing_files=tuple(missing)
+        build=contents.build_id(rows), marks=marks, extensions=extensions, missing_files=tuple(missing), drift=drift
     )
 
 

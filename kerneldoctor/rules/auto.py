@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.report import Timing
+from kerneldoctor.rules import best
 from kerneldoctor.rules.backends import verdict
 
 _LEAST_NOISE = 0.02  # of the time: repeats within one run can agree better than two runs do
@@ -15,8 +16,8 @@ _LEAST_NOISE = 0.02  # of the time: repeats within one run can agree better than
 
 def choose(env: Environment, timings: Sequence[Timing]) -> str:
     """The fastest exact backend that is ready, if it beats the default by more than the noise on every shape."""
-    ampere = env.gpu is not None and env.gpu.sm >= 80
-    default = "_native_cudnn" if ampere and verdict(env, "_native_cudnn").status == "ready" else "native"
+    row = best.ranking(env)
+    default = row.auto if row and verdict(env, row.auto).status == "ready" else "native"
     shapes: dict[str, dict[str, Timing]] = {}
     for timing in timings:
         shapes.setdefault(timing.shape, {})[timing.backend] = timing

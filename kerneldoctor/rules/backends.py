@@ -8,7 +8,7 @@ from kerneldoctor.compat import accepts, older, span_for
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, Status, Verdict, error, errors, note, unique
 from kerneldoctor.model.gpu import Gpu
-from kerneldoctor.rules import builds, dependencies, machine, triton
+from kerneldoctor.rules import builds, dependencies, machine, needs, triton
 from kerneldoctor.text import listing
 
 # What an install cures by adding something. Any other error in an installed package makes it broken.
@@ -43,6 +43,8 @@ def is_absence(env: Environment, name: str, finding: Finding) -> bool:
 
 
 def _diffusers_findings(env: Environment, name: str) -> list[Finding]:
+    if catalogue.is_ours(name):
+        return []
     version = env.versions.get("diffusers")
     upgrade = advice.pip(env, "install", "--upgrade", "diffusers")
     if older(version, "0.35") and name != "native":
@@ -74,7 +76,12 @@ def hardware_findings(env: Environment, name: str) -> list[Finding]:
     found = _on_gpu(env, spec, hardware, env.gpu)
     # Another torch cures a blocker and a low CUDA alike; it cannot cure the GPU.
     hopeless = any(finding.code != "cuda-mismatch" for finding in errors(found))
-    return [blocker] if blocker and not hopeless else found
+    if hopeless:
+        return found
+    unmet = needs.unmet(env, name)
+    if blocker:  # but no torch cures a driver that the kernel itself is too new for
+        return [*(finding for finding in unmet if finding.code == "driver-too-old"), blocker]
+    return unmet + found
 
 
 def _on_gpu(env: Environment, spec: BackendSpec, hardware: HardwareSpec, gpu: Gpu) -> list[Finding]:
@@ -114,13 +121,11 @@ def _software_findings(env: Environment, name: str) -> list[Finding]:
             found += machine.cudnn_findings(env)
         failure = env.failed_trials.get(env.trial_key(name, None))
         return [*found, failure] if failure else found
-    fix = (
-        advice.install(env, name)
-        if spec.installable
-        else advice.build_from_source(env, spec.name)
-        if spec.build
-        else ""
-    )
+    fix = ""
+    if spec.installable:
+        fix = advice.install(env, name)
+    elif spec.guide:
+        fix = advice.build_guide(env, spec.name)
     package = env.packages.get(spec.name)
     if package is None:
         found.append(error("package-missing", f"{spec.name} is not installed"))

@@ -7,13 +7,17 @@ from kerneldoctor.compat import numbers, older
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error
 from kerneldoctor.model.gpu import Gpu
-from kerneldoctor.rules.dependencies import clashes, mark_values
+from kerneldoctor.rules.dependencies import clashes
 from kerneldoctor.rules.extensions import arch_findings, load_findings
+from kerneldoctor.rules.loading import mark_values
+from kerneldoctor.rules.needs import needs_of
 
 
 def floor(env: Environment, backend: str) -> str | None:
-    """The oldest version of its package that diffusers takes for this backend."""
+    """The oldest version of its package that will do for this backend."""
     package = catalogue.package_of(backend)
+    if needs := needs_of(env, package):
+        return needs.version
     if package and package.name == "kernels":
         return "0.12.3" if backend == "flash_4_hub" else "0.12"
     return env.dispatcher.floors.get(getattr(catalogue.backends().get(backend), "floor", None) or "")
@@ -24,7 +28,8 @@ def too_old(env: Environment, backend: str, name: str, version: str) -> Finding 
     # 2.1.1.dev0 and 2.1.1rc1 come before 2.1.1 for diffusers too.
     early = numbers(version) == numbers(least) and version.lstrip("0123456789.").startswith(("a", "b", "rc", "dev"))
     if least and (older(version, least) or early):
-        return error("package-too-old", f"{name} {version} is too old: diffusers needs {least} or later")
+        who = backend if catalogue.is_ours(backend) else "diffusers"
+        return error("package-too-old", f"{name} {version} is too old: {who} needs {least} or later")
     return None
 
 
@@ -32,7 +37,9 @@ def build_findings(env: Environment, package: Package, backend: str | None) -> l
     """These carry no fix where the fix is simply another build; the caller knows how to get one."""
     if backend and (old := too_old(env, backend, package.name, package.version)):
         return [old]
-    found = load_findings(env, package)
+    found = load_findings(env, package, backend)
+    if backend and package.drift:
+        found.append(error("api-drift", f"{package.name} {package.version} {package.drift}"))
     if env.gpu:
         found += gpu_findings(env, package, backend, env.gpu)
     if backend and (failure := env.failed_trials.get(env.trial_key(backend, package))):

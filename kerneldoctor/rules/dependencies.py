@@ -5,7 +5,9 @@ from __future__ import annotations
 from kerneldoctor import advice, catalogue
 from kerneldoctor.compat import older
 from kerneldoctor.model.environment import Environment, Package
-from kerneldoctor.model.finding import Finding, error, warning
+from kerneldoctor.model.finding import Finding, error, errors, warning
+from kerneldoctor.rules.extensions import load_findings
+from kerneldoctor.rules.loading import mark_values
 
 
 def kernels_limits(env: Environment) -> list[tuple[str, str]]:
@@ -56,10 +58,6 @@ def uses_outside_flash(xformers: Package) -> bool:
     return not any("_C_flashattention." in extension.path for extension in xformers.extensions)
 
 
-def mark_values(package: Package, prefix: str) -> list[str]:
-    return [mark[len(prefix) :] for mark in package.marks if mark.startswith(prefix)]
-
-
 def clashes(env: Environment, package: Package) -> list[Finding]:
     """What would go wrong with this package beside those that are installed."""
     packages = {**env.packages, package.name: package}
@@ -82,6 +80,17 @@ def clashes(env: Environment, package: Package) -> list[Finding]:
     return found
 
 
+def unloadable(env: Environment, dependency: str, asker: str) -> Finding | None:
+    """An installed dependency that links torch, and was built for another."""
+    package = env.packages.get(dependency)
+    if package is None or dependency in catalogue.packages():
+        return None
+    for fault in errors(load_findings(env, package)):
+        message = f"{asker} needs {dependency}, and {fault.message}; remove it, then install again"
+        return error(fault.code, message, advice.pip(env, "uninstall", dependency))
+    return None
+
+
 def requirement_findings(env: Environment, package: Package) -> list[Finding]:
     """An installed package's declared needs. Real environments are rarely consistent, so only sure harm is an error."""
     if not package.requires:
@@ -98,6 +107,8 @@ def requirement_findings(env: Environment, package: Package) -> list[Finding]:
             found.append(error("dependency-missing", f"{what} needs {item}, which is not installed"))
         elif have == catalogue.version_table("placeholders").get(item.name):
             found.append(error("package-damaged", f"{what} needs {item.name}, and {have} is an empty placeholder"))
+        elif fault := unloadable(env, item.name, what):
+            found.append(fault)
         elif allows(item.specifier, have):
             continue
         elif item.name == "torch":

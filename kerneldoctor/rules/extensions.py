@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 
 from kerneldoctor import catalogue
-from kerneldoctor.catalogue.types import ExtensionUse
 from kerneldoctor.compat import code_runs, numbers, older, string_abi
 from kerneldoctor.model.environment import Environment, Extension, Package, Torch
 from kerneldoctor.model.finding import Finding, error, note, warning
 from kerneldoctor.model.gpu import Gpu
+from kerneldoctor.rules import loading
 from kerneldoctor.rules.machine import can_jit
+from kerneldoctor.rules.needs import needs_of
 from kerneldoctor.text import listing, shorten
 
 _CUDA_RUNTIME = r"libcudart(?:-\w+)?\.so\.(\d+)|cudart64_(\d\d)"
@@ -20,10 +21,15 @@ _JUDGED_ELSEWHERE = r"libcudart|libamdhip|libcuda\.so|libnvidia-|libtorch|libc10
 _NO_LIBRARIES = r"(?i)(torch|numpy|einops|packaging|ninja|triton)(?![\w.-])"
 
 
-def load_findings(env: Environment, package: Package) -> list[Finding]:
+def load_findings(env: Environment, package: Package, backend: str | None = None) -> list[Finding]:
     """One finding for each kind of fault, however many files share it."""
+    if choice := loading.absent_choice(env, package):
+        toolkit = (env.torch.cuda or env.torch.hip) if env.torch else None
+        build = " ".join(filter(None, [{"cuda": "CUDA", "rocm": "ROCm"}.get(choice.torch, choice.torch), toolkit]))
+        code = "cuda-mismatch" if package.extensions else "arch-missing"
+        return [error(code, f"{package.name} {package.version} holds no compiled kernels for a torch with {build}")]
     by_kind: dict[tuple[str, str], Finding] = {}
-    for extension in package.extensions:
+    for extension in loading.loaded(env, package, backend):
         for finding in _one(env, package, extension):
             by_kind.setdefault((finding.code, finding.severity), finding)
     return list(by_kind.values())
@@ -100,31 +106,23 @@ def _symbols(what: str, extension: Extension, torch: Torch) -> list[Finding]:
 
 def arch_findings(env: Environment, package: Package, backend: str | None, gpu: Gpu) -> list[Finding]:
     """Only the extensions that this backend calls on this GPU must hold code for it."""
-    spec = catalogue.packages().get(package.name)
-    special = spec.extensions if spec else ()
-    named = getattr(catalogue.backends().get(backend or ""), "extension", None)
-    if named == "":
+    if getattr(catalogue.backends().get(backend or ""), "extension", None) == "":
         return []
-    used = [use for use in special if (use.name == named if named else _serves(use, gpu, package))]
     what = f"{package.name} {package.version}"
-    specialised = [e for e in package.extensions if any(use.name in e.path for use in special)]
-    for use in used:
-        if specialised and not use.optional and not any(use.name in e.path for e in specialised):
-            return [error("arch-missing", f"{what} was built without {use.name}, which the {gpu.label} uses")]
-    found = []
-    for extension in package.extensions:
+    if absent := loading.absent_use(package, backend, gpu):
+        return [error("arch-missing", f"{what} was built without {absent.name}, which the {gpu.label} uses")]
+    used, found = loading.uses(package, backend, gpu), []
+    needs = needs_of(env, catalogue.packages().get(package.name))
+    jit = can_jit(env, needs.cuda if needs else None)
+    for extension in loading.loaded(env, package, backend):
         own = next((use for use in used if use.name in extension.path), None)
-        if extension.unreadable or extension.gpu_code == () or (extension in specialised and own is None):
+        idle = own is None and loading.is_specialised(package, extension)  # loaded, but never called on this GPU
+        if extension.unreadable or extension.gpu_code == () or idle:
             continue
-        answer = code_runs(extension.gpu_code, gpu, jit=can_jit(env), oldest=own.oldest_code if own else 0)
+        answer = code_runs(extension.gpu_code, gpu, jit=jit, oldest=own.oldest_code if own else 0)
         if answer == "no":
             has = listing(extension.gpu_code or ())
             return [error("arch-missing", f"{what} ({extension.path}) has no code for the {gpu.label}, only {has}")]
         if answer == "unknown":
             found = [note("unknown", f"whether {what} ({extension.path}) has code for the {gpu.label} is unknown")]
     return found
-
-
-def _serves(use: ExtensionUse, gpu: Gpu, package: Package) -> bool:
-    in_version = use.below_version is None or older(package.version, use.below_version)
-    return in_version and any(span.holds(gpu.sm) for span in use.gpus)

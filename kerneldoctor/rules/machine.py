@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import re
+
 from kerneldoctor import advice, catalogue
-from kerneldoctor.compat import code_runs, numbers, older
-from kerneldoctor.model.environment import Environment, Torch
+from kerneldoctor.compat import code_runs, minor, numbers, older
+from kerneldoctor.model.environment import Environment, Package, Torch
 from kerneldoctor.model.finding import Finding, error, note, warning
 from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.text import listing
@@ -23,7 +25,10 @@ def no_gpu(env: Environment) -> Finding:
 
 
 def torch_missing(env: Environment) -> Finding:
-    return error("torch-missing", "torch is not installed; kernels are chosen to fit it", advice.another_torch(env))
+    message = "torch is not installed; kernels are chosen to fit it"
+    if not env.python.foreign:
+        message += ". If your models run in another environment, name it with --python"
+    return error("torch-missing", message, advice.another_torch(env))
 
 
 def gpu_blocker(env: Environment) -> Finding | None:
@@ -41,19 +46,34 @@ def gpu_blocker(env: Environment) -> Finding | None:
     return _driver_too_old(env, torch) or _lacks_arch(env, torch, gpu)
 
 
-def can_jit(env: Environment) -> bool:
-    """A driver compiles PTX only from a toolkit that is no newer than itself."""
-    return not (env.torch and older(env.hardware.driver_cuda, env.torch.cuda))
+def can_jit(env: Environment, cuda: str | None = None) -> bool:
+    """A driver compiles PTX only from a toolkit that is no newer than itself: torch's, unless `cuda` is given."""
+    return not older(env.hardware.driver_cuda, cuda or (env.torch.cuda if env.torch else None))
+
+
+def driver_floor(cuda: str | None) -> str | None:
+    """The oldest driver that runs code from this toolkit."""
+    return catalogue.version_table("drivers").get(str(numbers(cuda)[0]))
+
+
+def driver_lacks(env: Environment, cuda: str | None) -> bool:
+    """Is the driver known to be too old for this toolkit?"""
+    hardware = env.hardware
+    if hardware.driver_cuda:
+        return numbers(hardware.driver_cuda)[0] < numbers(cuda)[0]
+    return older(hardware.driver, driver_floor(cuda))
+
+
+def driver_label(env: Environment) -> str:
+    hardware = env.hardware
+    return " ".join(filter(None, [hardware.driver, hardware.driver_cuda and f"(up to CUDA {hardware.driver_cuda})"]))
 
 
 def _driver_too_old(env: Environment, torch: Torch) -> Finding | None:
-    hardware, major = env.hardware, numbers(torch.cuda)[0]
-    floor = catalogue.version_table("drivers").get(str(major))
-    too_old = numbers(hardware.driver_cuda)[0] < major if hardware.driver_cuda else older(hardware.driver, floor)
-    if not too_old:
+    if not driver_lacks(env, torch.cuda):
         return None
-    have = " ".join(filter(None, [hardware.driver, hardware.driver_cuda and f"(up to CUDA {hardware.driver_cuda})"]))
-    message = f"torch {torch.version} needs a driver for CUDA {major}, and this one is {have}"
+    floor, major = driver_floor(torch.cuda), numbers(torch.cuda)[0]
+    message = f"torch {torch.version} needs a driver for CUDA {major}, and this one is {driver_label(env)}"
     hint = f"; update it to {floor} or later, or change torch" if floor else ""
     return error("driver-too-old", message + hint, advice.another_torch(env))
 
@@ -131,10 +151,41 @@ def _torch_findings(env: Environment, torch: Torch) -> list[Finding]:
     if env.libraries.missing:
         message = f"torch needs {listing(env.libraries.missing)}, which the loader cannot find"
         found.append(warning("dependency-missing", message, advice.another_torch(env)))
-    # torchvision 0.(N+15) is built against torch 2.N.
-    vision, (major, minor) = env.packages.get("torchvision"), numbers(torch.version, 2)
-    if vision and major == 2 and numbers(vision.version)[0] == 0 and numbers(vision.version)[1] != minor + 15:
-        message = f"torchvision {vision.version} was built for another torch than {torch.version}"
-        fix = advice.pip(env, "install", "--no-deps", f"torchvision==0.{minor + 15}.*")
-        found.append(warning("torch-mismatch", message, fix))
-    return found
+    newest = [*catalogue.torch_releases()][-1]
+    if older(newest, minor(torch.version)):
+        message = (
+            f"torch {torch.version} is newer than this kerneldoctor's tables, which end at {newest}, "
+            "so which builds of it are published is unknown"
+        )
+        found.append(note("unknown", message, "Upgrade kerneldoctor."))
+    return found + _torchvision_findings(env, torch)
+
+
+def paired_torchvision(torch_version: str) -> str | None:
+    """The series of torchvision that was released for this torch, where that is known."""
+    return catalogue.version_table("torchvision").get(minor(torch_version))
+
+
+def _torchvision_findings(env: Environment, torch: Torch) -> list[Finding]:
+    vision, paired = env.packages.get("torchvision"), paired_torchvision(torch.version)
+    if vision is None:
+        return []
+    fits = _declares(vision, torch)
+    if fits is None:
+        fits = paired is None or minor(vision.version) == paired
+    if fits:
+        return []
+    message = f"torchvision {vision.version} was built for another torch than {torch.version}"
+    # --upgrade, as 0.29.0 is for one torch and 0.29.1 for later ones too.
+    options = ["--upgrade"] if paired is None or minor(vision.version) == paired else []
+    wanted = f"torchvision=={paired}.*" if paired else "torchvision"
+    return [warning("torch-mismatch", message, advice.pip(env, "install", *options, "--no-deps", wanted))]
+
+
+def _declares(package: Package, torch: Torch) -> bool | None:
+    """Does its own metadata take this torch's release? None if it names none."""
+    for line in package.requires:
+        if match := re.match(r"torch ?\(?(==|>=) ?([\d.]+)\S*\)?$", line):
+            theirs, ours = numbers(match[2], 2), numbers(torch.version, 2)
+            return ours == theirs if match[1] == "==" else ours >= theirs
+    return None

@@ -98,6 +98,13 @@ def address(source: SourceSpec, env: Environment) -> str:
     return source.url.replace("{channel}", build)
 
 
+def lacks_project(url: str, status: int | None, source: SourceSpec | None = None) -> bool:
+    """Does this answer mean that the index has no such project? PyTorch's index is also known by its path."""
+    if re.search(r"/whl/(?:nightly/|test/)?(?:cpu|xpu|cu\d+|rocm[\d.]+)(?:/|$)", url):
+        source = next(known for known in catalogue.sources() if known.name == "pytorch")
+    return status in (source.absent if source else (404,))
+
+
 def third_parties(name: str, env: Environment, in_use: list[SourceSpec]) -> list[SourceSpec]:
     """Those that publish this package for this system and have not been given consent."""
     used = {source.name for source in in_use}

@@ -15,6 +15,7 @@ from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import read_text
 from kerneldoctor.requirements import version as parse
 from kerneldoctor.settings import network_timeout
+from kerneldoctor.sources.choice import lacks_project
 from kerneldoctor.text import redact, shorten
 
 _FIX = "Check your network and pip's index settings (pip config list), then try again."
@@ -49,7 +50,8 @@ class PipIndex:
         """The versions that have a wheel for this interpreter, and the failure of any index that did not answer."""
         result, log = self._run("index", "versions", name, "--pre", timeout=6 * network_timeout())
         match = re.search(r"(?m)^Available versions: (.+)$", result.stdout)
-        failed = re.findall(r"Could not fetch URL (https?://\S+): (?!404 )(.+?)(?: - skipping)?\n", log)
+        failed = re.findall(r"Could not fetch URL (https?://\S+): (.+?)(?: - skipping)?\n", log)
+        failed = [(url, why) for url, why in failed if not (why[:3].isdecimal() and lacks_project(url, int(why[:3])))]
         failed += re.findall(r"Skipping page (https?://\S+) because (.+?)\. ", log)
         problem = None
         if failed:

@@ -170,11 +170,12 @@ def _remote_links(source: SourceSpec, url: str, name: str) -> tuple[list[Link], 
     except TooLarge as exc:
         return [], [warning("bad-wheel", f"the listing of {source.publisher} was refused: {exc}")]
     except HttpError as exc:
-        if exc.status == 404 and source.as_given not in ("", url) and "{" not in source.as_given:
+        absent = choice.lacks_project(url, exc.status, source)
+        if absent and source.as_given not in ("", url) and "{" not in source.as_given:
             with contextlib.suppress(*readers.MALFORMED):
                 if (plain := _remote_links(source, source.as_given, name))[0]:
                     return plain
-        if exc.status == 404:
+        if absent:
             return [], [note("no-wheel", f"{source.publisher} has no page for {name}: {exc}")]
         limited = source.reader == "github" and exc.status in (403, 429)
         fix = "Set GITHUB_TOKEN for a higher rate limit, or try again later." if limited else "Try again later."

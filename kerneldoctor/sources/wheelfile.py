@@ -40,7 +40,7 @@ def check_size(size: int) -> None:
 
 
 def read_wheel(path: str, machine: Machine, *, always_binaries: bool = False) -> tuple[Package, str | None]:
-    """The package and its Requires-Python. A plain dependency's binaries are left unread unless asked for."""
+    """The package and its Requires-Python. A dependency's binaries are judged if they link torch, or if asked for."""
     try:
         check_size(os.path.getsize(path))
         _check_directory(path)
@@ -119,9 +119,11 @@ def _read(archive: zipfile.ZipFile, machine: Machine, always_binaries: bool) -> 
             copy.seek(0)
             yield copy
 
-    if always_binaries or name in catalogue.packages() or any(re.match(r"torch\b(?![-.])", r) for r in requires):
+    declares_torch = any(re.match(r"torch\b(?![-.])", line) for line in requires)
+    if always_binaries or name in catalogue.packages() or declares_torch or contents.links_torch(members, opener):
         package = package._replace(
             marks=contents.read_marks(name, members, opener),
+            drift=contents.read_drift(name, members, opener),
             extensions=contents.read_extensions(members, opener, machine.loader, machine.interpreter.site),
         )
         for path in members.keys() - {extension.path for extension in package.extensions}:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,7 @@ from kerneldoctor.model.serial import from_json, to_json
 TRIALS = "trials.json"
 BENCH = "bench.json"
 FORMAT = 1
+_PASSED_OVER_SECONDS = 3600
 
 
 def setting(env: Environment) -> str:
@@ -78,6 +80,33 @@ def record_trials(env: Environment, results: dict[str, Finding | None]) -> None:
                 entries.pop(name, None)
                 if failure:
                     entries[name] = to_json(failure)
+
+
+def passed_over(env: Environment) -> tuple[str, ...]:
+    """The backends that an install could not get in the last hour. It only keeps `check` from suggesting them."""
+    return tuple(_recent_failures(env))
+
+
+def record_attempt(env: Environment, backends: Sequence[str], *, failed: bool) -> None:
+    """Remember that these backends could not be had, or forget that."""
+    before = _recent_failures(env)
+    after = {name: when for name, when in before.items() if name not in backends}
+    if failed:
+        after.update(dict.fromkeys(backends, time.time()))
+    if after != before:
+        storage.remember(_attempts_entry(env), {"failed": after})
+
+
+def _attempts_entry(env: Environment) -> str:
+    return f"attempts/{storage.digest(env.python.executable, setting(env))}.json"
+
+
+def _recent_failures(env: Environment) -> dict[str, float]:
+    try:
+        failed = storage.recall(_attempts_entry(env))["failed"]
+        return {name: when for name, when in failed.items() if 0 <= time.time() - when < _PASSED_OVER_SECONDS}
+    except (AttributeError, KeyError, TypeError):
+        return {}
 
 
 def timings(env: Environment) -> list[Timing]:

@@ -1,16 +1,20 @@
-"""In the child: run a backend through diffusers' dispatcher and compare it with float64 attention."""
+"""In the child: run a backend and compare it with float64 attention."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
 from kerneldoctor import catalogue
-from kerneldoctor.adapter import binding
+from kerneldoctor.adapter import dispatcher
+from kerneldoctor.attention import kernels
+from kerneldoctor.attention.call import Call
 from kerneldoctor.catalogue.calls import limits_of
+from kerneldoctor.compat import older
 from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.trial.prepare import through_diffusers
 
 # Relative error, as the norm of the difference over the norm of the reference.
 EXACT = {"float16": 0.003, "bfloat16": 0.02}
@@ -28,7 +32,7 @@ def tolerance(backend: str, dtype: str) -> float:
     spec = catalogue.backends().get(backend)
     if spec and spec.exact:
         return EXACT[dtype]
-    return QUANTISED_8_BIT if spec and spec.hardware != "sage3" else QUANTISED_4_BIT
+    return QUANTISED_8_BIT if spec and spec.bits == 8 else QUANTISED_4_BIT
 
 
 def inputs(shape: tuple[int, ...], keys: int, dtype: str, seed: int) -> list[Any]:
@@ -38,16 +42,28 @@ def inputs(shape: tuple[int, ...], keys: int, dtype: str, seed: int) -> list[Any
     return [torch.randn(size, generator=generator, device=device()).to(getattr(torch, dtype)) for size in sizes]
 
 
-def attention(backend: str) -> Callable[..., Any]:
-    dispatch = binding.import_module(binding.DISPATCH)
+def routes(backend: str) -> list[Callable[[Call], Any]]:
+    """Each way in which an app here may call it: first kerneldoctor's own caller, then diffusers' dispatcher."""
+    if not through_diffusers(backend):
+        return [kernels.load(backend).run]
+    dispatch = dispatcher.module()
     name = dispatch.AttentionBackendName(backend)
-    return lambda query, key, value: dispatch.dispatch_attention_fn(query, key, value, backend=name)
+
+    def dispatched(call: Call) -> Any:
+        return dispatch.dispatch_attention_fn(call.query, call.key, call.value, backend=name)
+
+    if not kernels.has_caller(backend) or older(torch.__version__, "2.4"):
+        return [dispatched]
+    return [dispatcher.ready_kernels(backend)[0].run, dispatched]
 
 
-def reference(query: Any, key: Any, value: Any) -> Any:
+def reference(query: Any, key: Any, value: Any, mask: Any = None) -> Any:
     query, key, value = (tensor.double().transpose(1, 2) for tensor in (query, key, value))
-    weights = (query @ key.transpose(-1, -2) / query.shape[-1] ** 0.5).softmax(-1)
-    return (weights @ value).transpose(1, 2)
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
+    scores = query @ key.transpose(-1, -2) / query.shape[-1] ** 0.5
+    if mask is not None:
+        scores = scores.masked_fill(~mask, -torch.inf) if mask.dtype == torch.bool else scores + mask
+    return (scores.softmax(-1) @ value).transpose(1, 2)
 
 
 def relative_error(output: Any, expected: Any) -> float:
@@ -56,22 +72,37 @@ def relative_error(output: Any, expected: Any) -> float:
 
 def check(backend: str, emit: Callable[[dict[str, Any]], None]) -> float:
     """The largest error seen. Raises `wrong-output`, or whatever the kernel raises."""
-    limits, run, worst = limits_of(backend), attention(backend), 0.0
+    ways, worst = routes(backend), 0.0
+    for case, dtype, call in _calls(backend):
+        emit({"doing": f"running {backend} in {case}"})
+        expected = reference(call.query, call.key, call.value, call.mask)
+        for run in ways if call.mask is None else ways[:1]:
+            copy = call._replace(query=call.query.clone(), key=call.key.clone(), value=call.value.clone())
+            # Freed at once, so that memory which a kernel allocates and never writes is likely to read as NaN.
+            poison = [torch.full_like(call.query, float("nan")) for _ in range(8)]
+            del poison
+            with torch.no_grad():
+                output = run(copy)
+            if fault := _fault(output, expected, tolerance(backend, dtype)):
+                raise KernelDoctorError("wrong-output", f"{backend} returned {fault} ({case})")
+            worst = max(worst, relative_error(output, expected))
+    return worst
+
+
+def _calls(backend: str) -> Iterator[tuple[str, str, Call]]:
+    """Each case in words, its dtype, and the call."""
+    limits = limits_of(backend)
     cases = [(dtype, *case) for dtype in EXACT if dtype in limits.dtypes for case in _CASES]
     for seed, (dtype, queries, keys, size) in enumerate(cases):
+        query, key, value = inputs((2, queries, 4, size), keys if limits.cross else queries, dtype, seed)
         case = f"{dtype}, head size {size}"
-        emit({"doing": f"running {backend} in {case}"})
-        tensors = inputs((2, queries, 4, size), keys if limits.cross else queries, dtype, seed)
-        expected, copies = reference(*tensors), [tensor.clone() for tensor in tensors]
-        # Freed at once, so that memory which a kernel allocates and never writes is likely to read as NaN.
-        poison = [torch.full_like(tensors[0], float("nan")) for _ in range(8)]
-        del poison
-        with torch.no_grad():
-            output = run(*copies)
-        if fault := _fault(output, expected, tolerance(backend, dtype)):
-            raise KernelDoctorError("wrong-output", f"{backend} returned {fault} ({case})")
-        worst = max(worst, relative_error(output, expected))
-    return worst
+        yield case, dtype, Call(query, key, value)
+        if limits.masks and catalogue.package_of(backend):  # the guard hands it masks as they come
+            positions = torch.arange(key.shape[1], device=device())
+            keep = ((positions < 40) | (positions >= 150)).expand(2, 1, 1, -1)
+            bias = torch.zeros_like(keep, dtype=query.dtype).masked_fill(~keep, torch.finfo(query.dtype).min)
+            yield f"{case}, with padding", dtype, Call(query, key, value, keep)
+            yield f"{case}, with additive padding", dtype, Call(query, key, value, bias)
 
 
 def _fault(output: Any, expected: Any, allowed: float) -> str | None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import ctypes
 import importlib.util
+import inspect
 import os
 from collections.abc import Callable
 from typing import Any
 
 from kerneldoctor import catalogue
 from kerneldoctor.adapter import binding
+from kerneldoctor.attention.importing import import_module, resolve
+from kerneldoctor.catalogue.types import PackageSpec
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.hub import integrity
 from kerneldoctor.hub.load import load
@@ -21,30 +24,49 @@ Emit = Callable[[dict[str, Any]], None]
 def prepare(job: dict[str, Any], emit: Emit) -> None:
     """Raises KernelDoctorError."""
     name = job["backend"]
-    package = catalogue.package_of(name)
-    if package:
-        module = package.bindings[0].module if package.bindings else package.modules[0]
-        emit({"doing": f"importing {module}"})
-        loaded = binding.import_module(module)
-        for path in (*package.calls, *(item.attr for item in package.bindings if item.module == module and item.attr)):
-            binding.resolve(loaded, path)
+    if package := catalogue.package_of(name):
+        _import_package(package, emit)
         for path in job["extensions"]:
             emit({"doing": f"loading {os.path.basename(path)}"})
             _load_extension(path, assumed_gpu=job["assumed_gpu"])
-    if importlib.util.find_spec("diffusers") is None:
-        return
-    emit({"doing": "importing diffusers' dispatcher"})
+    if through_diffusers(name):
+        emit({"doing": "importing diffusers' dispatcher"})
     if job["hub"]:
         # Only this interpreter can read its own bytecode; the parent may be another version.
         for path in (path for _, folder in job["hub"] for path in integrity.bytecode(folder)):
             if integrity.foreign_bytecode(path):
                 raise KernelDoctorError("hub-tampered", f"{path} was not compiled from its source")
-        binding.import_module(binding.DISPATCH)
+        if through_diffusers(name):
+            import_module(binding.DISPATCH)
         emit({"doing": f"loading {job['hub'][-1][0]}"})
         load(name, job["hub"])
+    if through_diffusers(name):
+        _set_in_diffusers(name)
+
+
+def through_diffusers(backend: str) -> bool:
+    """Is there a diffusers here that may have a name for it?"""
+    return not catalogue.is_ours(backend) and importlib.util.find_spec("diffusers") is not None
+
+
+def _import_package(package: PackageSpec, emit: Emit) -> None:
+    module = package.bindings[0].module if package.bindings else package.modules[0]
+    emit({"doing": f"importing {module}"})
+    loaded = import_module(module)
+    for path in (*package.calls, *(item.attr for item in package.bindings if item.module == module and item.attr)):
+        resolve(loaded, path)
+    if expected := package.signature:
+        function = resolve(loaded, expected.name)
+        try:
+            inspect.signature(function).bind(*[None] * expected.positional, **dict.fromkeys(expected.keywords))
+        except TypeError as exc:
+            raise KernelDoctorError("api-drift", f"{module}.{expected.name} is not as expected: {exc}") from exc
+
+
+def _set_in_diffusers(name: str) -> None:
     binding.bind(name)
     try:
-        with binding.import_module(binding.DISPATCH).attention_backend(name):
+        with import_module(binding.DISPATCH).attention_backend(name):
             pass
     except (AttributeError, RuntimeError, ValueError) as exc:
         raise KernelDoctorError("api-drift", f"diffusers will not set {name}: {shorten(str(exc))}") from exc

@@ -7,18 +7,25 @@ import os
 import re
 import site
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
-import torch  # noqa: F401  (before the payload arrives, while the parent is still busy)
+import torch  # before the payload arrives, while the parent is still busy
 
 from kerneldoctor import catalogue
-from kerneldoctor.adapter import binding
+from kerneldoctor.attention.importing import import_module
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.finding import Finding, error, note
 from kerneldoctor.text import shorten
-from kerneldoctor.trial.prepare import Emit, needs_driver, prepare
+from kerneldoctor.trial.blame import files_behind
+from kerneldoctor.trial.prepare import Emit, needs_driver, prepare, through_diffusers
 
 _MODELS = {"diffusers": "FluxTransformer2DModel", "transformers": "CLIPTextModel"}
+
+
+class _Result(NamedTuple):
+    finding: Finding | None = None
+    error: float | None = None  # the largest relative error, if the kernel ran and passed
+    cause: Exception | None = None
 
 
 def main(payload: dict[str, Any], emit: Emit) -> None:
@@ -34,22 +41,24 @@ def main(payload: dict[str, Any], emit: Emit) -> None:
         sys.modules[name] = None  # type: ignore[assignment]  # makes its import fail
     for job in payload["jobs"]:
         emit({"backend": job["backend"], "doing": f"loading {job['backend']}"})
-        finding, worst = _try(job, payload, emit)
-        emit({"done": job["backend"], "finding": finding, "error": worst})
+        finding, worst, cause = _try(job, payload, emit)
+        emit({"done": job["backend"], "finding": finding, "error": worst, "files": files_behind(cause)})
         if finding and finding.severity == "error":
             return
 
 
-def _try(job: dict[str, Any], payload: dict[str, Any], emit: Emit) -> tuple[Finding | None, float | None]:
+def _try(job: dict[str, Any], payload: dict[str, Any], emit: Emit) -> _Result:
     try:
         prepare(job, emit)
         if payload["models"]:
             _import_models(emit)
     except KernelDoctorError as exc:
         if job["assumed_gpu"] and needs_driver(exc.message):
-            return note("unknown", f"{job['backend']} cannot be imported without a GPU driver, so it is untested"), None
-        return exc.finding, None
-    return _run(job, emit) if payload["run"] else (None, None)
+            return _Result(
+                note("unknown", f"{job['backend']} cannot be imported without a GPU driver, so it is untested")
+            )
+        return _Result(exc.finding, cause=exc)
+    return _run(job, emit) if payload["run"] else _Result()
 
 
 def _import_models(emit: Emit) -> None:
@@ -58,34 +67,39 @@ def _import_models(emit: Emit) -> None:
         if importlib.util.find_spec(library):
             emit({"doing": f"importing {model}"})
             try:
-                getattr(binding.import_module(library), model)
+                getattr(import_module(library), model)
             except Exception as exc:  # lazy imports wrap whatever went wrong in an error of their own
                 cause = exc.__cause__ or exc
                 message = f"importing {library}'s {model} fails: {type(cause).__name__}: {shorten(str(cause))}"
                 raise KernelDoctorError("import-failed", message) from exc
 
 
-def _run(job: dict[str, Any], emit: Emit) -> tuple[Finding | None, float | None]:
+def _run(job: dict[str, Any], emit: Emit) -> _Result:
     name = job["backend"]
-    if importlib.util.find_spec("diffusers") is None:
-        return note("package-missing", f"{name} was not run: that needs diffusers"), None
+    spec = catalogue.backends().get(name)
+    if not through_diffusers(name) and not (spec and spec.caller):
+        return _Result(note("package-missing", f"{name} was not run: that needs diffusers"))
+    if not hasattr(torch, "cuda"):
+        return _Result(note("unknown", f"{name} was not run: this torch cannot compute"))
     from kerneldoctor.trial import numerics
 
-    spec = catalogue.backends().get(name)
     off_gpu = numerics.device() == "cpu" and not (spec and catalogue.hardware()[spec.hardware].cpu)
     if off_gpu and not (job["assumed_gpu"] and catalogue.package_of(name)):
-        return note("no-gpu", f"{name} was not run: torch finds no real GPU here"), None
+        return _Result(note("no-gpu", f"{name} was not run: torch finds no real GPU here"))
     try:
-        return None, numerics.check(name, emit)
+        return _Result(error=numerics.check(name, emit))
     except KernelDoctorError as exc:
-        return exc.finding, None
+        return _Result(exc.finding)
     except Exception as exc:  # whatever a kernel raises is the result of its trial
-        said = f"{type(exc).__name__}: {shorten(str(exc))}"
-        if re.search("(?i)out of memory|busy or unavailable", said):
-            return note("unknown", f"{name} was not run: the GPU is busy or has no free memory"), None
-        if re.search(r"C compiler|Python\.h|ptxas|cuda_utils|CalledProcessError", said):
-            return error("triton-toolchain", f"{name} could not compile: {said}", "Install gcc and Python.h."), None
-        if off_gpu and re.search("(?i)cuda|device|driver|gpu", said):
-            return note("no-gpu", f"{name} was not run: it needs a real GPU ({said})"), None
-        code = "arch-missing" if "no kernel image" in said else "wrong-output"
-        return error(code, f"{name} raised {said}"), None
+        return _Result(_raised(name, exc, off_gpu=off_gpu), cause=exc)
+
+
+def _raised(name: str, exc: Exception, *, off_gpu: bool) -> Finding:
+    said = f"{type(exc).__name__}: {shorten(str(exc))}"
+    if re.search("(?i)out of memory|busy or unavailable", said):
+        return note("unknown", f"{name} was not run: the GPU is busy or has no free memory")
+    if re.search(r"C compiler|Python\.h|ptxas|cuda_utils|CalledProcessError", said):
+        return error("triton-toolchain", f"{name} could not compile: {said}", "Install gcc and Python.h.")
+    if off_gpu and re.search("(?i)cuda|device|driver|gpu", said):
+        return note("no-gpu", f"{name} was not run: it needs a real GPU ({said})")
+    return error("arch-missing" if "no kernel image" in said else "wrong-output", f"{name} raised {said}")

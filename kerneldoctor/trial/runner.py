@@ -12,6 +12,7 @@ from kerneldoctor.child import Child, Result
 from kerneldoctor.hub.cache import Build
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error
+from kerneldoctor.rules.loading import loaded
 from kerneldoctor.trial.launch import Event, complete, start
 
 log = logging.getLogger("kerneldoctor")
@@ -21,6 +22,7 @@ class Outcome(NamedTuple):
     finding: Finding | None = None  # a note when it could not be tested
     error: float | None = None  # the largest relative error, if the kernel ran and passed
     in_kernel: bool = False  # it got as far as calling the kernel
+    files: tuple[str, ...] = ()  # those whose code had a part in a failure, the likeliest first
 
     @property
     def failure(self) -> Finding | None:
@@ -31,7 +33,7 @@ def job(env: Environment, backend: str, builds: Sequence[Build] = ()) -> dict[st
     """What the child needs to load one backend."""
     spec = catalogue.package_of(backend)
     package = env.packages.get(spec.name) if spec else None
-    readable = [e.path for e in package.extensions if not e.unreadable] if package else []
+    readable = [e.path for e in loaded(env, package, backend) if not e.unreadable] if package else []
     return {
         "backend": backend,
         "extensions": [os.path.join(package.location, path) for path in readable] if package else [],
@@ -66,7 +68,7 @@ def try_backends(
             current, doing = event.get("backend", current), event.get("doing", doing)
             if "done" in event:
                 finding = Finding(*event["finding"]) if event["finding"] else None
-                outcomes[current] = Outcome(finding, event["error"], doing.startswith("running"))
+                outcomes[current] = Outcome(finding, event["error"], doing.startswith("running"), tuple(event["files"]))
         if current not in outcomes:
             outcomes[current] = Outcome(death(doing, result), None, doing.startswith("running"))
         # A backend of torch's own can fail to load only for a reason that stops all the others too.

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from kerneldoctor.attention.call import Call
 from kerneldoctor.catalogue.calls import limits_of
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.text import shorten
@@ -79,8 +80,8 @@ def _measure(names: list[str], label: str, shape: tuple[int, ...], payload: dict
 
 
 def _caller(name: str, query: Any, key: Any, value: Any) -> Callable[[], Any]:
-    run, overwrites = numerics.attention(name), limits_of(name).overwrites_key
-    return lambda: run(query, key.clone() if overwrites else key, value)
+    run, overwrites = numerics.routes(name)[0], limits_of(name).overwrites_key
+    return lambda: run(Call(query, key.clone() if overwrites else key, value))
 
 
 def _seconds(call: Callable[[], Any], count: int) -> float:

@@ -17,7 +17,7 @@ def additive(mask, hidden=-torch.inf):
 @pytest.fixture
 def reads(monkeypatch):
     """One item for each time that a mask's values were read, which on a GPU is a synchronisation."""
-    from kerneldoctor.adapter import masks
+    from kerneldoctor.attention import masks
 
     seen, read = [], masks._read
     monkeypatch.setattr(masks, "_read", lambda mask: seen.append(mask.shape) or read(mask))

@@ -146,7 +146,7 @@ def test_it_holds_with_diffusers_checks_on(monkeypatch, sage_calls):
 
 
 def test_qwens_mask_is_read_once_for_all_layers(monkeypatch):
-    from kerneldoctor.adapter import masks
+    from kerneldoctor.attention import masks
 
     reads, read = [], masks._read
     monkeypatch.setattr(masks, "_read", lambda mask: reads.append(mask) or read(mask))

@@ -1,19 +1,23 @@
-"""The adapter with real CUDA kernels: torch's own, and SageAttention where it is installed."""
+"""The adapter with real CUDA kernels: torch's own, comfy-kitchen, and SageAttention where it is installed."""
 
 import contextlib
+import importlib.util
 import warnings
 
 import pytest
 
 from kerneldoctor.backend import Backend
 from tests.adapter.helpers import Layer, close, models, qkv, reference, torch
+from tests.support import kitchen
 
 pytestmark = [pytest.mark.gpu, pytest.mark.torch]
 TOKENS = 320
 
 
-@pytest.fixture(params=["_native_cudnn", "_native_flash", "sage"])
-def chosen(request):
+@pytest.fixture(params=["_native_cudnn", "_native_flash", "sage", "kitchen"])
+def chosen(request, monkeypatch):
+    if request.param == "kitchen" and not importlib.util.find_spec("comfy_kitchen"):
+        monkeypatch.syspath_prepend(kitchen.real())
     if request.param == "sage" and hasattr(pytest.importorskip("sageattention"), "CALLS"):
         pytest.skip("only the stand-in for sageattention is here")
     return Backend(request.param, strict=True)
@@ -30,7 +34,7 @@ def padding():
 
 
 def near(actual, expected):
-    """By the mean error, because sage quantises."""
+    """By the mean error, because sage and kitchen quantise."""
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
     assert (actual.float() - expected.float()).abs().mean() < 0.08 * expected.float().abs().mean()
 
@@ -112,3 +116,18 @@ def test_a_compiled_layer_follows_its_mask(chosen):
         near(compiled(*tensors(), mask), reference(*tensors(), mask))
         mask[..., 240:] = False
     assert report.kernel_calls == (0 if chosen.name == "_native_cudnn" else 2), report.findings
+
+
+@pytest.mark.parametrize("chosen", ["kitchen"], indirect=True)
+@pytest.mark.parametrize("keys", [TOKENS, 1500])  # past 1024 it packs a key mask first
+@pytest.mark.parametrize("size", [40, 64, 128, 256])
+def test_kitchen_takes_masks_grouped_heads_and_odd_slices_itself(chosen, keys, size):
+    report = chosen.apply(layer := Layer())
+    inputs = [torch.nn.functional.pad(x, (3, 0))[..., 3:] for x in tensors(keys=keys, heads=4, key_heads=2, size=size)]
+    keep = (torch.arange(keys, device="cuda") % 150 < 100).expand(2, 1, 1, keys)
+    lowest = torch.zeros_like(keep, dtype=torch.bfloat16).masked_fill(~keep, torch.finfo(torch.bfloat16).min)
+    bias = torch.randn(1, 4, TOKENS, keys, device="cuda", dtype=torch.bfloat16)
+    for mask in (None, keep, lowest, bias):
+        expected = reference(*(x.contiguous() for x in inputs), mask, enable_gqa=True)
+        near(layer(*inputs, mask, enable_gqa=True), expected)
+    assert (report.kernel_calls, report.native_calls) == (4, {}), report.findings

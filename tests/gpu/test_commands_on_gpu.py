@@ -31,6 +31,13 @@ def test_install_ends_with_a_trial_and_takes_wrong_output_back(venv, house):
     assert venv.cli("install", "flash", "--yes", "--json").doc["backends"][0]["evidence"] == "ran"
 
 
+def test_the_real_kitchen_passes_its_trial_and_is_timed(venv):
+    result = venv.cli("install", "kitchen", "--yes", "--json")
+    assert (result.returncode, result.doc["backends"][0]["evidence"]) == (0, "ran"), result.doc["findings"]
+    rows = venv.cli("bench", "kitchen", "--shape", "sdxl", "--repeats", "3", "--json").doc["results"]
+    assert [row["error"] < 0.07 for row in rows if row["backend"] == "kitchen"] == [True]
+
+
 def test_the_app_can_still_fork(venv, house):
     wheels.flash(house)
     program = """

@@ -11,6 +11,7 @@ from kerneldoctor.explainer.clues.gpus import OTHER_BACKEND
 from kerneldoctor.explainer.clues.libraries import CUDA_FIX, CUDNN_FIX, MSVC_FIX, libstdcxx_fix
 from kerneldoctor.explainer.clues.triton import CACHE_FIX, LIBCUDA_FIX
 from kerneldoctor.explainer.search import Hit, within
+from kerneldoctor.rules.machine import paired_torchvision
 
 # A line that holds nothing but more of a name continues it.
 _SYMBOL = r"_Z\w{0,900}(?:\n\w{1,300}(?=\n)){0,12}|\w[\w:]{0,200}(?<!:)(?![\w:])(?:\([\w:<>, &*]{0,400})?"
@@ -181,10 +182,9 @@ def _xformers(case: Case) -> Iterator[Clue]:
 def _companions(case: Case) -> Iterator[Clue]:
     """torchvision and torchaudio, which are left behind when installing a kernel replaces torch."""
     fix = together = "Reinstall torch, torchvision and torchaudio together, from one index."
-    if case.torch and numbers(case.torch.version)[0] == 2:
-        release = numbers(case.torch.version)[1] + 15
-        if minor(case.version("torchvision") or "") != f"0.{release}":
-            fix = case.pip("install", "--no-deps", f"torchvision==0.{release}.*")
+    paired = paired_torchvision(case.torch.version) if case.torch else None
+    if paired and minor(case.version("torchvision") or "") != paired:
+        fix = case.pip("install", "--no-deps", f"torchvision=={paired}.*")
     for hit in case.find(
         r"operator torchvision::\w{1,30}? does not exist",
         r"could not load this library:~libtorchaudio",

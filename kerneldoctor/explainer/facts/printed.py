@@ -19,6 +19,7 @@ _ROW = re.compile(
     rf"\n(?:\| `| {{0,8}})\w{{3,40}}(?: \+\d{{1,2}})?(?:` \| | {{2,40}})(?:{_STATUS})\b[^\n]{{0,400}}{_FIX}"
 )
 _LABEL = re.compile(r"\n {0,8}(?:- \*\*)?(GPU|Python|Packages)(?::\*\*)? {1,8}")
+_ANSWER = re.compile(r"\n {0,8}(?:(?:Best|Ready|Broken) {3,5}|Use: import kerneldoctor)[^\n]{0,600}")
 _SIGNS = (
     "backend status evidence cause",
     r"ready \((?:read from files|\d{1,3} really ran)",
@@ -43,5 +44,5 @@ def find_printed(text: Text) -> Printed | None:
             message = " ".join(re.sub(r"\\([\\*<>\[\]|@])", r"\1", match[3]).split())
             # Anybody can write such a line, so its command is not repeated as ours.
             findings.append((error if match[1] == "error" else warning)(match[2], f"check reported: {message}", _SEE))
-    rest = _LABEL.sub(r"\n\1: ", _ROW.sub("", _FINDING.sub("", cleaned)))
+    rest = _LABEL.sub(r"\n\1: ", _ROW.sub("", _FINDING.sub("", _ANSWER.sub("", cleaned))))
     return Printed(unique(sorted(findings, key=lambda finding: finding.severity != "error")), Text(rest))

@@ -77,4 +77,4 @@ def _named(document: dict[str, Any], env: Environment) -> tuple[str, ...]:
     rows = document.get("backends")
     names = [row.get("name") for row in rows if isinstance(row, dict)] if isinstance(rows, list) else []
     named = tuple(dict.fromkeys(name for name in names if isinstance(name, str)))
-    return () if set(named) == set(env.dispatcher.names) else named
+    return () if set(named) >= set(env.dispatcher.names) else named

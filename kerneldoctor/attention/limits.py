@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from kerneldoctor import catalogue, compat
-from kerneldoctor.adapter.dispatcher import Call, Kernel
+from kerneldoctor.attention.call import Call, Kernel
 from kerneldoctor.catalogue.calls import CallLimits, limits_of
 from kerneldoctor.model.gpu import Gpu
 
@@ -67,7 +67,7 @@ def _options(limits: CallLimits, kernel: Kernel, call: Call) -> Refusal | None:
         usual = call.scale == call.query.shape[3] ** -0.5
         if not usual and not (limits.scale and "scale" in kernel.takes):
             return Refusal("scale", "it takes only the usual scale")
-    if call.extras and any(name not in kernel.takes for name in call.extras):
+    if call.extras and any(name not in kernel.extras for name in call.extras):
         return Refusal("arguments", "the model passes attention_kwargs that it does not take")
     if call.parallel is not None and not kernel.parallel:
         return Refusal("parallel", "it does not work under context parallelism")

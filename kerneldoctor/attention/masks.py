@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import sys
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -39,9 +38,11 @@ def as_4d(mask: Any, query: Any, keys: int) -> Any:
     return mask if fits and mask.shape[3] == keys else None
 
 
-def plan(mask: Any) -> Plan:
-    """The plan of a 4-D mask. Reading one waits for the GPU, so it is read again only after it may have changed."""
-    source = _built_from(mask)
+def plan(mask: Any, source: Any) -> Plan:
+    """The plan of a 4-D mask, whose values depend on `source` alone.
+
+    Reading one waits for the GPU, so it is read again only after its source may have changed.
+    """
     storage = source.untyped_storage()
     if not storage.resizable():  # shared with numpy or the like, whose writes torch does not see
         return _read(mask)
@@ -67,25 +68,6 @@ def _watch(mask: Any) -> bool:
         return bool(torch._C._is_cow_tensor(mask))
     except (AttributeError, RuntimeError):
         return False
-
-
-def _built_from(mask: Any) -> Any:
-    """The tensor whose values decide the mask's: itself, except in QwenImage.
-
-    From diffusers 0.40 each of its layers makes a new mask, of the one text mask followed by ones for the image.
-    """
-    frame: Any = sys._getframe(2)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith(_BETWEEN):
-        frame = frame.f_back
-    if frame is None or frame.f_globals.get("__name__") != "diffusers.models.transformers.transformer_qwenimage":
-        return mask
-    names = frame.f_locals
-    text, image = names.get("encoder_hidden_states_mask"), names.get("image_mask")
-    joined = text is not None and image is not None and names.get("attention_mask") is mask
-    return text if joined and mask.shape[1:] == (1, 1, text.shape[1] + image.shape[1]) else mask
-
-
-_BETWEEN = ("kerneldoctor.adapter.", "diffusers.models.attention_dispatch")
 
 
 def _read(mask: Any) -> Plan:

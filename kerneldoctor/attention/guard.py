@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import itertools
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from kerneldoctor.adapter import dispatcher, masks
-from kerneldoctor.adapter.dispatcher import Call
-from kerneldoctor.adapter.limits import Refusal, needs_gradients, refusal, runs_on
-from kerneldoctor.adapter.tally import Tally
+from kerneldoctor import catalogue
+from kerneldoctor.attention import masks
+from kerneldoctor.attention.call import Call, Kernel, Runner
+from kerneldoctor.attention.limits import Refusal, needs_gradients, refusal, runs_on
+from kerneldoctor.attention.tally import Tally
 from kerneldoctor.catalogue.calls import limits_of
 from kerneldoctor.text import shorten
 
@@ -29,17 +31,29 @@ class _WrongOutput(Exception):
 
 
 class Guard:
-    def __init__(self, name: str, assumed: str | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        assumed: str | None,
+        kernel: Kernel,
+        native: Runner,
+        wrapped: Kernel | None = None,
+        mask_source: Callable[[Any], Any] = lambda mask: mask,
+    ) -> None:
         self.name = name
         self.assumed = assumed  # the architecture of an assumed GPU
-        self.kernel = dispatcher.ready_kernel(name)
-        self.native = dispatcher.Native()
+        self.kernel = kernel
+        self.native = native
+        # The same kernel inside a library's function, which may add context parallelism, options, and traceability.
+        self.wrapped = wrapped or kernel
+        self._mask_source = mask_source
+        self.part_of_torch = catalogue.package_of(name) is None
         self.limits = limits_of(name)
         self.takes_masks = self.limits.masks and "attn_mask" in self.kernel.takes
         self.tally = Tally(name)
         self.token = f"{name}:{next(_serial)}"  # how a compiled graph names this guard
         BY_TOKEN[self.token] = self
-        self._proven: dict[object, dict[str, Any]] = {}  # kinds of call that ran as they came, with their options
+        self._proven: dict[object, bool] = {}  # kinds of call that ran as they came
         self._failed: dict[object, Refusal] = {}
 
     def attend(
@@ -63,16 +77,16 @@ class Guard:
         tensors = (query.shape, key.shape, value.shape, query.dtype, key.dtype, value.dtype, query.device, type(query))
         kind = (tensors, dropout, causal, scale, gqa, gradients)
         plain = mask is None and not extras and parallel is None
-        if plain and (options := self._proven.get(kind)) is not None:
+        call = Call(query, key, value, mask, dropout, causal, scale, gqa, extras, parallel)
+        if plain and kind in self._proven:
             try:
-                out = self.kernel.function(query=query, key=key, value=value, **options)
+                out = self.kernel.run(call)
             except Exception as exc:  # the long way below may cure it, by making the tensors contiguous
                 if not _recoverable(exc):
                     raise
             else:
                 self.tally.kernel += 1
                 return out
-        call = Call(query, key, value, mask, dropout, causal, scale, gqa, extras, parallel)
         try:
             out = self._failed.get((kind, plain)) or self._judge(call) or self._serve(call)
         except Exception as exc:
@@ -84,7 +98,7 @@ class Guard:
             self.tally.refused(*out, query)
             return None
         if plain and not self.limits.overwrites_key:
-            _keep(self._proven, kind, self.kernel.options(call))
+            _keep(self._proven, kind, True)
         self.tally.kernel += 1
         return out
 
@@ -93,7 +107,10 @@ class Guard:
             return Refusal("shape", f"it takes plain tensors, not a {type(call.query).__name__}")
         if not runs_on(self.name, self.assumed, call.query.device):
             return Refusal("device", "it does not run on this device")
-        return refusal(self.limits, self.kernel, call)
+        return refusal(self.limits, self._kernel_for(call), call)
+
+    def _kernel_for(self, call: Call) -> Kernel:
+        return self.wrapped if call.extras or call.parallel is not None else self.kernel
 
     def _serve(self, call: Call) -> Any:
         """Deal with the mask and run the kernel. Returns its output or a Refusal."""
@@ -105,7 +122,7 @@ class Guard:
         # A captured graph is replayed with other values in the same mask.
         if mask is None or (mask.is_cuda and torch.cuda.is_current_stream_capturing()):
             return _MASK
-        plan, unmasked = masks.plan(mask), call._replace(mask=None)
+        plan, unmasked = masks.plan(mask, self._mask_source(mask)), call._replace(mask=None)
         if plan.kind == "all":
             return self._run(unmasked)
         if plan.kind == "empty":
@@ -125,19 +142,29 @@ class Guard:
     def _serve_shard(self, call: Call) -> Any:
         """Each rank holds a part of the keys, so none can be selected, and all ranks must decide alike."""
         whole = isinstance(call.mask, torch.Tensor) and call.mask.ndim == 4 and call.mask.shape[3] > call.key.shape[1]
-        if whole and masks.plan(call.mask).kind == "all":
+        if whole and masks.plan(call.mask, self._mask_source(call.mask)).kind == "all":
             return self._run(call._replace(mask=None))
-        return self._run(call) if self.takes_masks else _MASK
+        return self._run(call) if self.takes_masks and "attn_mask" in self.wrapped.takes else _MASK
 
     def _run(self, call: Call) -> Any:
         query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in call[:3])
-        if self.limits.overwrites_key and key.transpose(1, 2).is_contiguous():  # else diffusers makes the copy
+        if self.limits.overwrites_key and key.transpose(1, 2).is_contiguous():  # else its caller makes the copy
             key = key.clone()
-        out = self.kernel.run(call._replace(query=query, key=key, value=value))
+        out = self._kernel_for(call).run(call._replace(query=query, key=key, value=value))
         first = out[0] if call.extras and isinstance(out, tuple) else out
         if not isinstance(first, torch.Tensor) or first.shape != query.shape or first.dtype != query.dtype:
             raise _WrongOutput
         return out
+
+    def calls_like(self, other: Guard) -> bool:
+        """Would the other guard reach the same functions?"""
+        return (self.kernel, self.wrapped) == (other.kernel, other.wrapped)
+
+    def refuse_gradients(self, query: Any) -> None:
+        """Gradient checkpointing replays a layer after its model's scope has ended, and the replay must match."""
+        if not torch.compiler.is_compiling():
+            detail = "this model reaches it only in a forward pass; run under torch.no_grad() if no gradient is needed"
+            self.tally.refused("gradients", detail, query)
 
     def _switch_off(self, kind: object, plain: bool, exc: Exception) -> Refusal:
         if isinstance(exc, _WrongOutput):

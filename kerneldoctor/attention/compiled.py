@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from kerneldoctor.adapter.dispatcher import Call
-from kerneldoctor.adapter.guard import BY_TOKEN, Guard, autocast
-from kerneldoctor.adapter.limits import needs_gradients, refusal, runs_on
-from kerneldoctor.adapter.state import local
+from kerneldoctor.attention.call import Call
+from kerneldoctor.attention.guard import BY_TOKEN, Guard, autocast
+from kerneldoctor.attention.limits import needs_gradients, refusal, runs_on
+from kerneldoctor.attention.state import local
 
 
 def _run(token: str, query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: float | None, gqa: bool) -> Any:
@@ -24,7 +24,7 @@ def _run(token: str, query: Any, key: Any, value: Any, mask: Any, causal: bool, 
     busy, state.busy = state.busy, True
     try:
         out = guard.attend(*arguments)
-        return (guard.native.run(Call(*arguments, None, None)) if out is None else out).contiguous()
+        return (guard.native.run(Call(*arguments)) if out is None else out).contiguous()
     finally:
         state.busy = busy
 
@@ -56,19 +56,22 @@ def attend(guard: Guard, call: Call) -> Any:
     """Like Guard.attend, for a call that is being traced."""
     query, key, value, mask = autocast(call.query), autocast(call.key), autocast(call.value), call.mask
     call = Call(query, key, value, mask, call.dropout, call.causal, call.scale, call.gqa, call.extras, call.parallel)
-    if refusal(guard.limits, guard.kernel, call) is not None:
+    special = call.dropout or call.extras or call.parallel is not None or needs_gradients(query, key, value)
+    # The operator cannot carry these, so the kernel itself is traced.
+    traced = special or guard.limits.traced or _is_exporting()
+    kernel = guard.wrapped if traced else guard.kernel
+    if refusal(guard.limits, kernel, call) is not None:
         return None
     if mask is not None and (not isinstance(mask, torch.Tensor) or mask.requires_grad):
         return None
-    special = call.dropout or call.extras or call.parallel is not None or needs_gradients(query, key, value)
-    if special or guard.limits.traced or _is_exporting():
-        # The operator cannot carry these, so the kernel itself is traced.
+    if traced:
         usable = mask is None and not guard.limits.overwrites_key and runs_on(guard.name, guard.assumed, query.device)
-        return guard.kernel.run(call) if usable else None
+        return kernel.run(call) if usable else None
     if mask is None:
         return _attention(guard.token, query, key, value, None, call.causal, call.scale, call.gqa)
     # Here a mask is read in every layer. That is not worth it for one of torch's own kernels, which native attention
-    # can pick too, nor for a mask that is most likely dense.
-    if guard.takes_masks or (mask.ndim == 4 and mask.shape[2] != 1):
+    # can pick too, nor for a mask that is most likely dense, unless the kernel takes those.
+    likely_dense = mask.ndim == 4 and mask.shape[2] != 1
+    if (guard.takes_masks and guard.part_of_torch) or (likely_dense and not guard.takes_masks):
         return None
     return _masked_attention(guard.token, query, key, value, autocast(mask), call.causal, call.scale, call.gqa)

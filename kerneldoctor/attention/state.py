@@ -11,7 +11,7 @@ import torch
 
 class State:
     def __init__(self) -> None:
-        # Each of these three is a backend from routing.marked(), or None.
+        # Each of these three is a mark, or None.
         self.dispatch: Any = None  # for dispatcher calls that name none, while a model runs
         self.sdpa: Any = None  # for SDPA calls, while a model runs
         self._kerneldoctor_sdpa: Any = None  # for SDPA calls in a block; named like the attribute of a model

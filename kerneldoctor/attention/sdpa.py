@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from kerneldoctor.adapter import compiled, routing
-from kerneldoctor.adapter.dispatcher import Call
-from kerneldoctor.adapter.guard import Guard
-from kerneldoctor.adapter.limits import needs_gradients
-from kerneldoctor.adapter.state import local
+from kerneldoctor.attention import compiled
+from kerneldoctor.attention.call import Call
+from kerneldoctor.attention.guard import Guard
+from kerneldoctor.attention.limits import needs_gradients
+from kerneldoctor.attention.state import local
 
 ATTRIBUTE = "_kerneldoctor_sdpa"  # on a model, or on a thread's State
 _users: dict[int, weakref.ref[Any]] = {}
@@ -60,10 +60,11 @@ def _patched(
 ) -> Any:
     state = local.state
     in_model = state.sdpa is not None and state.model_is_running()
-    guard = None if state.busy else routing.guard_of(state.sdpa if in_model else state._kerneldoctor_sdpa)
+    mark = state.sdpa if in_model else state._kerneldoctor_sdpa
+    guard = None if state.busy else getattr(mark, "_kerneldoctor", None)
     if guard is not None and not later and not query.is_nested and query.ndim == key.ndim == value.ndim >= 2:
         if needs_gradients(query, key, value):
-            routing.refuse_gradients(guard, query)
+            guard.refuse_gradients(query)
         else:
             state.busy = True
             try:
@@ -102,7 +103,7 @@ def _attend(
     if query.ndim == 4:  # the guard refuses any other
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
     if torch.compiler.is_compiling():
-        out = compiled.attend(guard, Call(query, key, value, mask, dropout, causal, scale, gqa, None, None))
+        out = compiled.attend(guard, Call(query, key, value, mask, dropout, causal, scale, gqa))
     else:
         out = guard.attend(query, key, value, mask, dropout, causal, scale, gqa)
     if out is None:

@@ -1,0 +1,222 @@
+"""One attempt to make some backends work: plan, confirm, carry out. Shared by `install` and `ensure_backend()`."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
+
+from kerneldoctor import catalogue
+from kerneldoctor.api import executing, planning
+from kerneldoctor.api.planning import Consent, Proposal
+from kerneldoctor.errors import KernelDoctorError, UsageError
+from kerneldoctor.hub import integrity
+from kerneldoctor.installer import journal, lock, transaction
+from kerneldoctor.installer.layout import writable_layout
+from kerneldoctor.model.environment import Environment, Package
+from kerneldoctor.model.finding import Finding, Verdict, error, errors, note, unique, warning
+from kerneldoctor.model.plan import Progress
+from kerneldoctor.model.report import InstallReport
+from kerneldoctor.planner import retry, ways
+from kerneldoctor.planner.plan import Want
+from kerneldoctor.planner.wants import obstacles, wants
+from kerneldoctor.probe import interpreter
+from kerneldoctor.probe.machine import Machine
+from kerneldoctor.rules.backends import verdict
+from kerneldoctor.sources.supply import Sources
+from kerneldoctor.trial import memory
+
+if TYPE_CHECKING:
+    from kerneldoctor.hub.fetch import Remote
+
+log = logging.getLogger("kerneldoctor")
+
+
+class Manner(NamedTuple):
+    """How to go about an install."""
+
+    dry_run: bool = False
+    confirm: Callable[[Proposal], bool] | None = None
+    consent: Consent | None = None
+    progress: Progress | None = None
+    unattended: bool = False  # inside an app: nobody is there to read a warning
+    why: str = ""  # for the plan
+
+
+@contextlib.contextmanager
+def as_findings() -> Iterator[None]:
+    try:
+        yield
+    except OSError as exc:
+        raise transaction.explained(exc) from exc
+
+
+@contextlib.contextmanager
+def exclusive(machine: Machine) -> Iterator[Machine]:
+    """Hold the environment's lock, and look again: whoever held it before may have done the work."""
+    try:
+        layout = writable_layout(machine.interpreter)
+    except KernelDoctorError:
+        layout = None  # a Hub kernel can still be fetched for a read-only environment
+    with lock.hold(layout.lock) if layout else contextlib.nullcontext():
+        if layout:
+            journal.settle(layout)
+        yield machine.again()
+
+
+def without_work(machine: Machine, names: Sequence[str]) -> InstallReport | None:
+    """The answer, where it needs no plan: all is ready, or something stands in the way that no install cures."""
+    env = machine.env
+    verdicts = tuple(verdict(env, name) for name in names)
+    if blocked := [finding for item in verdicts for finding in obstacles(env, item)]:
+        return InstallReport(False, unique(blocked), backends=verdicts)
+    if all(item.status == "ready" and item.name not in env.dispatcher.hub for item in verdicts):
+        return InstallReport(True, unique(f for item in verdicts for f in item.findings), backends=verdicts)
+    return None
+
+
+def attempt(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner) -> InstallReport:
+    """Plan and, unless it is a dry run, carry out. The caller holds the lock."""
+    if report := without_work(machine, names):
+        return report
+    env = machine.env
+    if not manner.unattended:  # asked for by a person, a build that once failed gets another trial
+        current = {memory.key(env, name) for name in names}
+        env = env._replace(failed_trials={key: f for key, f in env.failed_trials.items() if key in current})
+    request = ways.Request("install", (), supply.settings)
+    remotes = _hub_kernels(env, names, request)
+    if not manner.dry_run and machine.interpreter.abi != interpreter.running().abi:
+        for remote in (remote for chain in remotes.values() for remote in chain):
+            for path in integrity.bytecode(remote.build.folder):  # another Python's, which cannot be verified here
+                os.unlink(path)
+    needed = planning.with_hub_needs(env, wants(env, names), remotes)
+    if any(not want.keep for want in needed):
+        writable_layout(machine.interpreter)  # refuse before downloading anything
+    report = _Attempt(machine, env, names, needed, remotes, supply, manner, request).run()
+    if report.ok and not manner.dry_run:
+        report = report._replace(findings=(*report.findings, *_share(remotes)))
+    return report
+
+
+class _Attempt(NamedTuple):
+    machine: Machine
+    env: Environment
+    names: Sequence[str]
+    needed: Sequence[Want]
+    remotes: Mapping[str, Sequence[Remote]]
+    supply: Sources
+    manner: Manner
+    request: ways.Request
+
+    def run(self) -> InstallReport:
+        """Where a package that was added fails the test, plan again with an older one."""
+        failed: list[Package] = []
+        first_failure: tuple[executing.FailedTest, Proposal] | None = None
+        while True:
+            proposal = self._propose(failed)
+            if first_failure and proposal.plan.failed:
+                return self._give_up(*first_failure, failed)
+            try:
+                report = self._carry_out(proposal)
+            except executing.FailedTest as failure:
+                first_failure = first_failure or (failure, proposal)
+                package = self._suspect(failure, proposal)
+                failed += [package] if package else []
+                if package is None or len(failed) > retry.MAX_RETRIES:
+                    return self._give_up(*first_failure, failed)
+                log.info("The test failed with %s %s; trying an older one", package.name, package.version)
+                continue
+            if first_failure and not report.changed:
+                executing.discard(self.remotes.get(first_failure[0].backend, ()))
+            return report._replace(findings=(*report.findings, *_tried(failed)))
+
+    def _propose(self, failed: Sequence[Package]) -> Proposal:
+        machine, manner = self.machine, self.manner
+        plan = planning.make_plan(machine, self.env, self.needed, self.supply, manner.consent, self.request, failed)
+        remotes = (remote for chain in self.remotes.values() for remote in chain)
+        downloads = dict.fromkeys(_describe(remote) for remote in remotes if remote.entries)
+        return Proposal(planning.steps_of(machine, plan), tuple(downloads), plan, manner.why)
+
+    def _carry_out(self, proposal: Proposal) -> InstallReport:
+        """Raises FailedTest."""
+        manner, report = self.manner, _as_report(proposal)
+        verdicts: Sequence[Verdict] = [verdict(self.env, name) for name in self.names]
+        if proposal.plan.failed:  # what is wrong with the installed build has its own way out
+            broken = [finding for item in verdicts if item.status == "broken" for finding in item.findings]
+            return report._replace(findings=unique([*report.findings, *broken]))
+        changes = bool(proposal.steps or proposal.hub)
+        if manner.dry_run and changes:
+            return report
+        found: list[Finding] = []
+        if changes:
+            if manner.confirm and not manner.confirm(proposal):
+                refusal = error("install-refused", "the plan was not confirmed", "Run the same command with --yes.")
+                return report._replace(ok=False, findings=(refusal, *report.findings))
+            try:
+                with as_findings():
+                    verdicts, found = executing.carry_out(
+                        self.machine, self.names, proposal, self.remotes, manner.progress
+                    )
+            except (UsageError, executing.FailedTest):
+                raise
+            except KernelDoctorError as exc:
+                return report._replace(ok=False, findings=(*exc.findings, *report.findings))
+        found = [*(finding for item in verdicts for finding in item.findings), *found, *report.findings]
+        return report._replace(ok=not errors(found), findings=unique(found), backends=tuple(verdicts), changed=changes)
+
+    def _suspect(self, failure: executing.FailedTest, proposal: Proposal) -> Package | None:
+        wheels, spec = proposal.plan.wheels, catalogue.package_of(failure.backend)
+        if spec and spec.signature and failure.code == "api-drift":
+            return next((wheel.package for wheel in wheels if wheel.package.name == spec.name), None)
+        return retry.suspect(self.env, wheels, failure.involved, [want.package for want in self.needed])
+
+    def _give_up(self, failure: executing.FailedTest, proposal: Proposal, failed: Sequence[Package]) -> InstallReport:
+        executing.discard(self.remotes.get(failure.backend, ()))
+        report = _as_report(proposal)
+        return report._replace(ok=False, findings=(*failure.findings, *_tried(failed), *report.findings))
+
+
+def _as_report(proposal: Proposal) -> InstallReport:
+    plan = proposal.plan
+    return InstallReport(not plan.failed, plan.findings, proposal.steps, plan.rejected, hub=proposal.hub)
+
+
+def _tried(failed: Sequence[Package]) -> list[Finding]:
+    versions = ", ".join(f"{package.name} {package.version}" for package in failed)
+    return [note("dependency-conflict", f"the test failed with {versions}")] if failed else []
+
+
+def _hub_kernels(env: Environment, names: Sequence[str], request: ways.Request) -> dict[str, list[Remote]]:
+    remotes = {}
+    for name in (name for name in names if name in env.dispatcher.hub):
+        from kerneldoctor.hub import fetch
+
+        try:
+            remotes[name] = fetch.resolve(env.dispatcher.hub[name], env)
+        except KernelDoctorError as exc:
+            if exc.code != "hub-no-variant":
+                raise
+            others = [*ways.other_kernels(env, name, request), *exc.findings[1:]]
+            fix = next((way.fix for way in others if way.fix), exc.fix)
+            raise KernelDoctorError(exc.code, exc.message, fix, others) from exc
+    return remotes
+
+
+def _share(remotes: Mapping[str, Sequence[Remote]]) -> list[Finding]:
+    problems = []
+    for remote in (remote for chain in remotes.values() for remote in chain):
+        from kerneldoctor.hub import fetch
+
+        try:
+            fetch.share(remote)
+        except (KernelDoctorError, OSError) as exc:
+            message = f"without kerneldoctor, {remote.build.repo} will not load offline: {exc}"
+            problems.append(warning("store-damaged", message, "Make the Hub's cache writable, and install again."))
+    return problems
+
+
+def _describe(remote: Remote) -> str:
+    build, size = remote.build, sum(entry.size for entry in remote.entries)
+    return f"{build.repo} at {build.commit}, {build.variant} ({size / 2**20:.1f} MiB)"

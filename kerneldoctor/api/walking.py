@@ -1,0 +1,53 @@
+"""A bare `install`: the walk down this GPU's kernels, with one attempt for each."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import Finding, errors, unique
+from kerneldoctor.model.report import InstallReport
+from kerneldoctor.rules import best, steps
+from kerneldoctor.rules.backends import verdict
+from kerneldoctor.rules.machine import torch_missing
+
+# No other kernel would fare better, so ending at native after one of these is a failure.
+_OF_THE_ENVIRONMENT = ("install-refused", "install-failed")
+
+
+class Declined(Exception):
+    """The user said no to a plan. That is not a wish for the next kernel."""
+
+    def __init__(self, report: InstallReport) -> None:
+        self.report = report
+
+
+def install_best(env: Environment, attempt: Callable[[str, str], InstallReport], *, exact: bool) -> InstallReport:
+    """`attempt` gets a backend and the reason for it, and installs it or changes nothing."""
+    if env.torch is None:
+        return InstallReport(False, (torch_missing(env),))
+    reports: dict[str, InstallReport] = {}
+
+    def obtain(name: str) -> Sequence[Finding]:
+        reports[name] = attempt(name, best.why(env, name, exact=exact))
+        return () if reports[name].changed else reports[name].findings
+
+    try:
+        pick = best.walk(env, obtain, exact=exact)
+    except Declined as declined:
+        return declined.report
+    rejected = tuple(item for report in reports.values() for item in report.rejected)
+    if pick.backend == "native":
+        faults = [f for report in reports.values() for f in errors(report.findings) if f.code in _OF_THE_ENVIRONMENT]
+        if faults:
+            return InstallReport(False, unique(faults), rejected=rejected)
+        return InstallReport(True, pick.findings, (), rejected, (verdict(env, "native"),), best="native", why=pick.why)
+    report = reports[pick.backend]
+    use = steps.use_line(env, ["best"], exact=exact) if report.ok else None
+    return report._replace(
+        findings=unique([*report.findings, *pick.findings]),
+        rejected=rejected,
+        best=pick.backend,
+        use=use,
+        use_needs=steps.use_needs(env, use),
+    )

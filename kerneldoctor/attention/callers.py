@@ -1,0 +1,138 @@
+"""One caller for each calling convention. Each takes the kernel's function and a call that is within its limits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from kerneldoctor.attention.call import Call
+
+Function = Callable[..., Any]
+_ALIGNMENT = 16  # bytes
+
+
+def _heads_first(call: Call) -> tuple[Any, Any, Any]:
+    return call.query.transpose(1, 2), call.key.transpose(1, 2), call.value.transpose(1, 2)
+
+
+def _output(result: Any) -> Any:
+    """Some releases return the log-sum-exp too, unasked."""
+    return result[0] if isinstance(result, tuple) else result
+
+
+def _packed(function: Function, call: Call, **options: Any) -> Any:
+    """For a kernel that takes the samples of a batch end to end."""
+    batch, queries = call.query.shape[:2]
+    keys = call.key.shape[1]
+    samples = torch.arange(batch + 1, dtype=torch.int32, device=call.query.device)
+    result = function(
+        q=call.query.flatten(0, 1),
+        k=call.key.flatten(0, 1),
+        v=call.value.flatten(0, 1),
+        cu_seqlens_q=samples * queries,
+        cu_seqlens_k=samples * keys,
+        max_seqlen_q=queries,
+        max_seqlen_k=keys,
+        **options,
+    )
+    return _output(result).unflatten(0, (batch, queries))
+
+
+def _sdpa(function: Function, call: Call, tensors: tuple[Any, ...]) -> Any:
+    grouped = {"enable_gqa": True} if call.gqa else {}  # torch 2.4 has no such argument
+    out = function(
+        *tensors, attn_mask=call.mask, dropout_p=call.dropout, is_causal=call.causal, scale=call.scale, **grouped
+    )
+    return out.transpose(1, 2)
+
+
+def sdpa(function: Function, call: Call) -> Any:
+    return _sdpa(function, call, _heads_first(call))
+
+
+def sdpa_math(function: Function, call: Call) -> Any:
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        return sdpa(function, call)
+
+
+def sdpa_flash(function: Function, call: Call) -> Any:
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        return sdpa(function, call)
+
+
+def sdpa_efficient(function: Function, call: Call) -> Any:
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
+        return sdpa(function, call)
+
+
+def sdpa_cudnn(function: Function, call: Call) -> Any:
+    # Contiguous, as diffusers passes them: that is the layout in which it was checked on a GPU.
+    tensors = tuple(tensor.contiguous() for tensor in _heads_first(call))
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
+        return _sdpa(function, call, tensors)
+
+
+def flex(function: Function, call: Call) -> Any:
+    return function(*_heads_first(call), scale=call.scale, enable_gqa=call.gqa).transpose(1, 2)
+
+
+def sage(function: Function, call: Call) -> Any:
+    return function(
+        q=call.query, k=call.key, v=call.value, tensor_layout="NHD", is_causal=call.causal, sm_scale=call.scale
+    )
+
+
+def sage_varlen(function: Function, call: Call) -> Any:
+    return _packed(function, call, is_causal=call.causal, sm_scale=call.scale)
+
+
+def sage3(function: Function, call: Call) -> Any:
+    query, key, value = (tensor.contiguous() for tensor in _heads_first(call))
+    return function(query, key, value, is_causal=call.causal).transpose(1, 2).contiguous()
+
+
+def flash2(function: Function, call: Call) -> Any:
+    result = function(
+        q=call.query, k=call.key, v=call.value, dropout_p=call.dropout, softmax_scale=call.scale, causal=call.causal
+    )
+    return _output(result)
+
+
+def flash2_varlen(function: Function, call: Call) -> Any:
+    return _packed(function, call, dropout_p=call.dropout, softmax_scale=call.scale, causal=call.causal)
+
+
+def flash3(function: Function, call: Call) -> Any:
+    """FlashAttention 4 is called in the same way."""
+    return _output(function(q=call.query, k=call.key, v=call.value, softmax_scale=call.scale, causal=call.causal))
+
+
+def flash3_varlen(function: Function, call: Call) -> Any:
+    return _packed(function, call, softmax_scale=call.scale, causal=call.causal)
+
+
+def xformers(function: Function, call: Call) -> Any:
+    bias = None
+    if call.causal:
+        from xformers.ops import LowerTriangularMask
+
+        bias = LowerTriangularMask()
+    return function(call.query, call.key, call.value, bias, call.dropout, call.scale)
+
+
+def kitchen(function: Function, call: Call) -> Any:
+    query, key, value = (_aligned(tensor) for tensor in _heads_first(call))
+    # Models use .view() on the result, which native attention lays out like the query.
+    return function(query, key, value, scale=call.scale, attn_mask=call.mask).transpose(1, 2).contiguous()
+
+
+def _aligned(tensor: Any) -> Any:
+    """comfy-kitchen reads whole vectors, and refuses a slice of a fused projection that starts between two."""
+    if torch.compiler.is_compiling():
+        return tensor
+    steps = (tensor.storage_offset(), *tensor.stride()[:3])
+    if all(step * tensor.element_size() % _ALIGNMENT == 0 for step in steps):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

@@ -1,0 +1,36 @@
+"""Imports other people's code, turning whatever goes wrong into a finding. Does not import torch."""
+
+from __future__ import annotations
+
+import importlib
+import operator
+from typing import Any
+
+from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.text import shorten
+
+hub_modules: dict[str, Any] = {}  # by backend: the Hub kernels that this process has verified and loaded
+
+
+def import_module(name: str) -> Any:
+    """Raises `import-failed`."""
+    try:
+        return importlib.import_module(name)
+    except (Exception, SystemExit) as exc:
+        message = f"importing {name} failed: {type(exc).__name__}: {shorten(str(exc), 500)}"
+        raise KernelDoctorError("import-failed", message, "kerneldoctor check") from exc
+
+
+def resolve(module: Any, path: str) -> Any:
+    """The attribute at a dotted path of a kernel's module. Raises `api-drift`."""
+    try:
+        return operator.attrgetter(path)(module)
+    except AttributeError as exc:
+        message = f"{module.__name__} has no {path}, which attention is called through"
+        raise KernelDoctorError("api-drift", message, "Use another build of it, or another backend.") from exc
+
+
+def not_loaded(backend: str) -> KernelDoctorError:
+    """The error for a Hub kernel that is wanted before it has been loaded."""
+    message = f"the Hub kernel for {backend} has not been loaded, and applying a backend never downloads one"
+    return KernelDoctorError("package-missing", message, f'Get it from kerneldoctor.ensure_backend("{backend}").')

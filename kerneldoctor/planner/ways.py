@@ -1,0 +1,89 @@
+"""The ways out when a backend that was named has no wheel, best first. It is never swapped for one of them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from kerneldoctor import advice, catalogue
+from kerneldoctor.catalogue.types import PackageSpec, SourceSpec
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import Finding, note
+from kerneldoctor.model.plan import Rejection
+from kerneldoctor.rules import best
+from kerneldoctor.rules.backends import verdict
+from kerneldoctor.settings import Settings
+
+
+class Request(NamedTuple):
+    """The command that found no wheel, to be repeated with changes."""
+
+    verb: str
+    words: tuple[str, ...]  # options of that verb
+    options: Settings
+
+    def command(self, env: Environment, backend: str, publishers: Sequence[SourceSpec] = ()) -> str:
+        sources = list(self.options.sources)
+        if sources or publishers:
+            named = {source.partition("=")[0] for source in sources}
+            # pip is in the list, since dependencies come from there.
+            sources += [name for name in ("pip", *(source.name for source in publishers)) if name not in named]
+        words = [word for source in sources for word in ("--source", source)]
+        words += [word for place in self.options.find_links for word in ("--find-links", place)]
+        if self.options.no_index and not publishers:
+            words.append("--no-index")
+        return advice.own(env, self.verb, backend, *self.words, *words)
+
+
+def ways_out(
+    env: Environment, backend: str, request: Request, unasked: Sequence[SourceSpec], rejected: Iterable[Rejection]
+) -> list[Finding]:
+    """A publisher to consent to, the Hub twin, a kernel that fits any torch, another torch, and compiling it."""
+    spec = catalogue.package_of(backend)
+    if spec is None or not spec.guide:
+        return []
+    if unasked:
+        publishers = ", ".join(source.publisher for source in unasked)
+        message = f"{spec.name}: {spec.advice}. Not contacted without your consent: {publishers}"
+        found = [note("source-consent", message, request.command(env, backend, unasked))]
+    else:
+        found = [note("advice", f"{spec.name}: {spec.advice}")]
+    found += other_kernels(env, backend, request)
+    found += _other_torch(env, spec, rejected)
+    return [*found, note("source-build", f"or compile {spec.name} yourself", advice.build_guide(env, spec.name))]
+
+
+def other_kernels(env: Environment, backend: str, request: Request) -> list[Finding]:
+    """The same kernel from the Hub, and kerneldoctor's own, where this machine could run them."""
+    reasons = {name: "fits any torch" for name in catalogue.backends() if catalogue.is_ours(name)}
+    twin = getattr(catalogue.backends().get(backend), "twin", None)
+    if twin and request.verb == "install":  # a Hub kernel is no wheel to download
+        reasons = {twin: "is the same kernel from the Hub", **reasons}
+    found = []
+    for name, reason in reasons.items():
+        judged = verdict(env, name)
+        if name == backend or judged.status == "unsupported" or name in env.passed_over:
+            continue
+        message = f"{name} ({best.precision(name)}) {reason}"
+        if judged.status == "ready" and request.verb == "install":
+            found.append(note("advice", f"{message}, and is ready here"))
+        elif judged.status == "untrusted":
+            found.append(
+                note("hub-untrusted", f"{message}; install it once you have consented", judged.findings[0].fix)
+            )
+        else:
+            found.append(note("advice", f"{message}, and runs on this GPU", request.command(env, name)))
+    return found
+
+
+def _other_torch(env: Environment, spec: PackageSpec, rejected: Iterable[Rejection]) -> list[Finding]:
+    offers = []
+    for item in rejected:
+        codes = {reason.code for reason in item.reasons}
+        if item.built_for and codes <= {"torch-mismatch", "cuda-mismatch"}:
+            offers.append(item.built_for)
+    newest = advice.newest_torch(env, offers)
+    if newest is None:
+        return []
+    label, command = newest
+    return [note("advice", f"the newest torch that has a wheel of {spec.name} is {label}", command)]

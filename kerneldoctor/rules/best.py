@@ -1,0 +1,144 @@
+"""What `best` stands for: the first kernel in the catalogue's order for this GPU that is ready or can be had."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from kerneldoctor import catalogue
+from kerneldoctor.catalogue.types import Ranking
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import Finding, errors
+from kerneldoctor.rules import machine
+from kerneldoctor.rules.backends import verdict
+
+Obtain = Callable[[str], Sequence[Finding]]  # tries to make a backend ready; an error among the findings means no
+_OUTAGES = ("source-unreachable", "hub-unreachable")
+
+
+class Pick(NamedTuple):
+    backend: str
+    why: str  # one line
+    findings: tuple[Finding, ...] = ()  # about the kernels that were passed over
+
+
+def ranking(env: Environment) -> Ranking | None:
+    """The catalogue's row for this GPU."""
+    gpu = env.gpu
+    if gpu is None:
+        return None
+    for row in catalogue.rankings():
+        if gpu.arch in row.amd or any(span.holds(gpu.sm) for span in row.nvidia):
+            return row
+    return None
+
+
+def listed(env: Environment, *, exact: bool = False) -> list[str]:
+    """The kernels that are worth having on this GPU, best first. Which name diffusers has for one may depend on it."""
+    row = ranking(env)
+    names = [name for name in row.order if not exact or catalogue.backends()[name].exact] if row else []
+    current = (*env.dispatcher.names, *catalogue.builtin_dispatcher().names)
+    return [name for name in names if name in current or catalogue.is_ours(name)]
+
+
+def settled(env: Environment, *, exact: bool = False) -> str | None:
+    """The first listed kernel that is ready and is not torch's own. With one here, only `install` looks higher."""
+    for name in listed(env, exact=exact):
+        if catalogue.package_of(name) and verdict(env, name).status == "ready":
+            return name
+    return None
+
+
+def to_install(env: Environment) -> list[str]:
+    """The listed kernels that an install might add, unless one is here already."""
+    if env.torch is None or settled(env):
+        return []
+    names = []
+    for name in listed(env):
+        package = catalogue.package_of(name)
+        absent = verdict(env, name).status in ("missing", "broken")
+        if package and package.installable and absent and name not in env.passed_over:
+            names.append(name)
+    return names
+
+
+def current(env: Environment) -> Pick:
+    """The best with nothing more installed."""
+    if name := settled(env):
+        return Pick(name, _why(env, name, "that is ready", exact=False))
+    pick = walk(env, lambda name: verdict(env, name).findings)
+    if wanted := to_install(env):
+        return Pick(pick.backend, f"{pick.backend} for now; an install takes the first that fits of {_each(wanted)}")
+    return pick
+
+
+def walk(env: Environment, obtain: Obtain, *, exact: bool = False, first: str | None = None) -> Pick:
+    """Go down the list until `obtain` succeeds. `first` is tried out of its turn. It ends at native, never in error."""
+    passed: dict[str, Sequence[Finding]] = {}
+    for name in sorted(listed(env, exact=exact), key=lambda name: name != first):
+        judged = verdict(env, name)
+        found = judged.findings if judged.status == "unsupported" else obtain(name)
+        if not errors(found):
+            return Pick(name, why(env, name, exact=exact), _remarks(passed))
+        passed[name] = found
+    if obstacle := _obstacle(env):
+        return Pick("native", f"native is the best here: {obstacle.message}", (obstacle._replace(severity="warning"),))
+    return Pick("native", _why_native(env, passed, exact=exact), _remarks(passed))
+
+
+def precision(backend: str) -> str:
+    """ "exact", "8-bit" or "4-bit"."""
+    spec = catalogue.backends().get(backend)
+    if spec is None:
+        return "of unknown precision"
+    return "exact" if spec.exact else f"{spec.bits}-bit"
+
+
+def why(env: Environment, backend: str, *, exact: bool) -> str:
+    """Why the walk has come to this kernel."""
+    return _why(env, backend, "that can be had", exact=exact)
+
+
+def _why(env: Environment, backend: str, condition: str, *, exact: bool) -> str:
+    assert env.gpu
+    names = listed(env, exact=exact)
+    kind = "exact choice" if exact else "choice"
+    if backend == names[0]:
+        return f"{backend} ({precision(backend)}) is the first {kind} for the {env.gpu.label}"
+    return f"{backend} ({precision(backend)}) is the first {condition} of {', '.join(names)}, for the {env.gpu.label}"
+
+
+def _each(names: Sequence[str]) -> str:
+    return ", ".join(f"{name} ({precision(name)})" for name in names)
+
+
+def _obstacle(env: Environment) -> Finding | None:
+    """What keeps every kernel off the GPU."""
+    if env.torch is None:
+        return machine.torch_missing(env)
+    return machine.no_gpu(env) if env.gpu is None else machine.gpu_blocker(env)
+
+
+def _why_native(env: Environment, passed: dict[str, Sequence[Finding]], *, exact: bool) -> str:
+    assert env.gpu
+    if not passed:
+        return f"native is the best here: no faster {'exact ' * exact}kernel is known for the {env.gpu.label}"
+    causes = {name: errors(found)[0].code for name, found in passed.items()}
+    when = "for now" if any(code in _OUTAGES for code in causes.values()) else "here"
+    reasons = ", ".join(f"{name} [{code}]" for name, code in causes.items())
+    return f"native is the best {when}: no kernel for the {env.gpu.label} can be had: {reasons}"
+
+
+def _remarks(passed: dict[str, Sequence[Finding]]) -> tuple[Finding, ...]:
+    """For each kernel its first error, which is no error now, and the offer of a publisher to consent to."""
+    remarks = []
+    for name, found in passed.items():
+        cause = errors(found)[0]
+        offers = [finding for finding in found if finding.code == "source-consent"]
+        remark = cause._replace(severity="note", message=f"passed over {name}: {cause.message}")
+        if cause.code in _OUTAGES:  # something better may be had another time
+            remark = remark._replace(severity="warning")
+        elif cause.code in ("no-wheel", "hub-no-variant"):  # its fix is another kernel, and the walk is that
+            remark = remark._replace(fix="")
+        remarks += [remark, *offers]
+    return tuple(remarks)

@@ -1,0 +1,55 @@
+"""What to do after a command: the next one to run, and the line that switches the kernel on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from kerneldoctor import advice
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import Command, Finding, errors
+from kerneldoctor.rules import best
+
+
+def use_line(env: Environment, backends: Sequence[str], *, exact: bool = False) -> str | None:
+    """The code that switches the first of these on. Native attention needs none."""
+    names = [f'"{name}"' for name in backends if name != "native"]
+    if not names:
+        return None
+    arguments = ", ".join([*names, *(["exact=True"] if exact else [])])
+    action = "apply(pipe)" if "diffusers" in env.versions else "patch_sdpa(model)"
+    return f"import kerneldoctor; kerneldoctor.ensure_backend({arguments}).{action}"
+
+
+def use_needs(env: Environment, line: str | None) -> str | None:
+    """What that line lacks in this environment."""
+    if line is None or env.python.has_kerneldoctor:
+        return None
+    return f"To switch it on, kerneldoctor itself must be installed for {env.python.executable}; it brings no torch."
+
+
+def open_faults(env: Environment, findings: Sequence[Finding]) -> list[Finding]:
+    """The errors that have a fix, other than an install that has just failed."""
+    failed = {advice.install(env, name) for name in env.passed_over}
+    return [finding for finding in errors(findings) if finding.fix and finding.fix not in failed]
+
+
+def after_check(env: Environment, findings: Sequence[Finding], *, named: bool) -> tuple[str, ...] | None:
+    """Mend what is wrong, else add the best kernel."""
+    if faults := open_faults(env, findings):
+        return _unattended(faults[0])
+    if (not named or errors(findings)) and best.to_install(env):
+        return advice.own(env, "install").argv
+    return None
+
+
+def after_install(findings: Sequence[Finding]) -> tuple[str, ...] | None:
+    """After a failure, the first way out that needs no consent."""
+    ways = (_unattended(finding) for finding in findings if finding.code == "advice")
+    return next(filter(None, ways), None) if errors(findings) else None
+
+
+def _unattended(finding: Finding) -> tuple[str, ...] | None:
+    """Its fix, if a script may run that. To trust remote code is for the user alone."""
+    if isinstance(finding.fix, Command) and finding.code != "hub-untrusted":
+        return finding.fix.argv
+    return None
