@@ -13,7 +13,7 @@ import measuring  # noqa: F401
 with atheris.instrument_imports(include=["kerneldoctor"]):
     from kerneldoctor.binary import BadBinary, fatbin, open_binary
     from kerneldoctor.binary.reader import Reader
-    from kerneldoctor.compat import string_abi
+    from kerneldoctor.binary.symbols import string_abi
     from kerneldoctor.hub import variants
     from kerneldoctor.planner.names import claims, parse_name
 

@@ -14,8 +14,8 @@ if TYPE_CHECKING:
     from kerneldoctor.api.explaining import explain as explain
     from kerneldoctor.api.inspecting import inspect as inspect
     from kerneldoctor.api.installing import install as install
-    from kerneldoctor.api.installing import undo as undo
     from kerneldoctor.api.trusting import trust as trust
+    from kerneldoctor.api.undoing import undo as undo
     from kerneldoctor.backend import Backend as Backend
     from kerneldoctor.ensure import ensure_backend as ensure_backend
     from kerneldoctor.errors import KernelDoctorError as KernelDoctorError
@@ -41,7 +41,7 @@ _HOMES = {
     "inspect": "api.inspecting",
     "install": "api.installing",
     "trust": "api.trusting",
-    "undo": "api.installing",
+    "undo": "api.undoing",
 }
 __all__ = list(_HOMES)
 

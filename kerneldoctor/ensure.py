@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import sys
 
-from kerneldoctor import ready, settings
 from kerneldoctor.backend import Backend
 from kerneldoctor.errors import UsageError
 from kerneldoctor.probe.gpus import glance
+from kerneldoctor.system import settings
+from kerneldoctor.workflow import ready
 
 
 def ensure_backend(
@@ -37,11 +38,11 @@ def ensure_backend(
         backend = Backend(name, True, findings, gpu=first_gpu, strict=strict, best=best)
         if "diffusers" not in sys.modules:
             return backend
-        from kerneldoctor.api.activating import still_works
+        from kerneldoctor.workflow.activating import still_works
 
         if still_works(backend):
             return backend
-    from kerneldoctor.api.selecting import select
+    from kerneldoctor.workflow.selecting import select
 
     backend = select(names, options, key, strict=strict, exact=exact)
     backend.best = best

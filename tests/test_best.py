@@ -7,10 +7,10 @@ import pytest
 import kerneldoctor
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import find_gpu
-from kerneldoctor.compat import channel, older
 from kerneldoctor.model.environment import Extension, Package, Torch
 from kerneldoctor.model.finding import error, errors
 from kerneldoctor.model.gpu import Hardware
+from kerneldoctor.model.versions import channel, older
 from kerneldoctor.planner.wants import obstacles
 from kerneldoctor.rules import best
 from kerneldoctor.rules.backends import verdict

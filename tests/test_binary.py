@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from kerneldoctor.binary import BadBinary, fatbin, open_binary
 from kerneldoctor.binary.reader import Reader
-from kerneldoctor.compat import is_torch_symbol, string_abi
+from kerneldoctor.binary.symbols import is_torch_symbol, string_abi
 from tests.support import wheels
 from tests.support.envs import registry_wheel
 

@@ -2,10 +2,11 @@
 
 import pytest
 
-from kerneldoctor import advice, catalogue
+from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Package, Torch
 from kerneldoctor.model.gpu import Gpu, Hardware
 from kerneldoctor.planner import retry
+from kerneldoctor.rules import advice
 from kerneldoctor.rules.diagnosis import general_findings
 from tests.support import kitchen, wheels
 from tests.support.envs import Venv, layer, registry_wheel, run

@@ -3,14 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from kerneldoctor import advice, catalogue, check
-from kerneldoctor.compat import code_runs
+from kerneldoctor import catalogue, check
 from kerneldoctor.model.environment import Extension, Libraries, Package
 from kerneldoctor.model.gpu import Gpu, Hardware
 from kerneldoctor.model.report import Timing, document
-from kerneldoctor.rules import auto
+from kerneldoctor.rules import advice, auto
 from kerneldoctor.rules.backends import verdict
 from kerneldoctor.rules.diagnosis import diagnose
+from kerneldoctor.rules.hardware import code_runs
 from tests.support.facts import LINUX, WINDOWS, codes, environment
 
 

@@ -10,12 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kerneldoctor import catalogue, install
-from kerneldoctor.api.common import look
+from kerneldoctor.model.settings import Settings
 from kerneldoctor.planner.shortlist import listed_faults
-from kerneldoctor.settings import Settings
 from kerneldoctor.sources import choice, readers
-from kerneldoctor.sources.http import Http, origin
 from kerneldoctor.sources.supply import Sources
+from kerneldoctor.system.http import Http, origin
+from kerneldoctor.workflow.looking import look
 from tests.support import wheels
 from tests.support.envs import ROOT
 from tests.support.facts import WINDOWS, environment

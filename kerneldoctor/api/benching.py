@@ -6,9 +6,6 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from kerneldoctor import settings
-from kerneldoctor.api.common import look, resolve
-from kerneldoctor.api.trials import run_trials
 from kerneldoctor.catalogue.names import suggestion
 from kerneldoctor.errors import KernelDoctorError, bad_input
 from kerneldoctor.model.environment import Environment
@@ -16,12 +13,15 @@ from kerneldoctor.model.finding import Finding, note, unique
 from kerneldoctor.model.plan import Progress
 from kerneldoctor.model.report import BenchReport, Timing
 from kerneldoctor.model.serial import from_json
+from kerneldoctor.model.text import shorten
 from kerneldoctor.rules import auto
 from kerneldoctor.rules.backends import verdict
 from kerneldoctor.rules.diagnosis import all_verdicts
-from kerneldoctor.text import shorten
+from kerneldoctor.system import settings
 from kerneldoctor.trial import memory, runner
 from kerneldoctor.trial.launch import Event, complete, start
+from kerneldoctor.workflow.looking import look, resolve
+from kerneldoctor.workflow.trials import run_trials
 
 # Batch, tokens, heads, head size.
 SHAPES = {

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import os
 
-from kerneldoctor import settings
-from kerneldoctor.api.common import look, resolve
 from kerneldoctor.errors import bad_input
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.report import CheckReport
 from kerneldoctor.rules.diagnosis import diagnose
+from kerneldoctor.system import settings
+from kerneldoctor.workflow.looking import look, resolve
 
 
 def check(
@@ -27,7 +27,7 @@ def check(
     else:
         env = look(settings.load(python, gpu)).env
     if run:
-        from kerneldoctor.api.trials import run_checks
+        from kerneldoctor.workflow.trials import run_checks
 
         return run_checks(env, resolve(env, backends))
     return diagnose(env, resolve(env, backends))

@@ -6,10 +6,7 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 
-from kerneldoctor import advice, catalogue, settings
-from kerneldoctor.api import planning
-from kerneldoctor.api.common import look, resolve, wants_best
-from kerneldoctor.api.planning import Consent
+from kerneldoctor import catalogue
 from kerneldoctor.errors import bad_input
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error, note, unique
@@ -19,10 +16,14 @@ from kerneldoctor.planner.wants import obstacles, wants
 from kerneldoctor.planner.ways import Request
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import read_text
-from kerneldoctor.rules import best
+from kerneldoctor.rules import advice, best
 from kerneldoctor.rules.backends import verdict
 from kerneldoctor.rules.machine import torch_missing
 from kerneldoctor.sources.supply import Sources
+from kerneldoctor.system import settings
+from kerneldoctor.workflow import planning
+from kerneldoctor.workflow.looking import look, resolve, wants_best
+from kerneldoctor.workflow.planning import Consent
 
 _HEADER = "# Written by kerneldoctor. Install with: pip install --no-deps --require-hashes -r requirements.txt\n"
 

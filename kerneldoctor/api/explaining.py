@@ -16,7 +16,8 @@ from kerneldoctor.explainer.ranking import out_of_memory, rank
 from kerneldoctor.explainer.search import Text
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, note
-from kerneldoctor.settings import StrPath
+from kerneldoctor.system import settings
+from kerneldoctor.system.settings import StrPath
 
 
 class ExplainReport(NamedTuple):
@@ -59,13 +60,9 @@ def explain_file(
 
 
 def _this_machine(python: StrPath | None, gpu: str | None) -> Environment:
-    from kerneldoctor import settings
-    from kerneldoctor.probe import interpreter
-    from kerneldoctor.probe.gpus import probe_gpus
-    from kerneldoctor.probe.machine import Machine
+    from kerneldoctor.workflow.looking import look
 
-    chosen = settings.load(python=python, gpu=gpu)
-    return Machine(interpreter.find(chosen.python), probe_gpus(chosen.gpu)).env
+    return look(settings.load(python=python, gpu=gpu)).env
 
 
 def _no_cause(case: Case) -> Finding:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 
-from kerneldoctor import advice, catalogue, settings
-from kerneldoctor.api.common import look
+from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError, bad_input
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error, errors, note, unique, warning
@@ -13,11 +12,13 @@ from kerneldoctor.model.report import InspectReport
 from kerneldoctor.planner.names import parse_name
 from kerneldoctor.planner.shortlist import platform_fault
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.requirements import allows, applying
-from kerneldoctor.rules import builds, triton
+from kerneldoctor.rules import advice, builds, triton
 from kerneldoctor.rules.backends import hardware_findings
 from kerneldoctor.rules.machine import gpu_blocker, torch_missing
+from kerneldoctor.rules.ranges import allows, applying
 from kerneldoctor.sources.wheelfile import bad_wheel, read_wheel
+from kerneldoctor.system import settings
+from kerneldoctor.workflow.looking import look
 
 
 def inspect(

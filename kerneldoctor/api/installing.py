@@ -1,27 +1,22 @@
-"""`install` and `undo`."""
+"""`install`: the best kernel that can be had, or those that are named."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 
-from kerneldoctor import settings
-from kerneldoctor.api import walking
-from kerneldoctor.api.attempting import Manner, as_findings, attempt, exclusive, without_work
-from kerneldoctor.api.common import look, resolve, wants_best
-from kerneldoctor.api.planning import Consent, Proposal
 from kerneldoctor.errors import KernelDoctorError, UsageError
-from kerneldoctor.installer import journal, lock, transaction
-from kerneldoctor.installer.layout import layouts
 from kerneldoctor.installer.recovery import recover
-from kerneldoctor.model.finding import error, note
 from kerneldoctor.model.plan import Progress
-from kerneldoctor.model.report import InstallReport, UndoReport
-from kerneldoctor.probe import interpreter
+from kerneldoctor.model.report import InstallReport
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import best, steps
 from kerneldoctor.sources.supply import Sources
+from kerneldoctor.system import settings
 from kerneldoctor.trial import memory
+from kerneldoctor.workflow import walking
+from kerneldoctor.workflow.attempting import Manner, as_findings, attempt, exclusive, without_work
+from kerneldoctor.workflow.looking import again, look, resolve, wants_best
+from kerneldoctor.workflow.planning import Consent, Proposal
 
 
 def install(
@@ -49,7 +44,7 @@ def install(
         with Sources(machine, options, progress, unattended=False) as supply, as_findings():
             settled = [] if dry_run else recover(machine.interpreter)
             if not dry_run and (settled or machine.env.interrupted_install):
-                machine = machine.again()
+                machine = again(machine)
             if names is None:
                 report = _best(machine, supply, manner, exact=exact)
             else:
@@ -105,29 +100,3 @@ def _try(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner
     if not manner.dry_run and (report.ok or len(names) == 1):
         memory.record_attempt(machine.env, names, failed=not report.ok)
     return report
-
-
-def undo(*, python: settings.StrPath | None = None) -> UndoReport:
-    """Take back the last install, or one that was interrupted. Needs no network."""
-    target = interpreter.find(None if python is None else os.fspath(python))
-    try:
-        with as_findings():
-            if settled := recover(target):
-                return UndoReport(settled[0].severity == "note", tuple(settled))
-            for layout in filter(journal.records, layouts(target)):
-                with lock.hold(layout.lock):
-                    journal.settle(layout)
-                    for record in journal.records(layout)[-1:]:
-                        return _undone(transaction.undo(layout, record))
-    except UsageError:
-        raise
-    except KernelDoctorError as exc:
-        return UndoReport(False, exc.findings)
-    return UndoReport(False, (error("undo-refused", "kerneldoctor has no install to undo in this environment"),))
-
-
-def _undone(done: journal.Journal) -> UndoReport:
-    kept = (
-        note("advice", f"the last install only downloaded {build}, which stays cached") for build in done.downloaded
-    )
-    return UndoReport(True, tuple(kept), tuple(f"{step.name} {step.version}" for step in done.steps), done.replaced)

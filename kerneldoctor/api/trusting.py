@@ -7,15 +7,16 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kerneldoctor import settings
 from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
 from kerneldoctor.hub import grants
 from kerneldoctor.hub.trust import Grant, granted_commits, is_repo
 from kerneldoctor.model.finding import Finding, error, note, warning
+from kerneldoctor.model.settings import is_true
+from kerneldoctor.model.text import shorten
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.dispatcher import probe_dispatcher
 from kerneldoctor.probe.site import Site
-from kerneldoctor.text import shorten
+from kerneldoctor.system import settings
 
 
 class Offer(NamedTuple):
@@ -80,7 +81,7 @@ def _grant(offer: Offer, confirm: Callable[[Offer], bool] | None) -> list[Findin
         return [error("hub-untrusted", "nothing was granted, as it was not confirmed", "Run it again with --yes.")]
     grant = Grant(offer.repo, offer.commit, time.strftime("%Y-%m-%d"))
     grants.update(lambda before: [grant, *(old for old in before if old[:2] != grant[:2])])
-    if settings.is_true(os.environ.get("DIFFUSERS_DISABLE_REMOTE_CODE")):
+    if is_true(os.environ.get("DIFFUSERS_DISABLE_REMOTE_CODE")):
         return [note("hub-untrusted", "DIFFUSERS_DISABLE_REMOTE_CODE is set, and overrules every grant")]
     return []
 

@@ -7,7 +7,7 @@ import operator
 from typing import Any
 
 from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.text import shorten
+from kerneldoctor.model.text import shorten
 
 hub_modules: dict[str, Any] = {}  # by backend: the Hub kernels that this process has verified and loaded
 

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kerneldoctor import catalogue, compat
+from kerneldoctor import catalogue
 from kerneldoctor.attention import callers, importing
 from kerneldoctor.attention.call import Call
 from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.model.versions import older
 
 
 class DirectKernel(NamedTuple):
@@ -57,6 +58,6 @@ def load(backend: str) -> DirectKernel:
 
 def require_recent_torch() -> None:
     """The guard is a custom operator under torch.compile, and those came in 2.4."""
-    if compat.older(torch.__version__, "2.4"):
+    if older(torch.__version__, "2.4"):
         message = f"applying a backend needs torch 2.4 or later, and this is {torch.__version__}"
         raise KernelDoctorError("torch-too-old", message, "Upgrade torch.")

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kerneldoctor import catalogue, compat
+from kerneldoctor import catalogue
 from kerneldoctor.attention.call import Call, Kernel
 from kerneldoctor.catalogue.calls import CallLimits, limits_of
 from kerneldoctor.model.gpu import Gpu
+from kerneldoctor.rules.hardware import accepts
 
 _DTYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32", torch.float64: "float64"}
 
@@ -87,7 +88,7 @@ def runs_on(backend: str, assumed: str | None, device: Any) -> bool:
         arch = assumed
     else:
         return device.type in limits_of(backend).devices
-    return hardware is None or compat.accepts(hardware, Gpu(arch, arch), platform.system().lower()) != "no"
+    return hardware is None or accepts(hardware, Gpu(arch, arch), platform.system().lower()) != "no"
 
 
 def _arch(device: Any) -> str:

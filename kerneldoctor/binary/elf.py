@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kerneldoctor.binary import fatbin
 from kerneldoctor.binary.reader import BadBinary, Needs, Reader
-from kerneldoctor.compat import is_torch_symbol
+from kerneldoctor.binary.symbols import is_torch_symbol
 
 _DYNAMIC, _DYNSYM, _GNU_HASH, _VERDEF, _VERNEED = 6, 11, 0x6FFFFFF6, 0x6FFFFFFD, 0x6FFFFFFE
 _NEEDED, _RPATH, _RUNPATH = 1, 15, 29

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from kerneldoctor import catalogue
 from kerneldoctor.errors import bad_input
 from kerneldoctor.model.gpu import Gpu
-from kerneldoctor.text import shorten
+from kerneldoctor.model.text import shorten
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -6,10 +6,10 @@ import os
 
 import click
 
-from kerneldoctor import advice
 from kerneldoctor.api.downloading import download
 from kerneldoctor.cli import options, output, terminal
 from kerneldoctor.model.environment import Python
+from kerneldoctor.rules import advice
 
 
 @click.command()

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import click
 
 from kerneldoctor.api.installing import install
-from kerneldoctor.api.planning import Proposal
 from kerneldoctor.cli import options, output, terminal
 from kerneldoctor.cli.output import say
 from kerneldoctor.model.plan import Step
 from kerneldoctor.model.report import InstallReport
+from kerneldoctor.workflow.planning import Proposal
 
 
 @click.command()

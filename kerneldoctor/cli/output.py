@@ -15,7 +15,7 @@ from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.finding import Finding
 from kerneldoctor.model.report import SCHEMA, CheckReport, InstallReport, document
 from kerneldoctor.model.serial import to_json
-from kerneldoctor.text import printable, redact
+from kerneldoctor.model.text import printable, redact
 
 COLOURS = {
     "error": "red",

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kerneldoctor import advice, catalogue
+from kerneldoctor import catalogue
 from kerneldoctor.cli.output import COLOURS, findings, say, use
-from kerneldoctor.compat import TRITON_NAMES
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, Verdict
 from kerneldoctor.model.report import CheckReport
-from kerneldoctor.rules import steps
+from kerneldoctor.rules import advice, steps
 from kerneldoctor.rules.diagnosis import general_findings, is_fault
+from kerneldoctor.rules.hardware import TRITON_NAMES
 
 _EVIDENCE = {
     "files": "",

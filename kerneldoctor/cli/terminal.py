@@ -13,7 +13,7 @@ import click
 from kerneldoctor.catalogue.types import SourceSpec
 from kerneldoctor.cli.output import say
 from kerneldoctor.model.plan import Progress
-from kerneldoctor.text import shorten
+from kerneldoctor.model.text import shorten
 
 if TYPE_CHECKING:
     from tqdm import tqdm

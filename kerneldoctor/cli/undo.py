@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import click
 
-from kerneldoctor.api.installing import undo
+from kerneldoctor.api.undoing import undo
 from kerneldoctor.cli import options, output, terminal
 
 

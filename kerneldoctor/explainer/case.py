@@ -6,11 +6,12 @@ import re
 from enum import IntEnum
 from typing import NamedTuple
 
-from kerneldoctor import advice, catalogue
+from kerneldoctor import catalogue
 from kerneldoctor.explainer.facts.gather import Facts
 from kerneldoctor.explainer.facts.printed import find_printed
 from kerneldoctor.explainer.search import Hit, Text, within
 from kerneldoctor.model.finding import Finding, error
+from kerneldoctor.rules import advice
 
 
 class Weight(IntEnum):

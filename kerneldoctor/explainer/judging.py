@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from kerneldoctor import catalogue
-from kerneldoctor.compat import older
 from kerneldoctor.explainer.case import ATTENTION, backend_of
 from kerneldoctor.explainer.facts.gather import Facts
 from kerneldoctor.model.finding import Finding, unique
+from kerneldoctor.model.versions import older
 from kerneldoctor.rules.backends import verdict
 from kerneldoctor.rules.diagnosis import diagnose, general_findings
 

@@ -9,8 +9,8 @@ import sys
 from typing import BinaryIO
 
 from kerneldoctor.errors import UsageError, bad_input
-from kerneldoctor.settings import StrPath
-from kerneldoctor.text import shorten
+from kerneldoctor.model.text import shorten
+from kerneldoctor.system.settings import StrPath
 
 LIMIT = 32 * 2**20
 _HEAD = 8192

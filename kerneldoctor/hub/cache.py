@@ -8,12 +8,13 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from kerneldoctor import catalogue, storage
-from kerneldoctor.compat import numbers
+from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.hub.trust import COMMIT, is_repo
 from kerneldoctor.model.environment import HubRef
 from kerneldoctor.model.serial import from_json, to_json
+from kerneldoctor.model.versions import numbers
+from kerneldoctor.system import storage
 
 FORMAT = 1
 

@@ -17,10 +17,10 @@ from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.hub.cache import hf_home
 from kerneldoctor.hub.trust import COMMIT
 from kerneldoctor.model.plan import Progress
+from kerneldoctor.model.settings import is_true
 from kerneldoctor.probe.site import read_text
-from kerneldoctor.settings import is_true
-from kerneldoctor.sources.http import Http, HttpError, origin
 from kerneldoctor.sources.readers import MALFORMED
+from kerneldoctor.system.http import Http, HttpError, origin
 
 
 class Entry(NamedTuple):

@@ -6,15 +6,16 @@ import os
 import shutil
 from typing import NamedTuple
 
-from kerneldoctor import advice, storage
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.hub import cache, grants, integrity, local, trust, variants
 from kerneldoctor.hub.cache import Build, File, Metadata
 from kerneldoctor.hub.client import Entry, Hub, Revision
-from kerneldoctor.installer.lock import hold
 from kerneldoctor.model.environment import Environment, HubRef
 from kerneldoctor.model.finding import note
 from kerneldoctor.model.plan import Progress
+from kerneldoctor.rules import advice
+from kerneldoctor.system import storage
+from kerneldoctor.system.lock import hold
 
 
 class Remote(NamedTuple):

@@ -7,12 +7,12 @@ import re
 import sys
 from collections.abc import Callable
 
-from kerneldoctor import storage
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.hub.trust import COMMIT, Grant, is_repo
 from kerneldoctor.model.finding import Finding, warning
 from kerneldoctor.model.serial import from_json, to_json
-from kerneldoctor.text import shorten
+from kerneldoctor.model.text import shorten
+from kerneldoctor.system import storage
 
 FORMAT = 1
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from kerneldoctor.adapter import binding
 from kerneldoctor.attention import importing
 from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.text import shorten
+from kerneldoctor.model.text import shorten
 
 
 @contextlib.contextmanager

@@ -7,13 +7,13 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kerneldoctor import advice
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.hub import cache, grants, trust, variants
 from kerneldoctor.hub.cache import Build
 from kerneldoctor.model.environment import Environment, HubKernel, HubRef
 from kerneldoctor.model.finding import Finding, error, errors
-from kerneldoctor.text import listing
+from kerneldoctor.model.text import listing
+from kerneldoctor.rules import advice
 
 
 class Located(NamedTuple):

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from kerneldoctor.compat import code_runs, numbers
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.plan import BuiltFor
-from kerneldoctor.text import listing
+from kerneldoctor.model.text import listing
+from kerneldoctor.model.versions import numbers
+from kerneldoctor.rules.hardware import code_runs
 
 _COMPILED = (
     r"(?:(?P<kind>torch(?:-stable-abi)?)(?:(?P<major>\d)(?P<minor>\d{1,2})|-(?P<dotted>\d{1,2}\.\d{1,2}))|tvm-ffi-?[\d.]+)"

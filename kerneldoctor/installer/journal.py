@@ -12,12 +12,12 @@ import os
 import shutil
 from typing import NamedTuple
 
-from kerneldoctor import storage
 from kerneldoctor.installer.layout import Layout
 from kerneldoctor.installer.swap import inside
 from kerneldoctor.model.finding import Finding, note, warning
 from kerneldoctor.model.plan import Step
 from kerneldoctor.model.serial import from_json, to_json
+from kerneldoctor.system import storage
 
 FORMAT = 1
 RECORD = "record.json"  # a committed journal: this folder can be undone

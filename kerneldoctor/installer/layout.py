@@ -6,8 +6,8 @@ import os
 from typing import NamedTuple
 
 from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.model.settings import is_true
 from kerneldoctor.probe.interpreter import Interpreter
-from kerneldoctor.settings import is_true
 
 STATE = ".kerneldoctor"
 JOURNAL = "journal.json"

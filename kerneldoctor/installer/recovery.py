@@ -19,7 +19,7 @@ def recover(interpreter: Interpreter) -> list[Finding]:
         with contextlib.suppress(FileNotFoundError):  # another process has just tidied up
             unfinished = os.path.exists(layout.journal)
             if unfinished or journal.litter(layout):
-                from kerneldoctor.installer.lock import hold
+                from kerneldoctor.system.lock import hold
 
                 with hold(layout.lock, wait=unfinished) as held:
                     found += journal.settle(layout) if held else []

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kerneldoctor import child
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.installer.layout import Layout
 from kerneldoctor.model.plan import Wheel
+from kerneldoctor.model.text import redact
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import Dist, dists_in, record_rows
 from kerneldoctor.sources.pip import pip_command
-from kerneldoctor.text import redact
+from kerneldoctor.system import child
 
 
 class Staged(NamedTuple):

@@ -8,12 +8,13 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from kerneldoctor import advice, catalogue
+from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.installer.layout import STATE, Layout
 from kerneldoctor.installer.stage import Staged
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import Dist, dists_in, read_text, record_rows
+from kerneldoctor.rules import advice
 
 
 class Swap(NamedTuple):

@@ -8,8 +8,6 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from kerneldoctor import storage
-from kerneldoctor.compat import canonical
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.installer import journal
 from kerneldoctor.installer.journal import Journal, Move
@@ -17,8 +15,10 @@ from kerneldoctor.installer.layout import Layout
 from kerneldoctor.installer.stage import Staged, stage
 from kerneldoctor.installer.swap import Swap, inside, plan_swap
 from kerneldoctor.model.plan import Step, Wheel
+from kerneldoctor.model.versions import canonical
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import dists_in
+from kerneldoctor.system import storage
 
 Prover = Callable[[Staged, list[str]], None]  # also gets the old version's modules, which the new one must do without
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from kerneldoctor.text import printable, redact
+from kerneldoctor.model.text import printable, redact
 
 Severity = Literal["error", "warning", "note"]
 Status = Literal["ready", "missing", "broken", "untrusted", "unsupported"]

@@ -12,15 +12,16 @@ from typing import NamedTuple, Protocol
 from packaging.requirements import Requirement
 
 from kerneldoctor import catalogue
-from kerneldoctor.compat import TRITON_NAMES, canonical, minor, numbers
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error, errors, unique
 from kerneldoctor.model.plan import Candidate, Plan, Rejection, Wheel
+from kerneldoctor.model.versions import canonical, minor, numbers
 from kerneldoctor.planner.shortlist import best_first, built_for, listed_faults
-from kerneldoctor.requirements import allows, applying
 from kerneldoctor.rules import builds, dependencies, triton
 from kerneldoctor.rules.extensions import load_findings
+from kerneldoctor.rules.hardware import TRITON_NAMES
+from kerneldoctor.rules.ranges import allows, applying
 
 MAX_DOWNLOADS = 12  # for one package
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.plan import Wheel
-from kerneldoctor.requirements import applying
+from kerneldoctor.rules.ranges import applying
 
 MAX_RETRIES = 8
 

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from packaging.version import Version
 
 from kerneldoctor import catalogue
-from kerneldoctor.compat import numbers, older
 from kerneldoctor.model.environment import Environment, Package, Python, Torch
 from kerneldoctor.model.finding import Finding, error
 from kerneldoctor.model.plan import BuiltFor, Candidate
+from kerneldoctor.model.versions import numbers, older
 from kerneldoctor.planner.names import Claims, claims, parse_name
-from kerneldoctor.requirements import allows, applying, supported_tags, version
+from kerneldoctor.rules.ranges import allows, applying, supported_tags, version
 
 
 def _tag_rank(filename: str, python: Python) -> int | None:

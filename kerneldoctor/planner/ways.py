@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kerneldoctor import advice, catalogue
+from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import PackageSpec, SourceSpec
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, note
 from kerneldoctor.model.plan import Rejection
-from kerneldoctor.rules import best
+from kerneldoctor.model.settings import Settings
+from kerneldoctor.rules import advice, best
 from kerneldoctor.rules.backends import verdict
-from kerneldoctor.settings import Settings
 
 
 class Request(NamedTuple):

@@ -8,12 +8,12 @@ import re
 import sys
 from typing import NamedTuple
 
-from kerneldoctor.compat import numbers
 from kerneldoctor.errors import bad_input
 from kerneldoctor.model.environment import Python
 from kerneldoctor.model.serial import from_json
+from kerneldoctor.model.versions import numbers
 from kerneldoctor.probe import self_report
-from kerneldoctor.ready import real_paths
+from kerneldoctor.system.watch import real_paths
 
 _MARK = "kerneldoctor-interpreter "
 _LEGACY = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
@@ -78,7 +78,7 @@ def _executable(given: str) -> str:
 
 
 def _ask(executable: str, given: str) -> Interpreter:
-    from kerneldoctor import child
+    from kerneldoctor.system import child
 
     with open(self_report.__file__, encoding="utf-8") as file:
         source = file.read()

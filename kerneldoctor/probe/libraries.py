@@ -10,9 +10,9 @@ import sys
 
 from kerneldoctor import catalogue
 from kerneldoctor.binary import BadBinary, Elf, open_binary
-from kerneldoctor.compat import numbers
 from kerneldoctor.model.environment import Libraries, Package, Torch
 from kerneldoctor.model.gpu import Gpu
+from kerneldoctor.model.versions import numbers
 from kerneldoctor.probe.interpreter import Interpreter
 from kerneldoctor.probe.loader import Loader, entries, library_path
 from kerneldoctor.probe.site import Site

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from kerneldoctor.binary import BadBinary, Elf, Pe, open_binary
-from kerneldoctor.compat import numbers
+from kerneldoctor.model.versions import numbers
 from kerneldoctor.probe.interpreter import Interpreter
 from kerneldoctor.probe.site import Site
 

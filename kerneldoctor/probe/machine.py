@@ -5,9 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Collection
 
-from kerneldoctor import storage
-from kerneldoctor.hub.local import survey
-from kerneldoctor.installer.layout import journal_paths
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.gpu import Hardware
 from kerneldoctor.probe.dispatcher import probe_dispatcher
@@ -17,7 +14,7 @@ from kerneldoctor.probe.loader import Loader
 from kerneldoctor.probe.packages import probe_packages, required_versions
 from kerneldoctor.probe.site import Site
 from kerneldoctor.probe.torch_build import probe_torch
-from kerneldoctor.trial import memory
+from kerneldoctor.system.watch import Watch
 
 # Only these go into a report: none holds a path, a host or a secret.
 _VARIABLES = (
@@ -36,13 +33,14 @@ _VARIABLES = (
 class Machine:
     """One look at an environment: the facts, and the means to judge a wheel against it."""
 
-    def __init__(self, interpreter: Interpreter, hardware: Hardware, focus: Collection[str] | None = None) -> None:
+    def __init__(
+        self, interpreter: Interpreter, hardware: Hardware, focus: Collection[str] | None, watch: Watch
+    ) -> None:
         """`focus` names the only kernel packages whose files need reading."""
         self.interpreter = interpreter
-        self._focus = focus
-        self.site = site = Site(interpreter.path)
+        self.focus = focus
+        self.site = site = Site(interpreter.path, watch)
         self.loader = Loader(interpreter, site)
-        interrupted = any(site.watch.exists(path) for path in journal_paths(interpreter))
         torch = probe_torch(site)
         if torch and torch.hip:  # with cards of both makes, torch sees only its own
             hardware = hardware._replace(gpus=tuple(sorted(hardware.gpus, key=lambda gpu: gpu.vendor != "amd")))
@@ -59,7 +57,6 @@ class Machine:
             packages,
             required_versions(packages, site),
             variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},
-            interrupted_install=interrupted,
             origins={
                 "python": "a child process" if interpreter.foreign else "this process",
                 "gpus": hardware.origin or "neither NVML nor sysfs shows one",
@@ -70,18 +67,7 @@ class Machine:
                 "hub": "the Hub cache, receipts and grants",
             },
         )
-        for name in (memory.TRIALS, memory.BENCH):
-            site.watch.exists(storage.data_path(name))
-        self.env = env._replace(
-            libraries=probe_libraries(interpreter, site, self.loader, torch, packages, env.gpu),
-            hub=survey(env) if focus is None or "kernels" in focus else {},
-            failed_trials=memory.failed_trials(env),
-            passed_over=memory.passed_over(env),
-        )
-
-    def again(self) -> Machine:
-        """A fresh look, for after something changed."""
-        return Machine(self.interpreter, self.env.hardware, self._focus)
+        self.env = env._replace(libraries=probe_libraries(interpreter, site, self.loader, torch, packages, env.gpu))
 
     def installed_version(self, name: str) -> str | None:
         dist = self.site.dist(name)

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 from kerneldoctor.model.gpu import Gpu, Hardware
-from kerneldoctor.settings import seconds
+from kerneldoctor.system.settings import seconds
 
 T = TypeVar("T")
 _NO_DRIVER = (9, 12)  # NVML_ERROR_DRIVER_NOT_LOADED, NVML_ERROR_LIBRARY_NOT_FOUND

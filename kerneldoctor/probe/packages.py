@@ -8,12 +8,13 @@ import re
 from collections.abc import Collection, Iterable
 
 from kerneldoctor import catalogue
-from kerneldoctor.compat import TRITON_NAMES, canonical
 from kerneldoctor.model.environment import Package
+from kerneldoctor.model.versions import canonical
 from kerneldoctor.probe import contents
 from kerneldoctor.probe.loader import Loader
 from kerneldoctor.probe.site import Dist, Site, record_rows
-from kerneldoctor.ready import Watch
+from kerneldoctor.rules.hardware import TRITON_NAMES
+from kerneldoctor.system.watch import Watch
 
 _NEIGHBOURS = "torch torchvision torchaudio diffusers transformers huggingface-hub xfuser flash-attn-4 mslk"
 _CUDNN = ("nvidia-cudnn-cu11", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")

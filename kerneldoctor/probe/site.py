@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from kerneldoctor.compat import canonical
-from kerneldoctor.ready import Watch, real_paths
+from kerneldoctor.model.versions import canonical
+from kerneldoctor.system.watch import Watch, real_paths
 
 
 def read_text(path: str, limit: int = 64 << 20) -> str:

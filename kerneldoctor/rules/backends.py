@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from kerneldoctor import advice, catalogue
+from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import BackendSpec, HardwareSpec, PackageSpec
-from kerneldoctor.compat import accepts, older, span_for
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, Status, Verdict, error, errors, note, unique
 from kerneldoctor.model.gpu import Gpu
-from kerneldoctor.rules import builds, dependencies, machine, needs, triton
-from kerneldoctor.text import listing
+from kerneldoctor.model.text import listing
+from kerneldoctor.model.versions import older
+from kerneldoctor.rules import advice, builds, dependencies, machine, needs, triton
+from kerneldoctor.rules.hardware import accepts, span_for
 
 # What an install cures by adding something. Any other error in an installed package makes it broken.
 ADDABLE = ("package-missing", "dependency-missing", "triton-missing", "torch-missing")

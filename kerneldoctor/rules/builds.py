@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from kerneldoctor import catalogue
-from kerneldoctor.compat import numbers, older
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error
 from kerneldoctor.model.gpu import Gpu
+from kerneldoctor.model.versions import numbers, older
 from kerneldoctor.rules.dependencies import clashes
 from kerneldoctor.rules.extensions import arch_findings, load_findings
 from kerneldoctor.rules.loading import mark_values

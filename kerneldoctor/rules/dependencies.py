@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from kerneldoctor import advice, catalogue
-from kerneldoctor.compat import older
+from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error, errors, warning
+from kerneldoctor.model.versions import older
+from kerneldoctor.rules import advice
 from kerneldoctor.rules.extensions import load_findings
 from kerneldoctor.rules.loading import mark_values
 
@@ -14,7 +15,7 @@ def kernels_limits(env: Environment) -> list[tuple[str, str]]:
     """The ranges that `kernels` must keep to here, each with the package that sets it."""
     if "transformers" not in env.packages:
         return []
-    from kerneldoctor.requirements import applying
+    from kerneldoctor.rules.ranges import applying
 
     transformers = env.packages["transformers"]
     who = f"transformers {transformers.version}"
@@ -95,7 +96,7 @@ def requirement_findings(env: Environment, package: Package) -> list[Finding]:
     """An installed package's declared needs. Real environments are rarely consistent, so only sure harm is an error."""
     if not package.requires:
         return []
-    from kerneldoctor.requirements import allows, applying, too_old_for
+    from kerneldoctor.rules.ranges import allows, applying, too_old_for
 
     what, found = f"{package.name} {package.version}", []
     unneeded = getattr(catalogue.packages().get(package.name), "unneeded", ())

@@ -5,14 +5,16 @@ from __future__ import annotations
 import re
 
 from kerneldoctor import catalogue
-from kerneldoctor.compat import code_runs, numbers, older, string_abi
+from kerneldoctor.binary.symbols import string_abi
 from kerneldoctor.model.environment import Environment, Extension, Package, Torch
 from kerneldoctor.model.finding import Finding, error, note, warning
 from kerneldoctor.model.gpu import Gpu
+from kerneldoctor.model.text import listing, shorten
+from kerneldoctor.model.versions import numbers, older
 from kerneldoctor.rules import loading
+from kerneldoctor.rules.hardware import code_runs
 from kerneldoctor.rules.machine import can_jit
 from kerneldoctor.rules.needs import needs_of
-from kerneldoctor.text import listing, shorten
 
 _CUDA_RUNTIME = r"libcudart(?:-\w+)?\.so\.(\d+)|cudart64_(\d\d)"
 _HIP_RUNTIME = r"libamdhip64\.so(?:\.(\d+))?|amdhip64(?:_(\d+))?"

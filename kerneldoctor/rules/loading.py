@@ -6,9 +6,9 @@ import re
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Choice, ExtensionUse
-from kerneldoctor.compat import numbers, older
 from kerneldoctor.model.environment import Environment, Extension, Package
 from kerneldoctor.model.gpu import Gpu
+from kerneldoctor.model.versions import numbers, older
 
 
 def loaded(env: Environment, package: Package, backend: str | None) -> list[Extension]:

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import re
 
-from kerneldoctor import advice, catalogue
-from kerneldoctor.compat import code_runs, minor, numbers, older
+from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment, Package, Torch
 from kerneldoctor.model.finding import Finding, error, note, warning
 from kerneldoctor.model.gpu import Gpu
-from kerneldoctor.text import listing
+from kerneldoctor.model.text import listing
+from kerneldoctor.model.versions import minor, numbers, older
+from kerneldoctor.rules import advice
+from kerneldoctor.rules.hardware import code_runs
 
 _ASSUME = "To judge for another machine, name its GPU with --gpu or KERNELDOCTOR_GPU."
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from kerneldoctor import advice, catalogue
+from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Needs, PackageSpec
-from kerneldoctor.compat import numbers, older
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error
-from kerneldoctor.rules import machine
+from kerneldoctor.model.versions import numbers, older
+from kerneldoctor.rules import advice, machine
 
 
 def needs_of(env: Environment, package: PackageSpec | None) -> Needs | None:

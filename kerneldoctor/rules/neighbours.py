@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from kerneldoctor import advice, catalogue
-from kerneldoctor.compat import older
+from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error, errors, note, warning
-from kerneldoctor.rules import builds, dependencies, triton
+from kerneldoctor.model.settings import is_true
+from kerneldoctor.model.versions import older
+from kerneldoctor.rules import advice, builds, dependencies, triton
 from kerneldoctor.rules.backends import verdict
 from kerneldoctor.rules.extensions import load_findings
-from kerneldoctor.settings import is_true
 
 # diffusers imports these whenever they are installed, and guards the import only from 0.37.
 _IMPORTED_EAGERLY = {"sageattention": "sage", "flash-attn": "flash", "flash-attn-3": "_flash_3"}
@@ -86,7 +86,7 @@ def _xfuser(env: Environment) -> Finding | None:
     xfuser, diffusers = env.packages.get("xfuser"), env.versions.get("diffusers")
     if xfuser is None or diffusers is None:
         return None
-    from kerneldoctor.requirements import applying, too_old_for
+    from kerneldoctor.rules.ranges import applying, too_old_for
 
     for item in applying(xfuser.requires, env.python, ["diffusers"]):
         if item.name == "diffusers" and too_old_for(item.specifier, diffusers):

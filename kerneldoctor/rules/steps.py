@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kerneldoctor import advice
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Command, Finding, errors
-from kerneldoctor.rules import best
+from kerneldoctor.rules import advice, best
 
 
 def use_line(env: Environment, backends: Sequence[str], *, exact: bool = False) -> str | None:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import re
 
-from kerneldoctor import advice, catalogue
-from kerneldoctor.compat import TRITON_NAMES, minor, numbers, older
+from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error, warning
+from kerneldoctor.model.versions import minor, numbers, older
+from kerneldoctor.rules import advice
+from kerneldoctor.rules.hardware import TRITON_NAMES
 
 
 def installed(env: Environment) -> list[Package]:

@@ -9,12 +9,12 @@ from urllib.parse import urlsplit
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import suggestion
 from kerneldoctor.catalogue.types import SourceSpec
-from kerneldoctor.compat import channel
 from kerneldoctor.errors import bad_input
 from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.settings import Settings
+from kerneldoctor.model.text import shorten
+from kerneldoctor.model.versions import channel
 from kerneldoctor.probe.site import local_path
-from kerneldoctor.settings import Settings
-from kerneldoctor.text import shorten
 
 
 def _checked_url(url: str, option: str) -> str:

@@ -8,15 +8,15 @@ import sys
 import tempfile
 from urllib.parse import unquote
 
-from kerneldoctor import child
-from kerneldoctor.compat import older
 from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.model.text import redact, shorten
+from kerneldoctor.model.versions import older
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import read_text
-from kerneldoctor.requirements import version as parse
-from kerneldoctor.settings import network_timeout
+from kerneldoctor.rules.ranges import version as parse
 from kerneldoctor.sources.choice import lacks_project
-from kerneldoctor.text import redact, shorten
+from kerneldoctor.system import child
+from kerneldoctor.system.settings import network_timeout
 
 _FIX = "Check your network and pip's index settings (pip config list), then try again."
 

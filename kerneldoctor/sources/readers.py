@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 
 if TYPE_CHECKING:
-    from kerneldoctor.sources.http import Http
+    from kerneldoctor.system.http import Http
 
 _SIMPLE = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
 MALFORMED = (AssertionError, ValueError, KeyError, TypeError, AttributeError, RecursionError)

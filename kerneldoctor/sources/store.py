@@ -10,9 +10,9 @@ import tempfile
 import time
 from collections.abc import Iterator
 
-from kerneldoctor import storage
 from kerneldoctor.model.plan import Candidate, Progress
 from kerneldoctor.sources.wheelfile import MAX_WHEEL, bad_wheel
+from kerneldoctor.system import storage
 
 _KEEP_SECONDS = 30 * 24 * 3600
 
@@ -44,7 +44,7 @@ class WheelStore:
         """The file and its sha256. Raises HttpError, or `bad-wheel` if the hash is not the published one."""
         from filelock import FileLock
 
-        from kerneldoctor.sources.http import Http
+        from kerneldoctor.system.http import Http
 
         expected = candidate.sha256
         if expected and not re.fullmatch("[0-9a-f]{64}", expected):

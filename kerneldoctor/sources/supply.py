@@ -10,23 +10,23 @@ from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
 
-from kerneldoctor import storage
 from kerneldoctor.catalogue.types import SourceSpec
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.finding import Finding, note, warning
 from kerneldoctor.model.plan import Candidate, Progress, Wheel
 from kerneldoctor.model.serial import from_json, to_json
+from kerneldoctor.model.settings import Settings
 from kerneldoctor.planner.names import parse_name
 from kerneldoctor.planner.plan import Listing
 from kerneldoctor.planner.shortlist import platform_fault
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import local_path
-from kerneldoctor.settings import Settings
 from kerneldoctor.sources import choice, readers
 from kerneldoctor.sources.pip import PipIndex
 from kerneldoctor.sources.readers import Link
 from kerneldoctor.sources.store import WheelStore
 from kerneldoctor.sources.wheelfile import bad_wheel, check_size, read_wheel
+from kerneldoctor.system import storage
 
 log = logging.getLogger("kerneldoctor")
 _LISTING_SECONDS = 300
@@ -64,7 +64,7 @@ class Sources(contextlib.ExitStack):
         pending = {}
         for source, rank in ranked:
             if source.reader != "pip" and "://" in source.url:
-                from kerneldoctor.sources.http import in_background
+                from kerneldoctor.system.http import in_background
 
                 pending[source] = in_background(partial(self._list, source, name, rank))
         # pip runs in this thread, so that Ctrl-C stops it.
@@ -137,7 +137,7 @@ class Sources(contextlib.ExitStack):
         return candidate._replace(filename=filename, url=url, sha256=sha256 if checked else None), path, sha256
 
     def _download(self, candidate: Candidate) -> tuple[Candidate, str, str]:
-        from kerneldoctor.sources.http import HttpError, TooLarge
+        from kerneldoctor.system.http import HttpError, TooLarge
 
         try:
             return candidate, *self._store.download(candidate, self._progress)
@@ -151,7 +151,7 @@ class Sources(contextlib.ExitStack):
 
 
 def _remote_links(source: SourceSpec, url: str, name: str) -> tuple[list[Link], list[Finding]]:
-    from kerneldoctor.sources.http import Http, HttpError, TooLarge
+    from kerneldoctor.system.http import Http, HttpError, TooLarge
 
     # A wheelhouse is the user's own and changes at any moment, so it is never cached; nor is a password.
     cached = source.reader != "links" and "@" not in url

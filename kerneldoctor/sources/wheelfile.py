@@ -15,13 +15,13 @@ from collections.abc import Iterator
 from typing import IO
 
 from kerneldoctor import catalogue
-from kerneldoctor.compat import canonical
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.environment import Package
+from kerneldoctor.model.text import shorten
+from kerneldoctor.model.versions import canonical
 from kerneldoctor.probe import contents
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import headers, record_rows
-from kerneldoctor.text import shorten
 
 MAX_WHEEL = 4 << 30
 MAX_UNPACKED = 16 << 30

@@ -7,8 +7,8 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from kerneldoctor.child import Child, Result
-from kerneldoctor.settings import child_timeout
+from kerneldoctor.system.child import Child, Result
+from kerneldoctor.system.settings import child_timeout
 from kerneldoctor.trial import boot
 
 Event = dict[str, Any]

@@ -7,12 +7,13 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kerneldoctor import catalogue, storage
+from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding
 from kerneldoctor.model.report import Timing
 from kerneldoctor.model.serial import from_json, to_json
+from kerneldoctor.system import storage
 
 TRIALS = "trials.json"
 BENCH = "bench.json"

@@ -12,8 +12,8 @@ from kerneldoctor.adapter import dispatcher
 from kerneldoctor.attention import kernels
 from kerneldoctor.attention.call import Call
 from kerneldoctor.catalogue.calls import limits_of
-from kerneldoctor.compat import older
 from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.model.versions import older
 from kerneldoctor.trial.prepare import through_diffusers
 
 # Relative error, as the norm of the difference over the norm of the reference.

@@ -16,7 +16,7 @@ from kerneldoctor.catalogue.types import PackageSpec
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.hub import integrity
 from kerneldoctor.hub.load import load
-from kerneldoctor.text import shorten
+from kerneldoctor.model.text import shorten
 
 Emit = Callable[[dict[str, Any]], None]
 

@@ -15,7 +15,7 @@ from kerneldoctor import catalogue
 from kerneldoctor.attention.importing import import_module
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.finding import Finding, error, note
-from kerneldoctor.text import shorten
+from kerneldoctor.model.text import shorten
 from kerneldoctor.trial.blame import files_behind
 from kerneldoctor.trial.prepare import Emit, needs_driver, prepare, through_diffusers
 

@@ -8,11 +8,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.child import Child, Result
 from kerneldoctor.hub.cache import Build
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error
 from kerneldoctor.rules.loading import loaded
+from kerneldoctor.system.child import Child, Result
 from kerneldoctor.trial.launch import Event, complete, start
 
 log = logging.getLogger("kerneldoctor")

@@ -12,7 +12,7 @@ import torch
 from kerneldoctor.attention.call import Call
 from kerneldoctor.catalogue.calls import limits_of
 from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.text import shorten
+from kerneldoctor.model.text import shorten
 from kerneldoctor.trial import numerics
 from kerneldoctor.trial.prepare import Emit, prepare
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from kerneldoctor.api.explaining import explain
 from kerneldoctor.errors import UsageError
-from kerneldoctor.text import printable
+from kerneldoctor.model.text import printable
 from tests.explain.samples import CASES, UNRELATED
 
 TEXTS = [text for _, text in CASES] + UNRELATED

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kerneldoctor.compat import older
 from kerneldoctor.explainer.case import Case, Clue, Weight, clue
 from kerneldoctor.explainer.search import Hit, within
+from kerneldoctor.model.versions import older
 
 NO_GPU_FIX = "Make nvidia-smi (or rocminfo) work, check CUDA_VISIBLE_DEVICES, and give a container --gpus all."
 DRIVER_FIX = "Update the NVIDIA driver, or install a torch built for an older CUDA."

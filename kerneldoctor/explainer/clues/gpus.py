@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kerneldoctor import catalogue
-from kerneldoctor.compat import accepts, code_runs, older
 from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, Clue, Weight, backend_of, clue, package_in
 from kerneldoctor.explainer.clues.drivers import DRIVER_FIX
 from kerneldoctor.explainer.search import Hit, within
 from kerneldoctor.model.environment import Torch
+from kerneldoctor.model.versions import older
+from kerneldoctor.rules.hardware import accepts, code_runs
 
 OTHER_BACKEND = "Use another backend, such as native; `kerneldoctor check` lists those that this GPU runs."
 _FLOAT16 = "Load the model in torch.float16."

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from kerneldoctor import advice
 from kerneldoctor.explainer.case import Case, Clue, Weight, clue
 from kerneldoctor.explainer.clues.gpus import OTHER_BACKEND
 from kerneldoctor.explainer.search import Hit, within
+from kerneldoctor.rules import advice
 
 _REPO = r"[a-z0-9][\w.-]{0,60}/[\w.-]{1,80}"
 ONLINE = "Go online, or check HF_ENDPOINT, HF_HUB_OFFLINE and the proxy; then `kerneldoctor install` keeps a copy."

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kerneldoctor import advice, catalogue
-from kerneldoctor.compat import canonical, older
+from kerneldoctor import catalogue
 from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, Clue, Weight, clue, package_in
 from kerneldoctor.explainer.clues.gpus import OTHER_BACKEND
 from kerneldoctor.explainer.search import within
-from kerneldoctor.rules import builds, triton
+from kerneldoctor.model.versions import canonical, older
+from kerneldoctor.rules import advice, builds, triton
 
 
 def _not_usable(case: Case) -> Iterator[Clue]:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from kerneldoctor.compat import numbers, older
 from kerneldoctor.explainer.case import CHECK, Case, Clue, Weight, clue, in_stack, package_in
 from kerneldoctor.explainer.clues.triton import LIBCUDA_FIX
 from kerneldoctor.explainer.search import Hit, within
+from kerneldoctor.model.versions import numbers, older
 
 CUDNN_FIX = "Take other cuDNN folders out of LD_LIBRARY_PATH (PATH on Windows), so that torch loads its own."
 CUDA_FIX = "Take other CUDA folders out of LD_LIBRARY_PATH, and use builds for torch's CUDA version."

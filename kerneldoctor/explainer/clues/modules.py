@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from kerneldoctor import advice, catalogue
-from kerneldoctor.compat import older
+from kerneldoctor import catalogue
 from kerneldoctor.explainer.case import ATTENTION, CHECK, UPGRADE_TORCH, Case, Clue, Weight, clue, package_in
 from kerneldoctor.explainer.clues.gpus import OTHER_BACKEND
 from kerneldoctor.explainer.clues.triton import the_triton, triton_fix
 from kerneldoctor.explainer.search import Hit, within
-from kerneldoctor.rules import triton
+from kerneldoctor.model.versions import older
+from kerneldoctor.rules import advice, triton
 
 _OWNERS = {
     **{module: spec.name for spec in catalogue.packages().values() for module in spec.modules},

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kerneldoctor.compat import older
 from kerneldoctor.explainer.case import Case, Clue, Weight, clue, package_in
 from kerneldoctor.explainer.clues.triton import triton_fix
 from kerneldoctor.explainer.facts.statements import VERSION
 from kerneldoctor.explainer.search import Hit, within
+from kerneldoctor.model.versions import older
 from kerneldoctor.rules import triton
 from kerneldoctor.rules.dependencies import kernels_conflict
 

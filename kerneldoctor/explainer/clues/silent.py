@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kerneldoctor import advice, catalogue
+from kerneldoctor import catalogue
 from kerneldoctor.explainer.case import ATTENTION, NATIVE, Case, Clue, Weight, clue, package_in
 from kerneldoctor.explainer.search import within
+from kerneldoctor.rules import advice
 
 _MEDIA = ("image", "output", "video", "frame", "result")
 _BAD = "(?:all |pure |completely |totally |just )?(?:black|noise|nan|garbage|blank)"

@@ -5,12 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from kerneldoctor.compat import is_torch_symbol, minor, numbers, string_abi
+from kerneldoctor.binary.symbols import is_torch_symbol, string_abi
 from kerneldoctor.explainer.case import CHECK, Case, Clue, Weight, clue, in_stack, package_in
 from kerneldoctor.explainer.clues.gpus import OTHER_BACKEND
 from kerneldoctor.explainer.clues.libraries import CUDA_FIX, CUDNN_FIX, MSVC_FIX, libstdcxx_fix
 from kerneldoctor.explainer.clues.triton import CACHE_FIX, LIBCUDA_FIX
 from kerneldoctor.explainer.search import Hit, within
+from kerneldoctor.model.versions import minor, numbers
 from kerneldoctor.rules.machine import paired_torchvision
 
 # A line that holds nothing but more of a name continues it.

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kerneldoctor.compat import minor, older
 from kerneldoctor.explainer.case import Case, Clue, Weight, clue
 from kerneldoctor.explainer.clues.gpus import OTHER_BACKEND
 from kerneldoctor.explainer.search import within
+from kerneldoctor.model.versions import minor, older
 from kerneldoctor.rules.triton import installed, requirement
 
 # The C file that triton compiles on first use, and the tools that it does that with.

@@ -6,7 +6,6 @@ import re
 from collections.abc import Iterator
 
 from kerneldoctor import catalogue
-from kerneldoctor.compat import older
 from kerneldoctor.explainer.case import (
     ATTENTION,
     CHECK,
@@ -23,6 +22,7 @@ from kerneldoctor.explainer.clues.gpus import OTHER_BACKEND
 from kerneldoctor.explainer.clues.modules import FA4_PARTS, no_distributed
 from kerneldoctor.explainer.clues.triton import the_triton, triton_fix
 from kerneldoctor.explainer.search import Hit, within
+from kerneldoctor.model.versions import older
 from kerneldoctor.rules.builds import floor
 
 # The torch release that brought each name that attention code is known to trip over.

@@ -11,7 +11,7 @@ from kerneldoctor.errors import bad_input
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.report import SCHEMA
 from kerneldoctor.model.serial import from_json
-from kerneldoctor.text import shorten
+from kerneldoctor.model.text import shorten
 
 _START = re.compile(r'\{\s{0,200}"(?:schema|ok|findings|backends|environment)"\s{0,9}:')
 _LARGEST = 2**21

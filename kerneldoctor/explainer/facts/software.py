@@ -6,11 +6,11 @@ import re
 from collections.abc import Mapping
 
 from kerneldoctor import catalogue
-from kerneldoctor.compat import minor, numbers, older
 from kerneldoctor.explainer.facts.machine import Said, stated
 from kerneldoctor.explainer.facts.statements import PACKAGES, VERSION, reported_installs, version_in
 from kerneldoctor.explainer.search import Text
 from kerneldoctor.model.environment import Package, Python, Torch
+from kerneldoctor.model.versions import minor, numbers, older
 
 # The newest flash-attn that each xformers accepts: xformers/ops/fmha/flash.py at each tag.
 _FLASH_CEILINGS = {"0.0.30": "2.7.4", "0.0.31.post1": "2.8.0", "0.0.32.post2": "2.8.2"}

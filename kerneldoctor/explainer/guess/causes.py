@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kerneldoctor import advice
 from kerneldoctor.explainer.case import ATTENTION, CHECK, UPGRADE_TORCH, Case, Clue, Weight, clue
 from kerneldoctor.explainer.clues.calls import TROUBLES
 from kerneldoctor.explainer.clues.drivers import DRIVER_FIX, NO_GPU_FIX
@@ -14,6 +13,7 @@ from kerneldoctor.explainer.clues.libraries import CUDNN_FIX, MSVC_FIX, libstdcx
 from kerneldoctor.explainer.clues.triton import triton_fix
 from kerneldoctor.explainer.guess.complaints import Area, Complaint, complaints
 from kerneldoctor.explainer.guess.subjects import SUBJECTS, Subject
+from kerneldoctor.rules import advice
 
 _RIVALS = 2
 

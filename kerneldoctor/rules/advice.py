@@ -7,11 +7,12 @@ import shlex
 from collections.abc import Sequence
 
 from kerneldoctor import catalogue
-from kerneldoctor.compat import JETSONS, channel, minor, numbers, older
 from kerneldoctor.model.environment import Environment, Python, Torch
 from kerneldoctor.model.finding import Command
 from kerneldoctor.model.plan import BuiltFor
-from kerneldoctor.text import printable, redact
+from kerneldoctor.model.text import printable, redact
+from kerneldoctor.model.versions import channel, minor, numbers, older
+from kerneldoctor.rules.hardware import JETSONS
 
 _TORCH_INDEX = "https://download.pytorch.org/whl/"
 

@@ -9,8 +9,6 @@ import shutil
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from kerneldoctor.api import trials
-from kerneldoctor.api.planning import Proposal
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.hub import cache
 from kerneldoctor.hub.cache import Build
@@ -24,6 +22,9 @@ from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import record_rows
 from kerneldoctor.rules.backends import verdict
 from kerneldoctor.trial import launch, memory, runner
+from kerneldoctor.workflow import trials
+from kerneldoctor.workflow.looking import again
+from kerneldoctor.workflow.planning import Proposal
 
 if TYPE_CHECKING:
     from kerneldoctor.hub.fetch import Remote
@@ -95,7 +96,7 @@ def carry_out(
                     cache.record(build.repo, build, remote.publisher_trusted)
     except KernelDoctorError as exc:
         problems.append(exc.finding)
-    after = machine.again().env
+    after = again(machine).env
     return [trials.after_trial(after, verdict(after, name), outcomes[name]) for name in names], problems
 
 

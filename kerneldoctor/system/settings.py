@@ -4,24 +4,16 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from kerneldoctor.errors import bad_input
+from kerneldoctor.model.settings import TRUE, Settings, is_true
 
 Gate = Literal["off", "auto", "replace"]
 StrPath = str | os.PathLike[str]
 Many = StrPath | Iterable[StrPath] | None
 
-_TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
-
-
-class Settings(NamedTuple):
-    python: str | None = None
-    gpu: str | None = None
-    sources: tuple[str, ...] = ()
-    find_links: tuple[str, ...] = ()
-    no_index: bool = False
 
 
 def load(
@@ -41,17 +33,12 @@ def load(
     )
 
 
-def is_true(value: str | None) -> bool:
-    """True as diffusers and huggingface_hub read a variable."""
-    return (value or "").lower() in _TRUE
-
-
 def install_gate(value: str) -> Gate | None:
     """What a value of KERNELDOCTOR_INSTALL allows; None for one that is not known."""
     word = value.strip().lower()
     if word in ("", "auto"):
         return "auto"
-    return "replace" if word in _TRUE else "off" if word in _FALSE else None
+    return "replace" if word in TRUE else "off" if word in _FALSE else None
 
 
 def seconds(variable: str, default: float) -> float:

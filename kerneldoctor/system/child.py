@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import IO, NamedTuple
 
-from kerneldoctor.text import redact, shorten
+from kerneldoctor.model.text import redact, shorten
 
 _KEEP = 32 << 20  # characters of output kept from each stream
 

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import SourceSpec
-from kerneldoctor.compat import older
 from kerneldoctor.hub import cache
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, errors, unique, warning
 from kerneldoctor.model.plan import Plan, Step
+from kerneldoctor.model.text import redact
+from kerneldoctor.model.versions import older
 from kerneldoctor.planner import wants as planning
 from kerneldoctor.planner.plan import Want, plan
 from kerneldoctor.planner.ways import Request, ways_out
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.sources import choice
 from kerneldoctor.sources.supply import Sources
-from kerneldoctor.text import redact
 
 if TYPE_CHECKING:
     from kerneldoctor.hub.fetch import Remote

@@ -1,23 +1,52 @@
-"""What every command starts with."""
+"""What every command starts with: a look at the machine, and the names that were typed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import backend_name
 from kerneldoctor.errors import bad_input
+from kerneldoctor.hub.local import survey
+from kerneldoctor.installer.layout import journal_paths
 from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.gpu import Hardware
+from kerneldoctor.model.settings import Settings
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import auto, best
-from kerneldoctor.settings import Settings
+from kerneldoctor.system import storage
+from kerneldoctor.system.watch import Watch
 from kerneldoctor.trial import memory
 
 
 def look(settings: Settings) -> Machine:
-    return Machine(interpreter.find(settings.python), probe_gpus(settings.gpu))
+    """The environment and GPU that these options name."""
+    return examine(interpreter.find(settings.python), probe_gpus(settings.gpu))
+
+
+def examine(python: interpreter.Interpreter, hardware: Hardware, focus: Collection[str] | None = None) -> Machine:
+    """The probed facts, with what the journal, the Hub's cache and earlier trials add to them."""
+    watch = Watch()
+    # Before the packages are read: an install that starts meanwhile then shows as a change.
+    interrupted = any(watch.exists(path) for path in journal_paths(python))
+    for name in (memory.TRIALS, memory.BENCH):
+        watch.exists(storage.data_path(name))
+    machine = Machine(python, hardware, focus, watch)
+    env = machine.env
+    machine.env = env._replace(
+        interrupted_install=interrupted,
+        hub=survey(env) if focus is None or "kernels" in focus else {},
+        failed_trials=memory.failed_trials(env),
+        passed_over=memory.passed_over(env),
+    )
+    return machine
+
+
+def again(machine: Machine) -> Machine:
+    """A fresh look, for after something changed."""
+    return examine(machine.interpreter, machine.env.hardware, machine.focus)
 
 
 def resolve(env: Environment, typed: Iterable[str]) -> list[str]:

@@ -9,25 +9,28 @@ import sys
 import time
 from typing import TYPE_CHECKING
 
-from kerneldoctor import advice, catalogue, ready, settings, storage
+from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error, errors, note
+from kerneldoctor.model.settings import Settings
 from kerneldoctor.probe.machine import Machine
+from kerneldoctor.rules import advice
 from kerneldoctor.rules.backends import ADDABLE, verdict
 from kerneldoctor.sources import choice
+from kerneldoctor.system import settings, storage
+from kerneldoctor.system.watch import Watch
+from kerneldoctor.workflow.looking import again
 
 if TYPE_CHECKING:
-    from kerneldoctor.api.planning import Proposal
+    from kerneldoctor.workflow.planning import Proposal
 
 log = logging.getLogger("kerneldoctor")
 _FAILURE_SECONDS = 300
 _attempts: dict[str, tuple[Finding, ...]] = {}  # by package or Hub repository: why this process's one try failed
 
 
-def make_ready(
-    machine: Machine, name: str, options: settings.Settings, gate: settings.Gate
-) -> tuple[Machine, list[Finding]]:
+def make_ready(machine: Machine, name: str, options: Settings, gate: settings.Gate) -> tuple[Machine, list[Finding]]:
     """The backend's findings after any install; it is ready if none is an error."""
     judged = verdict(machine.env, name)
     if judged.status in ("ready", "unsupported") or catalogue.package_of(name) is None:
@@ -42,7 +45,7 @@ def make_ready(
         return machine, [*_attempts[subject], *judged.findings]
     failure = _install(machine, name, subject, options, gate)
     importlib.invalidate_caches()
-    machine = machine.again()
+    machine = again(machine)
     found = list(verdict(machine.env, name).findings)
     if not errors(found):
         return machine, found
@@ -65,12 +68,10 @@ def _why_not(env: Environment, name: str, gate: settings.Gate) -> list[Finding]:
     return [note("install-refused", f"KERNELDOCTOR_INSTALL {why}", advice.install(env, name))]
 
 
-def _install(
-    machine: Machine, name: str, subject: str, options: settings.Settings, gate: settings.Gate
-) -> list[Finding]:
+def _install(machine: Machine, name: str, subject: str, options: Settings, gate: settings.Gate) -> list[Finding]:
     """One attempt, under the environment's lock. Returns why it failed, if it did."""
-    from kerneldoctor.api import attempting
     from kerneldoctor.sources.supply import Sources
+    from kerneldoctor.workflow import attempting
 
     if early := attempting.without_work(machine, [name]):
         return list(early.findings)
@@ -121,7 +122,7 @@ def _veto(env: Environment, name: str, proposal: Proposal, gate: settings.Gate) 
     return []
 
 
-def _failure_entry(machine: Machine, name: str, subject: str, options: settings.Settings) -> str:
+def _failure_entry(machine: Machine, name: str, subject: str, options: Settings) -> str:
     """A failure holds only while nothing that could cure it has changed."""
     env = machine.env
     houses = [source.url for source in choice.wheelhouses(options)]
@@ -130,6 +131,6 @@ def _failure_entry(machine: Machine, name: str, subject: str, options: settings.
     variables = sorted(
         item for item in os.environ.items() if item[0].startswith(("PIP_", "HF_", "KERNELDOCTOR_", "DIFFUSERS_"))
     )
-    stamps = [(place, ready.Watch.signature(place)) for place in sorted(places)]
+    stamps = [(place, Watch.signature(place)) for place in sorted(places)]
     digest = storage.digest(name, subject, options, env.gpu and env.gpu.arch, env.versions, variables, stamps)
     return f"failures/{digest}.json"

@@ -9,11 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.api import executing, planning
-from kerneldoctor.api.planning import Consent, Proposal
 from kerneldoctor.errors import KernelDoctorError, UsageError
 from kerneldoctor.hub import integrity
-from kerneldoctor.installer import journal, lock, transaction
+from kerneldoctor.installer import journal, transaction
 from kerneldoctor.installer.layout import writable_layout
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, Verdict, error, errors, note, unique, warning
@@ -26,7 +24,11 @@ from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules.backends import verdict
 from kerneldoctor.sources.supply import Sources
+from kerneldoctor.system import lock
 from kerneldoctor.trial import memory
+from kerneldoctor.workflow import executing, planning
+from kerneldoctor.workflow.looking import again
+from kerneldoctor.workflow.planning import Consent, Proposal
 
 if TYPE_CHECKING:
     from kerneldoctor.hub.fetch import Remote
@@ -63,7 +65,7 @@ def exclusive(machine: Machine) -> Iterator[Machine]:
     with lock.hold(layout.lock) if layout else contextlib.nullcontext():
         if layout:
             journal.settle(layout)
-        yield machine.again()
+        yield again(machine)
 
 
 def without_work(machine: Machine, names: Sequence[str]) -> InstallReport | None:

@@ -8,26 +8,28 @@ import os
 import threading
 from collections.abc import Sequence
 
-from kerneldoctor import advice, catalogue, ready, settings, storage
-from kerneldoctor.api.activating import activate
-from kerneldoctor.api.common import resolve
-from kerneldoctor.api.unattended import make_ready
+from kerneldoctor import catalogue
 from kerneldoctor.backend import Backend
 from kerneldoctor.catalogue.names import backend_name
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.installer.recovery import recover
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error, errors, note, unique, warning
+from kerneldoctor.model.settings import Settings
+from kerneldoctor.model.text import shorten
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.dispatcher import probe_dispatcher
 from kerneldoctor.probe.gpus import probe_gpus
-from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import Site
-from kerneldoctor.rules import best
+from kerneldoctor.rules import advice, best
 from kerneldoctor.rules.backends import verdict
 from kerneldoctor.rules.machine import torch_missing
-from kerneldoctor.text import shorten
+from kerneldoctor.system import settings, storage
 from kerneldoctor.trial import memory
+from kerneldoctor.workflow import ready
+from kerneldoctor.workflow.activating import activate
+from kerneldoctor.workflow.looking import examine, resolve
+from kerneldoctor.workflow.unattended import make_ready
 
 log = logging.getLogger("kerneldoctor")
 _turn = threading.RLock()
@@ -56,7 +58,7 @@ def _fall_back(typed: Sequence[str], findings: list[Finding], *, strict: bool) -
     return Backend("native", False, unique(findings))
 
 
-def select(typed: Sequence[str], options: settings.Settings, key: str, *, strict: bool, exact: bool) -> Backend:
+def select(typed: Sequence[str], options: Settings, key: str, *, strict: bool, exact: bool) -> Backend:
     names = _known_names(typed)
     findings: list[Finding] = []
     with _turn:
@@ -76,7 +78,7 @@ class _Search:
     """Looks for the first backend that works. `findings` collects why the others do not."""
 
     def __init__(
-        self, names: Sequence[str], options: settings.Settings, key: str, findings: list[Finding], *, exact: bool
+        self, names: Sequence[str], options: Settings, key: str, findings: list[Finding], *, exact: bool
     ) -> None:
         self.names, self.options, self.key, self.findings, self.exact = names, options, key, findings, exact
         hardware = probe_gpus(options.gpu)
@@ -96,7 +98,7 @@ class _Search:
         # `auto` may stand for any package, but only by a stored bench.
         benched = "auto" in names and os.path.exists(storage.data_path(memory.BENCH))
         focus = {spec.name for name in names if (spec := catalogue.package_of(name))}
-        self.machine = Machine(python, hardware, None if benched or "best" in names else focus)
+        self.machine = examine(python, hardware, None if benched or "best" in names else focus)
 
     def run(self) -> Backend | None:
         for place, typed in enumerate(self.names, 1):

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from filelock import FileLock, Timeout
 
 from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.settings import seconds
+from kerneldoctor.system.settings import seconds
 
 log = logging.getLogger("kerneldoctor")
 

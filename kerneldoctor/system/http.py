@@ -16,9 +16,9 @@ import urllib3
 
 from kerneldoctor import __version__
 from kerneldoctor.model.plan import Progress
-from kerneldoctor.settings import network_timeout
-from kerneldoctor.storage import sha256_of
-from kerneldoctor.text import redact, shorten
+from kerneldoctor.model.text import redact, shorten
+from kerneldoctor.system.settings import network_timeout
+from kerneldoctor.system.storage import sha256_of
 
 T = TypeVar("T")
 MAX_LISTING = 64 << 20

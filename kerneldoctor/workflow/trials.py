@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from kerneldoctor import advice
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.hub.local import locate
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Evidence, Finding, Verdict
 from kerneldoctor.model.report import CheckReport
+from kerneldoctor.rules import advice
 from kerneldoctor.rules.backends import verdict
 from kerneldoctor.rules.diagnosis import all_verdicts, summarise
 from kerneldoctor.trial import memory, runner

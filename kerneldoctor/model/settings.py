@@ -1,0 +1,20 @@
+"""The options that commands share."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+TRUE = ("1", "true", "yes", "on")
+
+
+class Settings(NamedTuple):
+    python: str | None = None
+    gpu: str | None = None
+    sources: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
+    no_index: bool = False
+
+
+def is_true(value: str | None) -> bool:
+    """True as diffusers and huggingface_hub read a variable."""
+    return (value or "").lower() in TRUE

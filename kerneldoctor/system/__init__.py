@@ -1,0 +1,1 @@
+"""Plumbing that touches the machine: child processes, storage, settings, locks, HTTP."""

@@ -1,0 +1,1 @@
+"""The steps that commands share: look, plan, carry out, choose inside an app."""
