@@ -6,7 +6,7 @@ import sys
 
 from kerneldoctor.backend import Backend
 from kerneldoctor.errors import UsageError
-from kerneldoctor.probe.gpus import glance
+from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.system import settings
 from kerneldoctor.workflow import ready
 
@@ -30,7 +30,7 @@ def ensure_backend(
     best = any(str(name).strip().lower() == "best" for name in names)
     options = settings.load(None, gpu, sources, find_links, no_index)
     try:
-        key = ready.key(names, exact, glance(options.gpu))
+        key = ready.key(names, exact, probe_gpus(None) if options.gpu is None else options.gpu)
     except UsageError:  # a malformed variable, which the full path meets too, and reports
         key = ""
     if known := ready.recall(key):

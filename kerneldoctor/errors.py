@@ -20,7 +20,10 @@ class KernelDoctorError(Exception):
     def of(findings: Iterable[Finding]) -> KernelDoctorError:
         """An error led by the gravest of these findings."""
         first, *rest = sorted(findings, key=lambda finding: finding.severity != "error")
-        return KernelDoctorError(first.code, first.message, first.fix, rest)
+        made = KernelDoctorError(first.code, first.message, first.fix, rest)
+        made.finding = made.finding.about(**first.facts._asdict())
+        made.findings = (made.finding, *rest)
+        return made
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self.code, self.message, self.fix, self.findings[1:])
@@ -31,4 +34,5 @@ class UsageError(KernelDoctorError, ValueError):
 
 
 def bad_input(message: str, fix: str = "") -> UsageError:
+    """The error for an argument, variable or file that cannot be used."""
     return UsageError("bad-input", message, fix)

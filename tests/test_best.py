@@ -11,10 +11,9 @@ from kerneldoctor.model.environment import Extension, Package, Torch
 from kerneldoctor.model.finding import error, errors
 from kerneldoctor.model.gpu import Hardware
 from kerneldoctor.model.versions import channel, older
-from kerneldoctor.planner.wants import obstacles
 from kerneldoctor.rules import best
-from kerneldoctor.rules.backends import verdict
 from kerneldoctor.rules.diagnosis import diagnose
+from kerneldoctor.rules.readiness import obstacles
 from tests.support import drivers, gpu_table, kitchen, wheels
 from tests.support.envs import ROOT, run
 from tests.support.facts import LINUX, WINDOWS, environment
@@ -54,7 +53,7 @@ def walk(env, *, exact=False):
     """With no third party: the index has comfy-kitchen, and the Hub has builds for Linux."""
 
     def obtain(name):
-        if blocked := obstacles(env, verdict(env, name)):
+        if blocked := obstacles(env, [name]):
             return blocked
         if name in env.dispatcher.hub:
             return [] if env.python.os in HUB_SYSTEMS else [error("hub-no-variant", "no build for Windows")]
@@ -92,7 +91,7 @@ def test_every_machine_ends_with_a_kernel_or_a_reason(gpu, python):
         assert not errors(pick.findings + exact.findings)
         assert catalogue.backends()[exact.backend].exact
         if pick.backend == "native":
-            assert pick.why.startswith("native is the best here: ") and pick.findings
+            assert pick.why.startswith(("native is the best here: ", "native is all there is until")) and pick.findings
         else:
             assert pick.why.startswith(f"{pick.backend} ({'8-bit' if pick.backend == 'kitchen' else 'exact'})")
 
@@ -113,7 +112,7 @@ def test_a_gpu_with_no_list_gets_native_and_no_suggestion(gpu):
     env = environment(gpu)
     report = diagnose(env._replace(torch=Torch("2.9.1", build_known=False)))
     assert (report.best, report.use, report.next) == ("native", None, None)
-    assert report.why.startswith("native is the best here: no ")
+    assert report.why.startswith("native is the best here: no " if gpu else "native is all there is until")
 
 
 def test_check_stops_at_a_ready_kernel_and_only_install_looks_higher(light, house):

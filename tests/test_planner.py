@@ -9,8 +9,8 @@ from kerneldoctor.model.environment import Extension, Package
 from kerneldoctor.model.finding import warning
 from kerneldoctor.model.plan import Candidate, Wheel
 from kerneldoctor.planner.plan import Listing, plan
-from kerneldoctor.planner.wants import obstacles, wants
-from kerneldoctor.rules.backends import verdict
+from kerneldoctor.planner.wants import wants
+from kerneldoctor.rules.readiness import obstacles
 from tests.support.facts import WINDOWS, codes, environment
 
 
@@ -118,7 +118,7 @@ def test_kernels_suits_transformers_and_the_hub_client(transformers, requires, h
 
 def test_hardware_that_cannot_run_a_backend_is_an_obstacle():
     env = environment("B200")
-    assert codes(obstacles(env, verdict(env, "sage"))) == ["gpu-unsupported"]
+    assert codes(obstacles(env, ["sage"])) == ["gpu-unsupported"]
 
 
 FAULTS = {

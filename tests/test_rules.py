@@ -8,9 +8,9 @@ from kerneldoctor.model.environment import Extension, Libraries, Package
 from kerneldoctor.model.gpu import Gpu, Hardware
 from kerneldoctor.model.report import Timing, document
 from kerneldoctor.rules import advice, auto
-from kerneldoctor.rules.backends import verdict
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.rules.hardware import code_runs
+from kerneldoctor.rules.readiness import verdict
 from tests.support.facts import LINUX, WINDOWS, codes, environment
 
 

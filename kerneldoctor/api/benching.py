@@ -15,8 +15,7 @@ from kerneldoctor.model.report import BenchReport, Timing
 from kerneldoctor.model.serial import from_json
 from kerneldoctor.model.text import shorten
 from kerneldoctor.rules import auto
-from kerneldoctor.rules.backends import verdict
-from kerneldoctor.rules.diagnosis import all_verdicts
+from kerneldoctor.rules.readiness import all_verdicts, verdict
 from kerneldoctor.system import settings
 from kerneldoctor.trial import memory, runner
 from kerneldoctor.trial.launch import Event, complete, start
@@ -98,7 +97,7 @@ def _time(
         last = next(
             (e for e in reversed(events) if "backend" in e), {"backend": jobs[0]["backend"], "doing": "starting"}
         )
-        findings.append(runner.death(last["doing"], result))
+        findings.append(runner.death(runner.Step.of(last), result))
         jobs = [job for job in jobs if job["backend"] != last["backend"]]
     else:
         return []

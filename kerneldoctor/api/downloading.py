@@ -9,16 +9,16 @@ from collections.abc import Callable, Sequence
 from kerneldoctor import catalogue
 from kerneldoctor.errors import bad_input
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, error, note, unique
+from kerneldoctor.model.finding import Finding, error, note, unique, warning
 from kerneldoctor.model.plan import Progress, Wheel
 from kerneldoctor.model.report import DownloadReport
-from kerneldoctor.planner.wants import obstacles, wants
+from kerneldoctor.planner.wants import wants
 from kerneldoctor.planner.ways import Request
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import read_text
 from kerneldoctor.rules import advice, best
-from kerneldoctor.rules.backends import verdict
 from kerneldoctor.rules.machine import torch_missing
+from kerneldoctor.rules.readiness import obstacles, verdict
 from kerneldoctor.sources.supply import Sources
 from kerneldoctor.system import settings
 from kerneldoctor.workflow import planning
@@ -74,14 +74,18 @@ def _best(env: Environment, save: Callable[[str], DownloadReport], exact: bool) 
 
     def obtain(name: str) -> Sequence[Finding]:
         if name in env.dispatcher.hub:
-            return [error("no-wheel", "it is a Hub kernel, which is no wheel")]
+            return [error("package-missing", "it is a Hub kernel, which is no wheel", advice.install(env, name))]
         if catalogue.package_of(name):
             reports[name] = save(name)
             return reports[name].findings
         return verdict(env, name).findings
 
     pick = best.walk(env, obtain, exact=exact)
-    report = reports.get(pick.backend, DownloadReport(True))
+    if pick.backend not in reports:
+        return DownloadReport(
+            True, (warning("no-wheel", "no kernel for this GPU can be had as a wheel"), *pick.findings)
+        )
+    report = reports[pick.backend]
     return report._replace(findings=(note("advice", pick.why), *report.findings, *pick.findings))
 
 
@@ -89,7 +93,8 @@ def _save(
     machine: Machine, names: Sequence[str], supply: Sources, consent: Consent | None, request: Request, folder: str
 ) -> DownloadReport:
     env, requirements = machine.env, os.path.join(folder, "requirements.txt")
-    if blocked := [finding for name in names for finding in obstacles(env, verdict(env, name))]:
+    blocked = obstacles(env, names)
+    if blocked:
         return DownloadReport(False, unique(blocked))
     plan = planning.make_plan(machine, env, wants(env, names, fresh=True), supply, consent, request)
     if plan.failed:

@@ -6,8 +6,10 @@ from collections.abc import Callable, Sequence
 
 from kerneldoctor.errors import KernelDoctorError, UsageError
 from kerneldoctor.installer.recovery import recover
+from kerneldoctor.model.finding import unique
 from kerneldoctor.model.plan import Progress
 from kerneldoctor.model.report import InstallReport
+from kerneldoctor.planner import ways
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import best, steps
 from kerneldoctor.sources.supply import Sources
@@ -62,6 +64,11 @@ def _named(machine: Machine, names: Sequence[str], supply: Sources, manner: Mann
         report = _try(machine, names, supply, manner._replace(why=why))
     except walking.Declined as declined:
         return declined.report
+    request = ways.Request("install", (), supply.settings)
+    for judged in report.backends:
+        if judged.status == "unsupported":
+            others = ways.other_kernels(machine.env, judged.name, request)
+            report = report._replace(findings=unique([*report.findings, *others]))
     use = steps.use_line(machine.env, names) if report.ok else None
     return report._replace(use=use, use_needs=steps.use_needs(machine.env, use))
 
@@ -95,8 +102,9 @@ def _try(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner
         report = InstallReport(False, exc.findings)
     report = report._replace(why=manner.why)
     if not all(answers):
-        raise walking.Declined(report)
-    # Of several that failed together, any one may still be had alone.
-    if not manner.dry_run and (report.ok or len(names) == 1):
+        raise walking.Declined(names[0], report)
+    # Of several that failed together, any one may still be had alone; and other sources may have it.
+    usual_sources = supply.settings.supply == settings.load().supply
+    if not manner.dry_run and (report.ok or (len(names) == 1 and usual_sources)):
         memory.record_attempt(machine.env, names, failed=not report.ok)
     return report

@@ -14,7 +14,7 @@ from kerneldoctor.attention import masks
 from kerneldoctor.attention.call import Call, Kernel, Runner
 from kerneldoctor.attention.limits import Refusal, needs_gradients, refusal, runs_on
 from kerneldoctor.attention.tally import Tally
-from kerneldoctor.catalogue.calls import limits_of
+from kerneldoctor.catalogue import limits_of
 from kerneldoctor.model.text import shorten
 
 BY_TOKEN: weakref.WeakValueDictionary[str, Guard] = weakref.WeakValueDictionary()

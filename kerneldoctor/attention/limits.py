@@ -9,7 +9,8 @@ import torch
 
 from kerneldoctor import catalogue
 from kerneldoctor.attention.call import Call, Kernel
-from kerneldoctor.catalogue.calls import CallLimits, limits_of
+from kerneldoctor.catalogue import limits_of
+from kerneldoctor.catalogue.types import CallLimits
 from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.rules.hardware import accepts
 

@@ -1,4 +1,4 @@
-"""Facts that change, kept as data beside this file and checked against their types when loaded."""
+"""Facts that change, kept as data beside this file and checked when loaded. An unknown key fails the load."""
 
 from __future__ import annotations
 
@@ -9,8 +9,10 @@ from functools import cache
 from typing import Any, TypeVar
 
 from kerneldoctor.catalogue.types import (
+    Architecture,
     BackendSpec,
     BadBuild,
+    CallLimits,
     Choice,
     HardwareSpec,
     Mark,
@@ -20,23 +22,53 @@ from kerneldoctor.catalogue.types import (
     TorchRelease,
 )
 from kerneldoctor.model.environment import Dispatcher, HubRef
+from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.model.serial import from_json
 
 T = TypeVar("T")
 
 
+_KEYS = {
+    "backends": (
+        "source",
+        "backends",
+        "retired",
+        "tritons",
+        "neighbours",
+        "aliases",
+        "floors",
+        "hub",
+        "hardware",
+        "packages",
+    ),
+    "builds": ("marks", "choices", "bad_builds"),
+    "calls": ("limits",),
+    "gpus": ("source", "architectures"),
+    "ranking": ("rankings",),
+    "sources": ("sources",),
+}
+
+
 @cache
 def _file(name: str) -> dict[str, Any]:
     with open(os.path.join(os.path.dirname(__file__), f"{name}.json"), "rb") as file:
-        return dict(json.load(file))
+        content = dict(json.load(file))
+    # versions.json may hold any table whose source it names.
+    known = _KEYS.get(name) or ("sources", *content["sources"])
+    for key in content:
+        if key not in known:
+            raise ValueError(f"{name}.json has the unknown key {key}")
+    return content
 
 
 def _rows(kind: type[T], file: str, key: str) -> list[T]:
-    return [from_json(kind, row, f"{file}.json: {key}[{index}]") for index, row in enumerate(_file(file)[key])]
+    rows = enumerate(_file(file)[key])
+    return [from_json(kind, row, f"{file}.json: {key}[{index}]", strict=True) for index, row in rows]
 
 
 def _table(kind: type[T], file: str, key: str) -> dict[str, T]:
-    return {name: from_json(kind, row, f"{file}.json: {key}.{name}") for name, row in _file(file)[key].items()}
+    rows = _file(file)[key].items()
+    return {name: from_json(kind, row, f"{file}.json: {key}.{name}", strict=True) for name, row in rows}
 
 
 @cache
@@ -47,19 +79,22 @@ def backends() -> Mapping[str, BackendSpec]:
 
 @cache
 def hardware() -> Mapping[str, HardwareSpec]:
+    """By the name that backends refer to."""
     return _table(HardwareSpec, "backends", "hardware")
 
 
 @cache
 def packages() -> Mapping[str, PackageSpec]:
+    """By the name of the distribution."""
     return {spec.name: spec for spec in _rows(PackageSpec, "backends", "packages")}
 
 
 def package_of(backend: str) -> PackageSpec | None:
     """The package that a backend needs. A Hub backend, even one from a later diffusers, needs `kernels`."""
     spec = backends().get(backend)
-    name = spec.package if spec else "kernels" if backend.endswith("_hub") else None
-    return packages()[name] if name else None
+    if spec is None:
+        return packages()["kernels"] if backend.endswith("_hub") else None
+    return packages()[spec.package] if spec.package else None
 
 
 def is_ours(backend: str) -> bool:
@@ -81,26 +116,31 @@ def builtin_dispatcher() -> Dispatcher:
 
 @cache
 def marks() -> list[Mark]:
+    """What to look for in the files of a build."""
     return _rows(Mark, "builds", "marks")
 
 
 @cache
 def bad_builds() -> list[BadBuild]:
+    """The builds that load, and are wrong."""
     return _rows(BadBuild, "builds", "bad_builds")
 
 
 @cache
 def choices() -> list[Choice]:
+    """The libraries that packages choose among at run time."""
     return _rows(Choice, "builds", "choices")
 
 
 @cache
 def rankings() -> list[Ranking]:
+    """The order of the kernels, for each group of GPUs."""
     return _rows(Ranking, "ranking", "rankings")
 
 
 @cache
 def sources() -> list[SourceSpec]:
+    """The publishers of wheels, in the order that they are preferred."""
     return _rows(SourceSpec, "sources", "sources")
 
 
@@ -116,5 +156,50 @@ def version_table(name: str) -> Mapping[str, str]:
     return _table(str, "versions", name)
 
 
-def gpu_names() -> Mapping[str, list[str]]:
-    return dict(_file("gpus")["gpus"])
+def floor(name: str) -> str:
+    """One of the versions that kerneldoctor's own rules turn on."""
+    return version_table("floors")[name]
+
+
+@cache
+def triton_names() -> tuple[str, ...]:
+    """The distributions that import as `triton`."""
+    return tuple(_rows(str, "backends", "tritons"))
+
+
+@cache
+def neighbours() -> tuple[str, ...]:
+    """The distributions that are no kernel packages, and whose versions bear on them."""
+    return (*_rows(str, "backends", "neighbours"), *triton_names())
+
+
+@cache
+def call_limits() -> Mapping[str, CallLimits]:
+    """By backend, with "*" for one that a later diffusers adds."""
+    return {name: entry for entry in _rows(CallLimits, "calls", "limits") for name in entry.backends}
+
+
+def limits_of(backend: str) -> CallLimits:
+    """The calls that this backend computes correctly."""
+    return call_limits().get(backend) or call_limits()["*"]
+
+
+@cache
+def architectures() -> Mapping[str, Architecture]:
+    """By name, such as sm_89 or gfx942."""
+    return _table(Architecture, "gpus", "architectures")
+
+
+def architecture(gpu: Gpu) -> Architecture:
+    """An NVIDIA one that is not listed has at least the needs of the one before it."""
+    known = architectures()
+    if gpu.arch in known or gpu.vendor != "nvidia":
+        return known.get(gpu.arch, Architecture())
+    desktop = {Gpu(arch, arch).sm: row for arch, row in known.items() if arch.startswith("sm_") and not row.jetson}
+    before = max((sm for sm in desktop if sm < gpu.sm), default=min(desktop))
+    return desktop[before]._replace(cards=())
+
+
+def gpu_names() -> Mapping[str, tuple[str, ...]]:
+    """The cards of each architecture."""
+    return {arch: row.cards for arch, row in architectures().items()}

@@ -18,24 +18,43 @@ class Span(NamedTuple):
     os: str | None = None
 
     def holds(self, sm: int) -> bool:
+        """Is this compute capability among them?"""
         return self.low <= sm <= self.high
 
 
+class Architecture(NamedTuple):
+    """What holds for every GPU of one architecture."""
+
+    cards: tuple[str, ...] = ()
+    generation: str = ""
+    cuda: str | None = None  # the first toolkit that compiles for it, where some supported torch has an older one
+    torch_cuda_below: str | None = None  # builds of torch with this CUDA or later have dropped it
+    triton_below: str | None = None  # the release of triton that dropped it
+    jetson: bool = False  # it has a torch of its own, and may not take the code of its desktop siblings
+
+
 class HardwareSpec(NamedTuple):
+    """The devices that a kernel's own source accepts."""
+
     needs: str  # in words
     source: str
     nvidia: tuple[Span, ...] = ()  # the first that holds decides; none means no
     amd: Mapping[str, Answer] = {}  # by architecture, with "*" for the rest
     cpu: bool = False
+    needs_gpus_cuda: bool = False  # it is built with torch's CUDA, which must know the GPU's architecture
 
 
 class BackendSpec(NamedTuple):
+    """One way to compute attention."""
+
     name: str
     family: str
     hardware: str
     package: str | None = None
     bits: int | None = None  # what it quantises to; None for an exact one
     floor: str | None = None  # the X of diffusers' _REQUIRED_X_VERSION
+    version_floor: str | None = None  # of its package, where diffusers states none
+    dispatch_mark: str | None = None  # the mark that lists the architectures which its function accepts
     extension: str | None = None  # the one GPU-specific extension that it calls; "" for none; None to go by GPU
     caller: str | None = None  # its function in attention/callers.py; without one, only diffusers can call it
     function: str = ""  # module:name; a Hub kernel's is in the `hub` table
@@ -44,6 +63,7 @@ class BackendSpec(NamedTuple):
 
     @property
     def exact(self) -> bool:
+        """Does it keep the precision of its inputs?"""
         return self.bits is None
 
 
@@ -84,10 +104,15 @@ class Signature(NamedTuple):
 
 
 class PackageSpec(NamedTuple):
+    """A distribution that backends need."""
+
     name: str
     modules: tuple[str, ...]  # the one that diffusers imports first, the one that it detects last
     source: str
-    flag: str = ""
+    distribution: str | None = None  # another name that it is installed under
+    imported_with_models: bool = False  # importing a diffusers model imports it, unasked
+    any_torch: bool = False  # its wheel needs no symbol of torch's
+    flag: str = ""  # the variable in which diffusers' dispatcher keeps that it is usable
     bindings: tuple[Binding, ...] = ()
     calls: tuple[str, ...] = ()
     also_bound_in: tuple[str, ...] = ()
@@ -129,6 +154,8 @@ class Mark(NamedTuple):
 
 
 class BadBuild(NamedTuple):
+    """A build that bears a mark, and is known to be wrong on some GPUs."""
+
     mark: str
     backends: tuple[str, ...]
     gpus: tuple[Span, ...]
@@ -139,19 +166,25 @@ class BadBuild(NamedTuple):
 
 
 class SourceSpec(NamedTuple):
+    """A place that lists wheels."""
+
     name: str
     publisher: str
     reader: Literal["pip", "simple", "github", "links"]
     url: str = ""  # {channel} stands for torch's build, such as cu128
     packages: tuple[str, ...] = ()  # none means any
-    systems: tuple[str, ...] = ()
+    systems: tuple[str, ...] = ()  # none means any
     default: bool = False
     source: str = ""
     absent: tuple[int, ...] = (404,)  # what it answers for a project that it lacks
     as_given: str = ""  # a mirror's address before the publisher's path was added, for when that finds nothing
+    cuda_only: bool = False
+    aliases: tuple[str, ...] = ()
 
 
 class TorchRelease(NamedTuple):
+    """One minor release of torch."""
+
     cuda: tuple[str, ...]  # the builds that are known to be published
     rocm: tuple[str, ...]
     triton: str
@@ -166,3 +199,25 @@ class Ranking(NamedTuple):
     nvidia: tuple[Span, ...] = ()
     amd: tuple[str, ...] = ()
     auto: str = "native"  # what `auto` is until a bench says otherwise
+
+
+class CallLimits(NamedTuple):
+    """The calls that some backends compute correctly. Whatever an entry does not grant is refused."""
+
+    backends: tuple[str, ...]
+    source: str
+    dtypes: tuple[Literal["float16", "bfloat16", "float32", "float64"], ...] = ("float16", "bfloat16")
+    head_dims: tuple[int, ...] = ()  # the only sizes that it takes; none means that the next three decide
+    min_head_dim: int = 1
+    max_head_dim: int = 128
+    head_dim_multiple: int = 1
+    masks: bool = False  # takes any tensor mask; all-true and key-padding masks need no support
+    causal: bool = False  # with as many queries as keys
+    scale: bool = False  # other than 1/sqrt(head size)
+    gqa: bool = False
+    cross: bool = True  # queries and keys may differ in number
+    dropout: bool = False
+    gradients: bool = False
+    devices: tuple[str, ...] = ("cuda",)  # the hardware table decides which GPUs, and whether the CPU
+    overwrites_key: bool = False
+    traced: bool = False  # fast only when torch.compile sees inside it

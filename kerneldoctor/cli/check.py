@@ -42,4 +42,4 @@ def command(
         from kerneldoctor.cli.markdown import render
 
         output.finish(report, False, lambda: output.say(render(report)))
-    output.finish(report, as_json, lambda: overview.show(report, named=bool(backends), show_all=show_all))
+    output.finish(report, as_json, lambda: overview.show(report, named=bool(backends), show_all=show_all, run=run))

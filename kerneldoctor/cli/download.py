@@ -52,6 +52,8 @@ def command(
         output.findings(report.findings)
         for step in report.steps:
             output.say(f"Saved {step.name} {step.version}, from {step.source}")
+        if not report.steps:
+            output.say(("Nothing was saved.", "bold"))
         if report.requirements:
             words = ["pip", "install", "--no-deps", "--require-hashes", "-r", report.requirements]
             output.say(

@@ -9,9 +9,9 @@ from kerneldoctor.cli.output import COLOURS, findings, say, use
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, Verdict
 from kerneldoctor.model.report import CheckReport
-from kerneldoctor.rules import advice, steps
-from kerneldoctor.rules.diagnosis import general_findings, is_fault
-from kerneldoctor.rules.hardware import TRITON_NAMES
+from kerneldoctor.rules import steps
+from kerneldoctor.rules.diagnosis import general_findings
+from kerneldoctor.rules.readiness import is_fault
 
 _EVIDENCE = {
     "files": "",
@@ -21,6 +21,7 @@ _EVIDENCE = {
 
 
 def machine_lines(env: Environment) -> list[tuple[str, str]]:
+    """The GPU, Python and packages, each with its label."""
     python, torch, hardware = env.python, env.torch, env.hardware
     gpus = []
     for gpu in dict.fromkeys(hardware.gpus):
@@ -29,7 +30,7 @@ def machine_lines(env: Environment) -> list[tuple[str, str]]:
     if hardware.driver:
         gpus.append(f"driver {hardware.driver}" + (f" (CUDA {hardware.driver_cuda})" if hardware.driver_cuda else ""))
     stack = [f"torch {torch.version}"] if torch else []
-    shown = ("diffusers", *TRITON_NAMES, "transformers", *catalogue.packages())
+    shown = ("diffusers", *catalogue.triton_names(), "transformers", *catalogue.packages())
     stack += [f"{name} {env.versions[name]}" for name in shown if name in env.versions]
     system = f"{python.os} {python.machine}" + (f", glibc {python.glibc}" if python.glibc else "")
     return [
@@ -39,13 +40,14 @@ def machine_lines(env: Environment) -> list[tuple[str, str]]:
     ]
 
 
-def show(report: CheckReport, *, named: bool, show_all: bool) -> None:
+def show(report: CheckReport, *, named: bool, show_all: bool, run: bool) -> None:
+    """The table of backends is for `show_all` and for those that are `named`."""
     env, detailed = report.environment, named or show_all
     for label, text in [*([] if named else _answer(report)), *machine_lines(env)]:
         say((f"{label:<9}", "bold"), text)
     general = general_findings(env)
-    said = {finding.message for finding in general}
-    faults = [finding for finding in report.findings if finding.severity != "note" and finding.message not in said]
+    said = {finding.identity for finding in general}
+    faults = [finding for finding in report.findings if finding.severity != "note" and finding.identity not in said]
     if shown := general if detailed else general + faults:
         say()
         findings(shown)
@@ -53,7 +55,7 @@ def show(report: CheckReport, *, named: bool, show_all: bool) -> None:
         say()
         _table(report.backends, general)
     say()
-    _close(report, detailed=detailed)
+    _close(report, detailed=detailed, run=run)
 
 
 def _answer(report: CheckReport) -> list[tuple[str, str]]:
@@ -74,9 +76,9 @@ def _families(verdicts: Sequence[Verdict]) -> str:
 
 def _table(verdicts: Sequence[Verdict], general: Sequence[Finding]) -> None:
     column = max(len(verdict.name) for verdict in verdicts) + 2
-    said = {finding.message for finding in general}
+    said = {finding.identity for finding in general}
     for verdict in verdicts:
-        own = [finding for finding in verdict.findings if finding.message not in said]
+        own = [finding for finding in verdict.findings if finding.identity not in said]
         remark = _EVIDENCE[verdict.evidence] if verdict.status == "ready" else ""
         if verdict.findings and not own and not remark:
             remark = f"see [{verdict.findings[0].code}] above"
@@ -85,21 +87,17 @@ def _table(verdicts: Sequence[Verdict], general: Sequence[Finding]) -> None:
         findings(own, indent="      ")
 
 
-def _close(report: CheckReport, *, detailed: bool) -> None:
+def _close(report: CheckReport, *, detailed: bool, run: bool) -> None:
     count = sum(verdict.status == "ready" for verdict in report.backends)
     ran = sum(verdict.evidence != "files" for verdict in report.backends)
     basis = f"{ran} really ran" if ran else "read from files; no kernel was run"
-    hints = [*([] if ran else ["--run runs them"]), *([] if detailed else ["--all lists the rest"])]
-    say((f"{count} of {len(report.backends)} ready", "bold"), f" ({basis}).", *(f" {hint}." for hint in hints))
-    if step := _step(report):
+    hints = "" if run else " --run runs them."
+    if run and any(verdict.name == report.best and verdict.evidence == "files" for verdict in report.backends):
+        hints += f" {report.best} was not run."
+    if not detailed:
+        hints += " --all lists the rest."
+    say((f"{count} of {len(report.backends)} ready", "bold"), f" ({basis}).{hints}")
+    step = steps.next_step(report)
+    if step:
         say("Next: ", (step, "bold"))
     use(report)
-
-
-def _step(report: CheckReport) -> str | None:
-    env = report.environment
-    if report.next:
-        return advice.command(env.python, *report.next)
-    if env.torch is None and not env.python.foreign:
-        return advice.own(env, "check", "--python", "PATH") + "  (the Python or venv that runs your models)"
-    return next((finding.fix for finding in steps.open_faults(env, report.findings)), None)

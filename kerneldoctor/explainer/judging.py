@@ -7,8 +7,8 @@ from kerneldoctor.explainer.case import ATTENTION, backend_of
 from kerneldoctor.explainer.facts.gather import Facts
 from kerneldoctor.model.finding import Finding, unique
 from kerneldoctor.model.versions import older
-from kerneldoctor.rules.backends import verdict
 from kerneldoctor.rules.diagnosis import diagnose, general_findings
+from kerneldoctor.rules.readiness import verdict
 
 # What the rules conclude from something not being there. A paste shows only part of an environment.
 _FROM_ABSENCE = ("no-gpu", "torch-missing", "package-missing", "dependency-missing", "triton-missing", "import-failed")

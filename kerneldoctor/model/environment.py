@@ -135,5 +135,6 @@ class Environment(NamedTuple):
     def trial_key(self, backend: str, package: Package | None) -> str:
         """Names the exact code that a backend runs, so that a trial's result stays with that build."""
         kernel = self.hub.get(backend)
-        build = f"{kernel.commit}/{kernel.variant}" if kernel else package.build if package else "torch"
-        return f"{backend}:{build}"
+        if kernel:
+            return f"{backend}:{kernel.commit}/{kernel.variant}"
+        return f"{backend}:{package.build if package else 'torch'}"

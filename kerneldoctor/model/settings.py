@@ -8,11 +8,18 @@ TRUE = ("1", "true", "yes", "on")
 
 
 class Settings(NamedTuple):
+    """Arguments and variables, put together."""
+
     python: str | None = None
     gpu: str | None = None
     sources: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()
     no_index: bool = False
+
+    @property
+    def supply(self) -> tuple[object, ...]:
+        """Those that say where wheels come from."""
+        return self.sources, self.find_links, self.no_index
 
 
 def is_true(value: str | None) -> bool:

@@ -29,4 +29,6 @@ def canonical(name: str) -> str:
 
 def channel(cuda: str | None, hip: str | None = None) -> str:
     """PyTorch's name for a build: cu128, rocm7.1 or cpu."""
-    return f"cu{minor(cuda).replace('.', '')}" if cuda else f"rocm{minor(hip)}" if hip else "cpu"
+    if cuda:
+        return f"cu{minor(cuda).replace('.', '')}"
+    return f"rocm{minor(hip)}" if hip else "cpu"

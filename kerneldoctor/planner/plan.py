@@ -5,7 +5,6 @@ Candidates are judged one at a time. A resolver would stop at any conflict in th
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, Protocol
 
@@ -14,19 +13,22 @@ from packaging.requirements import Requirement
 from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.environment import Environment, Package
-from kerneldoctor.model.finding import Finding, error, errors, unique
+from kerneldoctor.model.finding import Finding, error, unique
 from kerneldoctor.model.plan import Candidate, Plan, Rejection, Wheel
-from kerneldoctor.model.versions import canonical, minor, numbers
+from kerneldoctor.model.versions import canonical, minor
+from kerneldoctor.planner.rejections import no_wheel
 from kerneldoctor.planner.shortlist import best_first, built_for, listed_faults
-from kerneldoctor.rules import builds, dependencies, triton
+from kerneldoctor.rules import builds, dependencies, requirements, triton
 from kerneldoctor.rules.extensions import load_findings
-from kerneldoctor.rules.hardware import TRITON_NAMES
-from kerneldoctor.rules.ranges import allows, applying
+from kerneldoctor.rules.ranges import allows
+from kerneldoctor.rules.subject import Subject
 
 MAX_DOWNLOADS = 12  # for one package
 
 
 class Listing(NamedTuple):
+    """What some sources offer of one package."""
+
     candidates: Sequence[Candidate] = ()
     findings: Sequence[Finding] = ()  # about sources that could not be listed
 
@@ -34,13 +36,16 @@ class Listing(NamedTuple):
 class Supply(Protocol):
     """Where wheels come from. A later tier is listed only if the earlier ones do not serve."""
 
-    def tiers(self, name: str) -> Iterable[Listing]: ...
+    def tiers(self, name: str) -> Iterable[Listing]:
+        """The wheelhouses, then the indexes."""
 
     def fetch(self, candidate: Candidate) -> Wheel:
         """Raises KernelDoctorError."""
 
 
 class Want(NamedTuple):
+    """A kernel package that needs a plan."""
+
     package: str
     backends: tuple[str, ...]
     keep: bool = False  # the installed version is sound, and only dependencies are missing
@@ -66,8 +71,8 @@ def plan(
         try:
             planner.kernel(want)
         except _Unmet as unmet:
-            said = {finding.message for finding in unmet.findings}
-            remarks = (finding for finding in planner.remarks if finding.message not in said)
+            said = {finding.identity for finding in unmet.findings}
+            remarks = (finding for finding in planner.remarks if finding.identity not in said)
             return Plan((), tuple(planner.rejected), unique([*unmet.findings, *remarks]), want.package)
     return Plan(tuple(planner.chosen.values()), tuple(planner.rejected), unique(planner.remarks))
 
@@ -85,62 +90,47 @@ class _Planner:
 
     def kernel(self, want: Want) -> None:
         if want.keep:
-            self._add_dependencies(self.env.packages[want.package])
+            package = self.env.packages[want.package]
+            self._add_dependencies(package)
         else:
             limits = [(f">={want.floor}", "the Hub kernel")] if want.floor else []
             prefer = ""
             if want.package == "kernels":
                 limits += dependencies.kernels_limits(self.env)
-                # transformers uses `kernels` only within the range of its extra, so that is the best choice.
-                declared = getattr(self.env.packages.get("transformers"), "requires", ())
-                extra = [
-                    r for r in applying(declared, self.env.python, ["kernels", "hub-kernels"]) if r.name == "kernels"
-                ]
-                prefer = str(extra[0].specifier) if extra else ""
-            wheel = self._choose(want.package, limits, want.backends, prefer=prefer)
-            self.env = self.env._replace(packages={**self.env.packages, want.package: wheel.package})
-        extra_lines = list(want.also)
-        if catalogue.packages()[want.package].needs_triton and not any(map(self._version, TRITON_NAMES)):
-            extra_lines.append(triton.requirement(self.env))
-        for item in applying(extra_lines, self.env.python):
-            self._satisfy(item, want.backends[0])
+                prefer = dependencies.kernels_preference(self.env)
+            package = self._choose(want.package, limits, want.backends, prefer=prefer).package
+            self.env = self.env._replace(packages={**self.env.packages, want.package: package})
+        undeclared = list(want.also)
+        if catalogue.packages()[want.package].needs_triton and not any(map(self._version, catalogue.triton_names())):
+            undeclared.append(triton.requirement(self.env))
+        self._add_dependencies(package._replace(requires=tuple(undeclared)))
 
     def _version(self, name: str) -> str | None:
-        if name == "torch":
-            return self.env.torch.version if self.env.torch else None
         return self.chosen[name].package.version if name in self.chosen else self.installed(name)
 
     def _add_dependencies(self, package: Package, extras: Iterable[str] = ()) -> None:
-        items = applying(package.requires, self.env.python, extras)
+        unmet = requirements.unmet(self.env, package, self._version, extras)
         if package.location:  # installed: what is there stays, whatever it asks for
-            items = [item for item in items if self._version(item.name) is None]
+            unmet = [item for item in unmet if item.addable]
         # Conflicts first: they cost nothing to find.
-        for item in sorted(items, key=lambda item: self._version(item.name) is None):
-            self._satisfy(item, f"{package.name} {package.version}")
+        for item in sorted(unmet, key=lambda item: item.addable):
+            # Judged again, since a wheel that was added for an earlier one may have brought it.
+            still = requirements.judge(self.env, package, item.requirement, self._version)
+            if still and not still.addable:
+                raise _Unmet(still.finding)
+            if still:
+                self._add(item.requirement, Subject.of(package))
 
-    def _satisfy(self, item: Requirement, asker: str) -> None:
-        have = self._version(item.name)
-        if have is None and item.name != "torch" and not item.url:
-            if str(item) not in self.hopeless:
-                try:
-                    self._choose(item.name, [(str(item.specifier), asker)], (), extras=item.extras)
-                    return
-                except _Unmet as unmet:
-                    self.hopeless[str(item)] = unmet
-            why = self.hopeless[str(item)].findings[0]
-            code = why.code if why.code == "source-unreachable" else "dependency-missing"
-            raise _Unmet(error(code, f"{asker} needs {item}: {why.message}", why.fix))
-        if have is None:
-            raise _Unmet(error("dependency-missing", f"{asker} needs {item}, which kerneldoctor will not fetch"))
-        if have == catalogue.version_table("placeholders").get(item.name):
-            raise _Unmet(
-                error("dependency-missing", f"{asker} needs {item}, and the installed {have} is a placeholder")
-            )
-        if item.name not in self.chosen and (fault := dependencies.unloadable(self.env, item.name, asker)):
-            raise _Unmet(fault)
-        if not allows(item.specifier, have):
-            code = "torch-mismatch" if item.name == "torch" else "dependency-conflict"
-            raise _Unmet(error(code, f"{asker} needs {item}, and {item.name} {have} is here to stay"))
+    def _add(self, item: Requirement, asker: Subject) -> None:
+        if str(item) not in self.hopeless:
+            try:
+                self._choose(item.name, [(str(item.specifier), asker.label)], (), extras=item.extras)
+                return
+            except _Unmet as unmet:
+                self.hopeless[str(item)] = unmet
+        why = self.hopeless[str(item)].findings[0]
+        code = why.code if why.code == "source-unreachable" else "dependency-missing"
+        raise _Unmet(asker.error(code, f"needs {item}: {why.message}", why.fix))
 
     def _choose(
         self,
@@ -162,8 +152,11 @@ class _Planner:
             self.remarks += listing.findings
             for candidate in best_first(listing.candidates, self.env, prefer):
                 reasons = self._by_listing(candidate, limits, backends)
-                if not reasons and candidate.rank and (downloads := downloads + 1) > MAX_DOWNLOADS:
-                    reasons = [error("unknown", f"it was not tried, as {MAX_DOWNLOADS} downloads had not fitted")]
+                if not reasons and candidate.rank:
+                    downloads += 1
+                    if downloads > MAX_DOWNLOADS:
+                        reasons = [error("unknown", f"it was not tried, as {MAX_DOWNLOADS} downloads had not fitted")]
+                reasons = [reason.about(stage="listing") for reason in reasons]
                 reasons = reasons or self._try(candidate, backends, extras)
                 if not reasons:
                     self.rejected += mine if backends else ()
@@ -174,7 +167,7 @@ class _Planner:
         self.rejected += mine if backends else ()
         if outages:  # what a source that is down would have offered is unknown
             raise _Unmet(*(finding._replace(severity="error") for finding in unique(outages)))
-        raise _Unmet(_no_wheel(self.env, name, mine))
+        raise _Unmet(no_wheel(self.env, name, mine))
 
     def _by_listing(
         self, candidate: Candidate, limits: list[tuple[str, str]], backends: tuple[str, ...]
@@ -212,47 +205,3 @@ class _Planner:
         self.chosen[name] = self.chosen.pop(name)
         self.remarks += found
         return []
-
-
-_FAR = ("wheel-tag-mismatch", "package-too-old")
-
-
-def nearest_first(env: Environment, rejected: Iterable[Rejection]) -> list[Rejection]:
-    """Those that were read before those turned down by name; then by their torch, and by how many reasons."""
-
-    def distance(item: Rejection) -> tuple[bool, bool, int, int]:
-        first = item.reasons[0]
-        return (
-            first.code in _FAR,
-            first.message.startswith("it "),
-            _releases_apart(env, item),
-            len(errors(item.reasons)),
-        )
-
-    return sorted(rejected, key=distance)
-
-
-def _releases_apart(env: Environment, item: Rejection) -> int:
-    if env.torch is None or item.built_for is None:
-        return 0
-    ours, theirs = numbers(env.torch.version, 2), numbers(item.built_for.torch, 2)
-    if item.built_for.and_later and ours >= theirs:
-        return 0
-    return abs(100 * (ours[0] - theirs[0]) + ours[1] - theirs[1])
-
-
-def turned_down(item: Rejection, reason: Finding) -> str:
-    """The reason, led by the candidate, which many reasons would otherwise name twice."""
-    name = canonical(item.candidate.replace(" ", "-").partition("-")[0])
-    why = re.sub(rf"^{re.escape(name)}\S* \S+ (?:\((\S+)\) )?", lambda match: f"{match[1] or 'it'} ", reason.message)
-    return f"{item.candidate}: {why}"
-
-
-def _no_wheel(env: Environment, name: str, rejected: list[Rejection]) -> Finding:
-    if not rejected:
-        return error("no-wheel", f"the sources in use have no wheel of {name} for this Python and platform")
-    nearest = nearest_first(env, rejected)[0]
-    reason = nearest.reasons[0]
-    if reason.code == "bad-wheel":  # whether it would have fitted is unknown
-        return reason._replace(message=turned_down(nearest, reason))
-    return error("no-wheel", f"no wheel of {name} fits; the nearest is {turned_down(nearest, reason)}")

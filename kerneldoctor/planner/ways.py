@@ -12,7 +12,7 @@ from kerneldoctor.model.finding import Finding, note
 from kerneldoctor.model.plan import Rejection
 from kerneldoctor.model.settings import Settings
 from kerneldoctor.rules import advice, best
-from kerneldoctor.rules.backends import verdict
+from kerneldoctor.rules.readiness import verdict
 
 
 class Request(NamedTuple):
@@ -23,6 +23,7 @@ class Request(NamedTuple):
     options: Settings
 
     def command(self, env: Environment, backend: str, publishers: Sequence[SourceSpec] = ()) -> str:
+        """The same command for this backend, with these further publishers."""
         sources = list(self.options.sources)
         if sources or publishers:
             named = {source.partition("=")[0] for source in sources}
@@ -54,8 +55,9 @@ def ways_out(
 
 
 def other_kernels(env: Environment, backend: str, request: Request) -> list[Finding]:
-    """The same kernel from the Hub, and kerneldoctor's own, where this machine could run them."""
-    reasons = {name: "fits any torch" for name in catalogue.backends() if catalogue.is_ours(name)}
+    """The same kernel from the Hub, and those that fit any torch, where this machine could run them."""
+    packages = {name: catalogue.package_of(name) for name in catalogue.backends()}
+    reasons = {name: "fits any torch" for name, package in packages.items() if package and package.any_torch}
     twin = getattr(catalogue.backends().get(backend), "twin", None)
     if twin and request.verb == "install":  # a Hub kernel is no wheel to download
         reasons = {twin: "is the same kernel from the Hub", **reasons}

@@ -17,12 +17,3 @@ def probe_gpus(assume: str | None) -> Hardware:
     if first.gpus:
         return first._replace(gpus=first.gpus + second.gpus)
     return second if second.gpus or (second.hidden_by and not first.origin) else first
-
-
-def glance(assume: str | None) -> object:
-    """A cheaper value that changes whenever `probe_gpus` would."""
-    if assume is not None:
-        return assume
-    from kerneldoctor.probe import amd, nvidia
-
-    return nvidia.glance(), amd.probe()

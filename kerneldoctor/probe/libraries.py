@@ -39,7 +39,7 @@ def probe_libraries(
         libraries = libraries._replace(
             compiler=_has_compiler(triton),
             python_headers=all(map(site.watch.exists, headers)),
-            ptxas_cuda=_ptxas(triton) if gpu and gpu.arch in catalogue.version_table("ptxas") else None,
+            ptxas_cuda=_ptxas(triton) if gpu and catalogue.architecture(gpu).cuda else None,
         )
     if interpreter.platform.startswith("win"):
         libraries = libraries._replace(msvc_runtime=_msvc_runtime(interpreter))

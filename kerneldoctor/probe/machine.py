@@ -36,7 +36,7 @@ class Machine:
     def __init__(
         self, interpreter: Interpreter, hardware: Hardware, focus: Collection[str] | None, watch: Watch
     ) -> None:
-        """`focus` names the only kernel packages whose files need reading."""
+        """`focus` names the kernel packages that will be asked about; None means all."""
         self.interpreter = interpreter
         self.focus = focus
         self.site = site = Site(interpreter.path, watch)
@@ -70,5 +70,6 @@ class Machine:
         self.env = env._replace(libraries=probe_libraries(interpreter, site, self.loader, torch, packages, env.gpu))
 
     def installed_version(self, name: str) -> str | None:
+        """Of any distribution, or None if it is absent."""
         dist = self.site.dist(name)
         return self.env.versions.get(name) or (dist.version() if dist else None)

@@ -1,145 +1,125 @@
-"""NVIDIA GPUs, through NVML, which does not initialise CUDA."""
+"""NVIDIA GPUs, through NVML, which does not initialise CUDA.
+
+It is called directly: every app's start asks it, and importing nvidia-ml-py would double that wait.
+"""
 
 from __future__ import annotations
 
-import contextlib
+import ctypes
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from kerneldoctor.model.gpu import Gpu, Hardware
 from kerneldoctor.system.settings import seconds
 
-T = TypeVar("T")
-_NO_DRIVER = (9, 12)  # NVML_ERROR_DRIVER_NOT_LOADED, NVML_ERROR_LIBRARY_NOT_FOUND
-
-
-class _Question(NamedTuple):
-    thread: threading.Thread
-    answers: list[Any]
-    until: float
-
-
-_turn = threading.Lock()
-_asking: dict[Callable[[], Any], _Question] = {}
+_LIBRARY = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
+# nvmlReturn_t, from nvml.h.
+_NO_DRIVER = (9, 12)
+_FUNCTION_NOT_FOUND = 13
+_FAULTS = {
+    4: "Insufficient Permissions",
+    15: "GPU is lost",
+    17: "The operating system has blocked the request.",
+    18: "RM has detected an NVML/RM version mismatch.",
+    999: "Unknown Error",
+}
 
 
 class Card(NamedTuple):
+    """A GPU, and the UUID by which CUDA_VISIBLE_DEVICES may name it."""
+
     gpu: Gpu
     uuid: str
 
 
+class _Question(NamedTuple):
+    thread: threading.Thread
+    answers: list[Hardware]
+    until: float
+
+
+_turn = threading.Lock()
+_question: _Question | None = None
+
+
 def probe() -> Hardware:
-    if sys.platform != "win32" and _library() is None:  # spares a machine with no driver the import of pynvml
-        return Hardware()
-    return _in_time(_ask) or Hardware(driver_fault=f"it did not answer within {_deadline():g} s", origin="NVML")
-
-
-def glance() -> object:
-    """A value that changes whenever `probe()` would. On Linux it skips pynvml, which doubles an app's wait."""
-    if sys.platform != "linux":
-        return probe()
-    variables = [os.environ.get(name) for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER")]
-    return _library() and (_in_time(_raw_answers), variables)
-
-
-def _deadline() -> float:
-    return seconds("KERNELDOCTOR_DRIVER_TIMEOUT", 10)
-
-
-def _in_time(ask: Callable[[], T]) -> T | None:
-    """Ask in a thread, because a wedged driver blocks for ever. Callers share the question that is under way."""
-    with _turn:
-        open_questions = {key: question for key, question in _asking.items() if question.thread.is_alive()}
-        if any(question.until <= time.monotonic() for question in open_questions.values()):
-            return None
-        if ask not in open_questions:
-            answers: list[T] = []
-            thread = threading.Thread(target=lambda: answers.append(ask()), daemon=True)
-            _asking[ask] = _Question(thread, answers, time.monotonic() + _deadline())
-            thread.start()
-        question = _asking[ask]
-    question.thread.join(max(0, question.until - time.monotonic()))
-    return next(iter(question.answers), None)
-
-
-def _library() -> Any:
-    import ctypes
-
+    """Asks in a thread, because a wedged driver blocks for ever. Callers share the question that is under way."""
+    global _question
     try:
-        return ctypes.CDLL("libnvidia-ml.so.1")
+        nvml = _Nvml(ctypes.CDLL(_LIBRARY))
     except OSError:
-        return None
+        return Hardware()
+    deadline = seconds("KERNELDOCTOR_DRIVER_TIMEOUT", 10)
+    with _turn:
+        if _question is None or not _question.thread.is_alive():
+            answers: list[Hardware] = []
+            thread = threading.Thread(target=lambda: answers.append(nvml.ask()), daemon=True)
+            _question = _Question(thread, answers, time.monotonic() + deadline)
+            thread.start()
+        question = _question
+    question.thread.join(max(0, question.until - time.monotonic()))
+    if question.answers:
+        return question.answers[0]
+    return Hardware(driver_fault=f"it did not answer within {deadline:g} s", origin="NVML")
 
 
-def _raw_answers() -> list[object]:
-    from ctypes import byref, c_int, c_void_p, create_string_buffer
+class _Nvml(NamedTuple):
+    library: ctypes.CDLL
 
-    nvml, text, first, second, card = _library(), create_string_buffer(256), c_int(), c_int(), c_void_p()
-
-    def call(name: str, *args: object) -> tuple[object, ...]:
-        function = getattr(nvml, f"nvml{name}", None)
-        return function and function(*args), text.value, first.value, second.value
-
-    if (started := call("InitWithFlags", 0))[0] != 0:
-        return [started]
-    answers: list[object] = [
-        call("SystemGetDriverVersion", text, 256),
-        call("SystemGetCudaDriverVersion", byref(first)),
-    ]
-    for index in range(first.value if call("DeviceGetCount_v2", byref(first))[0] == 0 else 0):
-        if call("DeviceGetHandleByIndex_v2", index, byref(card))[0] == 0:
-            answers += [call(name, card, text, 256) for name in ("DeviceGetName", "DeviceGetUUID")]
-            answers.append(call("DeviceGetCudaComputeCapability", card, byref(first), byref(second)))
-    call("Shutdown")
-    return answers
-
-
-def _ask() -> Hardware:
-    import pynvml
-
-    def optional(call: Callable[..., Any], *args: object) -> Any:
+    def ask(self) -> Hardware:
+        status = self._call("InitWithFlags", 0)
+        if status in _NO_DRIVER:
+            return Hardware()
+        if status:
+            return _faulty(status)
         try:
-            value = call(*args)
-        except (pynvml.NVMLError, UnicodeDecodeError):
-            return None
-        return value.decode(errors="replace") if isinstance(value, bytes) else value
+            return self._hardware()
+        finally:
+            self._call("Shutdown")
 
-    def card(handle: object) -> Card | None:
-        capability = optional(pynvml.nvmlDeviceGetCudaComputeCapability, handle)
-        if not capability:
-            return None
-        arch = f"sm_{capability[0]}{capability[1]}"
-        memory = optional(pynvml.nvmlDeviceGetMemoryInfo, handle)
-        gpu = Gpu(optional(pynvml.nvmlDeviceGetName, handle) or arch, arch, memory.total >> 20 if memory else None)
-        return Card(gpu, optional(pynvml.nvmlDeviceGetUUID, handle) or "")
-
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError as exc:
-        return Hardware() if exc.value in _NO_DRIVER else Hardware(driver_fault=_reason(exc), origin="NVML")
-    try:
-        count = pynvml.nvmlDeviceGetCount()
-        handles = [optional(pynvml.nvmlDeviceGetHandleByIndex, index) for index in range(count)]
-        cards = [found for handle in handles if handle is not None and (found := card(handle))]
-        cuda = optional(pynvml.nvmlSystemGetCudaDriverVersion) or optional(pynvml.nvmlSystemGetCudaDriverVersion_v2)
-        return visible(cards, os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))._replace(
-            driver=optional(pynvml.nvmlSystemGetDriverVersion),
-            driver_cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
-            driver_fault="it lists GPUs but cannot reach them" if count and not cards else None,
+    def _hardware(self) -> Hardware:
+        count, cuda = ctypes.c_uint(), ctypes.c_int()
+        status = self._call("DeviceGetCount_v2", ctypes.byref(count))
+        if status:
+            return _faulty(status)
+        cards = [card for card in map(self._card, range(count.value)) if card]
+        if self._call("SystemGetCudaDriverVersion", ctypes.byref(cuda)):
+            self._call("SystemGetCudaDriverVersion_v2", ctypes.byref(cuda))
+        hardware = visible(cards, os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
+        return hardware._replace(
+            driver=self._text("SystemGetDriverVersion") or None,
+            driver_cuda=f"{cuda.value // 1000}.{cuda.value % 1000 // 10}" if cuda.value else None,
+            driver_fault="it lists GPUs but cannot reach them" if count.value and not cards else None,
         )
-    except pynvml.NVMLError as exc:
-        return Hardware(driver_fault=_reason(exc), origin="NVML")
-    finally:
-        with contextlib.suppress(pynvml.NVMLError):
-            pynvml.nvmlShutdown()
+
+    def _card(self, index: int) -> Card | None:
+        handle, major, minor = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
+        if self._call("DeviceGetHandleByIndex_v2", index, ctypes.byref(handle)):
+            return None
+        if self._call("DeviceGetCudaComputeCapability", handle, ctypes.byref(major), ctypes.byref(minor)):
+            return None
+        memory = (ctypes.c_ulonglong * 3)()  # total, free, used
+        self._call("DeviceGetMemoryInfo", handle, memory)
+        arch = f"sm_{major.value}{minor.value}"
+        gpu = Gpu(self._text("DeviceGetName", handle) or arch, arch, memory[0] >> 20 or None)
+        return Card(gpu, self._text("DeviceGetUUID", handle))
+
+    def _text(self, name: str, *arguments: object) -> str:
+        buffer = ctypes.create_string_buffer(256)
+        failed = self._call(name, *arguments, buffer, len(buffer))
+        # Some drivers under WSL fill a name with bytes that are no text.
+        return buffer.value.decode() if not failed and buffer.value.isascii() else ""
+
+    def _call(self, name: str, *arguments: object) -> int:
+        function = getattr(self.library, f"nvml{name}", None)
+        return int(function(*arguments)) if function else _FUNCTION_NOT_FOUND
 
 
-def _reason(exc: Any) -> str:
-    return str(exc._errcode_to_string.get(exc.value, f"NVML error {exc.value}"))
+def _faulty(status: int) -> Hardware:
+    return Hardware(driver_fault=_FAULTS.get(status, f"NVML error {status}"), origin="NVML")
 
 
 def visible(cards: list[Card], selection: str | None, order: str | None) -> Hardware:

@@ -13,26 +13,22 @@ from kerneldoctor.model.versions import canonical
 from kerneldoctor.probe import contents
 from kerneldoctor.probe.loader import Loader
 from kerneldoctor.probe.site import Dist, Site, record_rows
-from kerneldoctor.rules.hardware import TRITON_NAMES
 from kerneldoctor.system.watch import Watch
 
-_NEIGHBOURS = "torch torchvision torchaudio diffusers transformers huggingface-hub xfuser flash-attn-4 mslk"
-_CUDNN = ("nvidia-cudnn-cu11", "nvidia-cudnn-cu12", "nvidia-cudnn-cu13")
 _RELEVANT = r"(?i)(kernels|diffusers|torch|[\w-]*triton[\w-]*|nvidia-cudnn[\w-]*|huggingface[-_]hub)(?![\w.-])"
-_RENAMED = {"aiter": "amd-aiter"}
 
 
 def probe_packages(site: Site, loader: Loader, focus: Collection[str] | None) -> dict[str, Package]:
-    """Kernel packages are read file by file; `focus` limits that to some of them."""
+    """Kernel packages are read file by file; `focus` spares those that no model imports unasked."""
     packages = {}
-    for name in (*_NEIGHBOURS.split(), *TRITON_NAMES, *_CUDNN):
+    for name in catalogue.neighbours():
         if dist := site.dist(name):
             package = _outline(name, dist)
             wanted = (line for line in package.requires if name == "flash-attn-4" or re.match(_RELEVANT, line))
             packages[name] = package._replace(requires=tuple(wanted))
     for name, spec in catalogue.packages().items():
         module = site.module(spec.modules[0])
-        copies = site.copies(_RENAMED.get(name, name)) or site.copies(name)
+        copies = site.copies(spec.distribution or name) or site.copies(name)
         if not copies:
             continue
         # With stale metadata beside the real one, the folder order is arbitrary; the newest tells the truth.
@@ -45,10 +41,9 @@ def probe_packages(site: Site, loader: Loader, focus: Collection[str] | None) ->
             shadowed_by=None if ours else module,
             hides=tuple(copy.info for copy in copies if copy != dist),
         )
-        if focus is None or name in focus:
+        if focus is None or name in focus or spec.imported_with_models:
             packages[name] = _examine(packages[name], dist, root, spec.modules, site, loader)
-    if focus is None or focus:
-        packages.update(_linked_dependencies(packages, site, loader))
+    packages.update(_linked_dependencies(packages, site, loader))
     return packages
 
 
@@ -57,7 +52,7 @@ def _linked_dependencies(packages: dict[str, Package], site: Site, loader: Loade
     kernels = [package for package in packages.values() if package.build]
     names = _required_names(kernels) | set(catalogue.version_table("placeholders"))
     found = {}
-    for name in sorted(names - {"torch", *TRITON_NAMES, *catalogue.packages()}):
+    for name in sorted(names - {"torch", *catalogue.triton_names(), *catalogue.packages()}):
         dist = site.dist(name)
         if dist is None:
             continue
@@ -80,6 +75,7 @@ def _opener(root: str) -> contents.Opener:
 
 
 def required_versions(packages: dict[str, Package], site: Site) -> dict[str, str]:
+    """The versions of these packages, and of the installed ones that they or a Hub kernel require."""
     versions = {name: package.version for name, package in packages.items()}
     names = _required_names(packages.values())
     for name in (names | set(catalogue.version_table("hub_python").values())) - set(versions):

@@ -12,36 +12,51 @@ from kerneldoctor.model.finding import Command
 from kerneldoctor.model.plan import BuiltFor
 from kerneldoctor.model.text import printable, redact
 from kerneldoctor.model.versions import channel, minor, numbers, older
-from kerneldoctor.rules.hardware import JETSONS
+from kerneldoctor.rules.hardware import driver_lacks
 
 _TORCH_INDEX = "https://download.pytorch.org/whl/"
 
 
-def command(python: Python, *words: str) -> str:
+def command(python: Python, *words: str) -> Command:
+    """These words, quoted for this shell, and without anything that must not be shown."""
+    argv = tuple(redact(printable(word)) for word in words)
     if python.shell == "posix":
-        return shlex.join(words)
-    if python.shell == "cmd":
-        return " ".join(w if re.fullmatch(r"[\w.:/\\+=@-]+", w) else '"{}"'.format(w.replace('"', "")) for w in words)
-    quoted = [w if re.fullmatch(r"\w[\w.:/\\+=@-]*|-[\w-]+", w) else "'{}'".format(w.replace("'", "''")) for w in words]
-    return ("& " if quoted[0] != words[0] else "") + " ".join(quoted)
+        text = shlex.join(argv)
+    elif python.shell == "cmd":
+        text = " ".join(map(_for_cmd, argv))
+    else:
+        text = " ".join(map(_for_powershell, argv))
+        if text.startswith("'"):
+            text = f"& {text}"  # else PowerShell takes a quoted program for a string
+    spelled = Command(text)
+    spelled.argv = argv
+    return spelled
+
+
+def _for_cmd(word: str) -> str:
+    return word if re.fullmatch(r"[\w.:/\\+=@-]+", word) else '"{}"'.format(word.replace('"', ""))
+
+
+def _for_powershell(word: str) -> str:
+    return word if re.fullmatch(r"\w[\w.:/\\+=@-]*|-[\w-]+", word) else "'{}'".format(word.replace("'", "''"))
 
 
 def unset(python: Python, name: str) -> str:
+    """Removes a variable from this shell."""
     return {"posix": f"unset {name}", "cmd": f"set {name}="}.get(python.shell, f"Remove-Item Env:{name}")
 
 
 def pip(env: Environment, verb: str, *args: str) -> str:
+    """A pip command for this interpreter, through uv where that made it."""
     python = env.python
     if python.installer == "uv":
         return command(python, "uv", "pip", verb, "--python", python.executable, *args)
     if not python.has_pip:
-        ours = "pip" if python.launcher == "kerneldoctor" else None
-        start = [ours] if ours else [python.launcher, "-m", "pip"]
+        start = ["pip"] if python.launcher == "kerneldoctor" else [python.launcher, "-m", "pip"]
         return command(python, *start, "--python", python.executable, verb, *args)
     # ComfyUI starts its embedded Python with -s, so a package in the user's site would stay invisible to it.
-    return command(
-        python, python.executable, *(["-s"] if python.installer == "embedded" else []), "-m", "pip", verb, *args
-    )
+    flags = ["-s"] if python.installer == "embedded" else []
+    return command(python, python.executable, *flags, "-m", "pip", verb, *args)
 
 
 def own(env: Environment, *args: str) -> Command:
@@ -53,13 +68,13 @@ def own(env: Environment, *args: str) -> Command:
         words += ["--python", python.executable]
     if env.gpu and env.gpu.assumed and args[0] not in ("undo", "trust"):
         words += ["--gpu", env.gpu.arch]
-    argv = tuple(redact(printable(word)) for word in words)
-    spelled = Command(command(python, *argv))
-    spelled.argv = argv
+    spelled = command(python, *words)
+    spelled.ours = True
     return spelled
 
 
-def install(env: Environment, backend: str) -> str:
+def install(env: Environment, backend: str) -> Command:
+    """The command that gets this backend."""
     return own(env, "install", backend)
 
 
@@ -73,7 +88,7 @@ def another_torch(
     # pytorch.org has no build for these.
     if gpu.vendor == "amd" and env.python.os == "windows":
         return "Install AMD's own build of torch for Windows; pytorch.org's ROCm builds are for Linux."
-    if gpu.sm in JETSONS:
+    if catalogue.architecture(gpu).jetson:
         return "Install NVIDIA's build of torch for this Jetson's JetPack."
     releases = catalogue.torch_releases()
     current = minor(torch.version) if torch else None
@@ -101,7 +116,7 @@ def _may_outrun_driver(env: Environment, release: str) -> bool:
 def newest_torch(env: Environment, offers: Sequence[BuiltFor]) -> tuple[str, str] | None:
     """The newest other torch that one of these builds is for and that suits this GPU and driver, and its command."""
     gpu, torch = env.gpu, env.torch
-    if gpu is None or torch is None or gpu.vendor != "nvidia" or gpu.sm in JETSONS:
+    if gpu is None or torch is None or gpu.vendor != "nvidia" or catalogue.architecture(gpu).jetson:
         return None
     for release, published in reversed([*catalogue.torch_releases().items()]):
         for offer in sorted(offers, key=lambda offer: (numbers(offer.torch), numbers(offer.cuda)), reverse=True):
@@ -143,19 +158,16 @@ def _torch_from_index(env: Environment, version: str, build: str) -> str:
 
 
 def _best_cuda(env: Environment, builds: tuple[str, ...], floor: str | None) -> str | None:
-    sm = env.gpu.sm if env.gpu else 0
-    driver = env.hardware.driver_cuda
-    needs = catalogue.version_table("drivers")
-    floors = (floor, "13.0" if sm in (103, 110, 121) else "12.8" if sm >= 100 else None)
-    fitting = [
-        cuda
-        for cuda in builds
-        if not any(older(cuda, least) for least in floors)
-        and (sm >= 75 or older(cuda, "12.8"))
-        and (driver is None or numbers(cuda)[0] <= numbers(driver)[0])
-        and (driver or not older(env.hardware.driver, needs.get(str(numbers(cuda)[0]))))
-    ]
-    within = [cuda for cuda in fitting if driver and not older(driver, cuda)]
+    """The newest of these that the driver fully supports, else the oldest that it runs."""
+    assert env.gpu
+    architecture, driver_cuda = catalogue.architecture(env.gpu), env.hardware.driver_cuda
+    fitting = []
+    for cuda in builds:
+        too_old = older(cuda, floor) or older(cuda, architecture.cuda)
+        dropped_gpu = architecture.torch_cuda_below and not older(cuda, architecture.torch_cuda_below)
+        if not (too_old or dropped_gpu or driver_lacks(env.hardware, cuda)):
+            fitting.append(cuda)
+    within = [cuda for cuda in fitting if driver_cuda and not older(driver_cuda, cuda)]
     return within[-1] if within else next(iter(fitting), None)
 
 

@@ -9,7 +9,7 @@ from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.report import Timing
 from kerneldoctor.rules import best
-from kerneldoctor.rules.backends import verdict
+from kerneldoctor.rules.readiness import verdict
 
 _LEAST_NOISE = 0.02  # of the time: repeats within one run can agree better than two runs do
 

@@ -1,4 +1,4 @@
-"""A backend's verdict."""
+"""A backend by itself: its hardware, its package, and its Hub kernel."""
 
 from __future__ import annotations
 
@@ -9,38 +9,46 @@ from kerneldoctor.model.finding import Finding, Status, Verdict, error, errors, 
 from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.model.text import listing
 from kerneldoctor.model.versions import older
-from kerneldoctor.rules import advice, builds, dependencies, machine, needs, triton
-from kerneldoctor.rules.hardware import accepts, span_for
+from kerneldoctor.rules import advice, builds, dependencies, machine, needs, requirements, triton
+from kerneldoctor.rules.hardware import accepts, least_cuda
+from kerneldoctor.rules.subject import Subject
 
 # What an install cures by adding something. Any other error in an installed package makes it broken.
-ADDABLE = ("package-missing", "dependency-missing", "triton-missing", "torch-missing")
+_ADDABLE = ("package-missing", "dependency-missing", "triton-missing", "torch-missing")
 
 
-def verdict(env: Environment, name: str) -> Verdict:
+def own_verdict(env: Environment, name: str) -> Verdict:
+    """By the backend's hardware and packages alone. `readiness.verdict` adds the rest of the environment."""
     barriers = _diffusers_findings(env, name) or hardware_findings(env, name)
     software = _software_findings(env, name)
-    status: Status = "ready"
-    if errors(barriers):
+    status = _status(errors(barriers), errors(software))
+    if status == "unsupported":
         # What is absent does not matter where it could not run anyway; what is installed and faulty still does.
-        status, software = "unsupported", [f for f in software if f.code not in (*ADDABLE, "hub-untrusted")]
-    elif any(finding.code == "hub-untrusted" for finding in errors(software)):
-        status = "untrusted"
-    elif errors(software):
-        status = "missing" if all(is_absence(env, name, finding) for finding in errors(software)) else "broken"
-    leading = {"untrusted": ("hub-untrusted",)}.get(status, ())
-    ordered = sorted(
-        barriers + software,
-        key=lambda f: (f.severity != "error", f.code not in leading, status == "broken" and f.code in ADDABLE),
-    )
+        software = [finding for finding in software if finding.code not in (*_ADDABLE, "hub-untrusted")]
+
+    def place(finding: Finding) -> tuple[bool, bool]:
+        """Errors first, and among them those that gave the status."""
+        if status == "untrusted":
+            return finding.severity != "error", finding.code != "hub-untrusted"
+        return finding.severity != "error", status == "broken" and finding.code in _ADDABLE
+
     others = _other_gpus(env, name, status) if name in catalogue.backends() else []
-    return Verdict(name, status, unique([*ordered, *others]))
+    return Verdict(name, status, unique([*sorted(barriers + software, key=place), *others]))
 
 
-def is_absence(env: Environment, name: str, finding: Finding) -> bool:
-    spec = catalogue.package_of(name)
-    package = env.packages.get(spec.name) if spec else None
-    # A library that a binary links is not something that an install can add.
-    return finding.code in ADDABLE and not (package and any(e.path in finding.message for e in package.extensions))
+def _status(barriers: list[Finding], faults: list[Finding]) -> Status:
+    if barriers:
+        return "unsupported"
+    if any(fault.code == "hub-untrusted" for fault in faults):
+        return "untrusted"
+    if not faults:
+        return "ready"
+    return "missing" if all(map(is_absence, faults)) else "broken"
+
+
+def is_absence(finding: Finding) -> bool:
+    """Would adding a package cure it? A library that a binary links is not something that an install can add."""
+    return finding.code in _ADDABLE and finding.facts.path is None
 
 
 def _diffusers_findings(env: Environment, name: str) -> list[Finding]:
@@ -48,8 +56,10 @@ def _diffusers_findings(env: Environment, name: str) -> list[Finding]:
         return []
     version = env.versions.get("diffusers")
     upgrade = advice.pip(env, "install", "--upgrade", "diffusers")
-    if older(version, "0.35") and name != "native":
-        return [error("package-too-old", f"diffusers {version} has no attention backends; they came in 0.35", upgrade)]
+    least = catalogue.floor("diffusers")
+    if older(version, least) and name != "native":
+        message = f"diffusers {version} has no attention backends; they came in {least}"
+        return [error("package-too-old", message, upgrade)]
     if name in env.dispatcher.names:
         return []
     if name in catalogue.builtin_dispatcher().names:
@@ -58,11 +68,13 @@ def _diffusers_findings(env: Environment, name: str) -> list[Finding]:
 
 
 def hardware_findings(env: Environment, name: str) -> list[Finding]:
+    """What the GPU, its driver and this torch have against the backend, whichever build of it is used."""
     spec = catalogue.backends().get(name)
     if spec is None:
         return [note("unknown", f"{name} is newer than this kerneldoctor, so what it needs is unknown")]
     hardware = catalogue.hardware()[spec.hardware]
-    if spec.floor == "FLEX" and env.torch and older(env.torch.version, least := builds.floor(env, name)):
+    least = builds.floor(env, name)
+    if spec.package is None and env.torch and older(env.torch.version, least):
         message = f"{name} needs torch {least} or later, and this is {env.torch.version}"
         return [error("torch-too-old", message, advice.another_torch(env, at_least=least))]
     if not (hardware.nvidia or hardware.amd):  # an NPU or TPU, which only its torch plug-in can see
@@ -73,7 +85,11 @@ def hardware_findings(env: Environment, name: str) -> list[Finding]:
         return [] if hardware.cpu else [machine.no_gpu(env)]
     blocker = machine.gpu_blocker(env)
     if blocker and hardware.cpu:
-        return [blocker._replace(severity="note", message=f"it runs on the CPU only: {blocker.message}")]
+        return [
+            blocker._replace(severity="note", message=f"it runs on the CPU only: {blocker.message}").about(
+                cause=blocker
+            )
+        ]
     found = _on_gpu(env, spec, hardware, env.gpu)
     # Another torch cures a blocker and a low CUDA alike; it cannot cure the GPU.
     hopeless = any(finding.code != "cuda-mismatch" for finding in errors(found))
@@ -88,12 +104,13 @@ def hardware_findings(env: Environment, name: str) -> list[Finding]:
 def _on_gpu(env: Environment, spec: BackendSpec, hardware: HardwareSpec, gpu: Gpu) -> list[Finding]:
     answer = accepts(hardware, gpu, env.python.os)
     if answer == "no":
-        code = "gpu-unsupported" if (hardware.amd if gpu.vendor == "amd" else hardware.nvidia) else "wrong-vendor"
+        of_this_maker = hardware.amd if gpu.vendor == "amd" else hardware.nvidia
+        code = "gpu-unsupported" if of_this_maker else "wrong-vendor"
         return [error(code, f"{spec.name} needs {hardware.needs}, not the {gpu.label}", "Use another backend.")]
-    span, torch = span_for(hardware, gpu, env.python.os), env.torch
-    if gpu.vendor == "nvidia" and span and torch and older(torch.cuda, span.cuda):
-        message = f"on the {gpu.label}, {spec.name} needs CUDA {span.cuda} or later, and torch has {torch.cuda}"
-        return [error("cuda-mismatch", message, advice.another_torch(env, cuda_from=span.cuda))]
+    least, torch = least_cuda(hardware, gpu, env.python.os), env.torch
+    if torch and older(torch.cuda, least):
+        message = f"on the {gpu.label}, {spec.name} needs CUDA {least} or later, and torch has {torch.cuda}"
+        return [error("cuda-mismatch", message, advice.another_torch(env, cuda_from=least))]
     if answer == "unknown":
         message = f"whether {spec.name} runs on the {gpu.label} is unknown; it depends on the build"
         return [note("unknown", message, advice.own(env, "check", spec.name, "--run"))]
@@ -104,13 +121,11 @@ def _other_gpus(env: Environment, name: str, status: Status) -> list[Finding]:
     """A note for each other kind of GPU on which the answer differs."""
     first, notes = env.gpu, []
     for gpu in {gpu.arch: gpu for gpu in env.hardware.gpus if first and gpu.arch != first.arch}.values():
-        there = verdict(env._replace(hardware=env.hardware._replace(gpus=(gpu,))), name)
+        there = own_verdict(env._replace(hardware=env.hardware._replace(gpus=(gpu,))), name)
         if there.status != status:
-            code, _, why, _ = next(
-                iter(errors(there.findings)), Finding("gpu-unsupported", "note", "nothing in its way")
-            )
-            message = f"on the other GPU, the {gpu.label}, {name} is {there.status}: {why}"
-            notes.append(note(code, message, "Choose the GPU with CUDA_VISIBLE_DEVICES."))
+            cause = next(iter(errors(there.findings)), note("gpu-unsupported", "nothing in its way"))
+            message = f"on the other GPU, the {gpu.label}, {name} is {there.status}: {cause.message}"
+            notes.append(note(cause.code, message, "Choose the GPU with CUDA_VISIBLE_DEVICES.").about(cause=cause))
     return notes
 
 
@@ -138,24 +153,25 @@ def _software_findings(env: Environment, name: str) -> list[Finding]:
 
 
 def installed_findings(env: Environment, spec: PackageSpec, package: Package, backend: str) -> list[Finding]:
-    what = f"{package.name} {package.version}"
+    """What is wrong with this installed package, for this backend."""
+    subject = Subject.of(package)
     if package.shadowed_by:
-        message = f"`import {spec.modules[0]}` finds {package.shadowed_by} instead of the installed {what}"
+        message = f"`import {spec.modules[0]}` finds {package.shadowed_by} instead of the installed {subject.label}"
         return [error("package-clash", message, f"Rename or remove {package.shadowed_by}, or run from another folder.")]
     found = builds.build_findings(env, package, backend)
     if found and found[0].code == "package-too-old":
         return found
     if package.missing_files:
-        found.insert(0, error("package-damaged", f"{what} has lost files: {listing(package.missing_files, 3)}"))
+        found.insert(0, subject.error("package-damaged", f"has lost files: {listing(package.missing_files, 3)}"))
     codes = {finding.code for finding in errors(found)}
-    found += [item for item in dependencies.requirement_findings(env, package) if item.code not in codes]
+    found += [item for item in requirements.of_installed(env, package) if item.code not in codes]
     if spec.needs_triton:
         found += triton.for_kernel(env, package.name)
     if spec.name == "kernels" and (conflict := dependencies.kernels_conflict(env)):
         found.append(conflict._replace(fix=""))
     if package.hides:
-        message = f"{what} in {package.location} hides another copy: {listing(package.hides)}"
-        found.append(Finding("package-clash", "warning", message, "Remove the copy that you do not want."))
+        predicate = f"in {package.location} hides another copy: {listing(package.hides)}"
+        found.append(subject.warning("package-clash", predicate, "Remove the copy that you do not want."))
     return found
 
 
@@ -169,6 +185,7 @@ def _hub_findings(env: Environment, name: str) -> list[Finding]:
     for dependency in kernel.python_depends:
         if dependency not in env.versions:
             found.append(error("dependency-missing", f"{kernel.repo} needs {dependency}, which is not installed"))
-    if older(version := env.versions.get("kernels"), kernel.kernels_floor):
+    version = env.versions.get("kernels")
+    if older(version, kernel.kernels_floor):
         found.append(error("package-too-old", f"{kernel.repo} needs kernels {kernel.kernels_floor}, not {version}"))
     return found

@@ -9,14 +9,17 @@ from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Ranking
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, errors
-from kerneldoctor.rules import machine
-from kerneldoctor.rules.backends import verdict
+from kerneldoctor.rules import machine, needs
+from kerneldoctor.rules.readiness import obstacles, verdict
 
 Obtain = Callable[[str], Sequence[Finding]]  # tries to make a backend ready; an error among the findings means no
+_UP_TO_THE_USER = ("source-consent", "install-refused")
 _OUTAGES = ("source-unreachable", "hub-unreachable")
 
 
 class Pick(NamedTuple):
+    """Where the walk ended."""
+
     backend: str
     why: str  # one line
     findings: tuple[Finding, ...] = ()  # about the kernels that were passed over
@@ -50,26 +53,36 @@ def settled(env: Environment, *, exact: bool = False) -> str | None:
 
 
 def to_install(env: Environment) -> list[str]:
-    """The listed kernels that an install might add, unless one is here already."""
-    if env.torch is None or settled(env):
+    """The listed kernels that an install might add, unless one is here already or they have just failed."""
+    return [name for name in _absent(env) if name not in env.passed_over]
+
+
+def _absent(env: Environment) -> list[str]:
+    if settled(env):
         return []
-    names = []
-    for name in listed(env):
-        package = catalogue.package_of(name)
-        absent = verdict(env, name).status in ("missing", "broken")
-        if package and package.installable and absent and name not in env.passed_over:
-            names.append(name)
-    return names
+    return [name for name in listed(env) if verdict(env, name).status != "ready" and _may_be_had(env, name)]
+
+
+def _may_be_had(env: Environment, name: str) -> bool:
+    return verdict(env, name).status != "untrusted" and not obstacles(env, [name])
 
 
 def current(env: Environment) -> Pick:
     """The best with nothing more installed."""
-    if name := settled(env):
+    name = settled(env)
+    if name:
         return Pick(name, _why(env, name, "that is ready", exact=False))
     pick = walk(env, lambda name: verdict(env, name).findings)
-    if wanted := to_install(env):
-        return Pick(pick.backend, f"{pick.backend} for now; an install takes the first that fits of {_each(wanted)}")
-    return pick
+    absent, wanted = _absent(env), to_install(env)
+    if not absent:
+        return pick
+    if len(wanted) > 1:
+        outlook = f"an install takes the first that fits of {_each(wanted)}"
+    elif wanted:
+        outlook = f"an install tries {_each(wanted)}"
+    else:
+        outlook = f"an install could not get {_each(absent)} within the last hour; run it again to see why"
+    return Pick(pick.backend, "; ".join([f"{pick.backend} for now", outlook, *_held_back(env)]))
 
 
 def walk(env: Environment, obtain: Obtain, *, exact: bool = False, first: str | None = None) -> Pick:
@@ -81,9 +94,16 @@ def walk(env: Environment, obtain: Obtain, *, exact: bool = False, first: str | 
         if not errors(found):
             return Pick(name, why(env, name, exact=exact), _remarks(passed))
         passed[name] = found
-    if obstacle := _obstacle(env):
-        return Pick("native", f"native is the best here: {obstacle.message}", (obstacle._replace(severity="warning"),))
+    obstacle = _obstacle(env)
+    if obstacle:
+        reason = f"native is all there is until this is mended: {obstacle.message}"
+        return Pick("native", reason, (obstacle._replace(severity="warning"),))
     return Pick("native", _why_native(env, passed, exact=exact), _remarks(passed))
+
+
+def _held_back(env: Environment) -> list[str]:
+    """What a newer driver or torch would add."""
+    return [finding.message for name in listed(env) for finding in needs.unmet(env, name)]
 
 
 def precision(backend: str) -> str:
@@ -114,8 +134,8 @@ def _each(names: Sequence[str]) -> str:
 
 def _obstacle(env: Environment) -> Finding | None:
     """What keeps every kernel off the GPU."""
-    if env.torch is None:
-        return machine.torch_missing(env)
+    for fault in errors(verdict(env, "native").findings):
+        return fault
     return machine.no_gpu(env) if env.gpu is None else machine.gpu_blocker(env)
 
 
@@ -126,15 +146,16 @@ def _why_native(env: Environment, passed: dict[str, Sequence[Finding]], *, exact
     causes = {name: errors(found)[0].code for name, found in passed.items()}
     when = "for now" if any(code in _OUTAGES for code in causes.values()) else "here"
     reasons = ", ".join(f"{name} [{code}]" for name, code in causes.items())
-    return f"native is the best {when}: no kernel for the {env.gpu.label} can be had: {reasons}"
+    answer = f"native is the best {when}: no kernel for the {env.gpu.label} can be had: {reasons}"
+    return "; ".join([answer, *([] if exact else _held_back(env))])
 
 
 def _remarks(passed: dict[str, Sequence[Finding]]) -> tuple[Finding, ...]:
-    """For each kernel its first error, which is no error now, and the offer of a publisher to consent to."""
+    """For each kernel its first error, which is no error now, and any consent or setting that would get it."""
     remarks = []
     for name, found in passed.items():
         cause = errors(found)[0]
-        offers = [finding for finding in found if finding.code == "source-consent"]
+        offers = [finding for finding in found if finding.code in _UP_TO_THE_USER and finding is not cause]
         remark = cause._replace(severity="note", message=f"passed over {name}: {cause.message}")
         if cause.code in _OUTAGES:  # something better may be had another time
             remark = remark._replace(severity="warning")

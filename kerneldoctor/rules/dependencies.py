@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment, Package
-from kerneldoctor.model.finding import Finding, error, errors, warning
+from kerneldoctor.model.finding import Finding, error, warning
 from kerneldoctor.model.versions import older
 from kerneldoctor.rules import advice
-from kerneldoctor.rules.extensions import load_findings
 from kerneldoctor.rules.loading import mark_values
+from kerneldoctor.rules.subject import Subject
 
 
 def kernels_limits(env: Environment) -> list[tuple[str, str]]:
@@ -26,6 +26,17 @@ def kernels_limits(env: Environment) -> list[tuple[str, str]]:
     return [*((f"<{cap}", who) for cap in caps[:1]), *((str(item.specifier), who) for item in required)]
 
 
+def kernels_preference(env: Environment) -> str:
+    """transformers uses `kernels` only within the range of its extra, so that is the best choice."""
+    from kerneldoctor.rules.ranges import applying
+
+    declared = env.packages["transformers"].requires if "transformers" in env.packages else ()
+    for item in applying(declared, env.python, ["kernels", "hub-kernels"]):
+        if item.name == "kernels":
+            return str(item.specifier)
+    return ""
+
+
 def kernels_conflict(env: Environment) -> Finding | None:
     """A `kernels` that is too new makes transformers' models, and so every pipeline, fail to import."""
     kernels, transformers = env.packages.get("kernels"), env.packages.get("transformers")
@@ -35,7 +46,8 @@ def kernels_conflict(env: Environment) -> Finding | None:
                 f"kernels {kernels.version} breaks transformers {transformers.version}, whose models then fail to "
                 f"import; it needs kernels below {cap}"
             )
-            return error("dependency-conflict", message, advice.pip(env, "install", f"kernels<{cap}"))
+            fix = advice.pip(env, "install", f"kernels<{cap}")
+            return error("dependency-conflict", message, fix).about(package="kernels", stage="models")
     return None
 
 
@@ -43,19 +55,21 @@ def flash_attn_clash(env: Environment, xformers: Package | None, flash: Package 
     """xformers imports whatever flash-attn it finds, and raises if the version is not one it knows."""
     if not xformers or not flash or env.variables.get("XFORMERS_IGNORE_FLASH_VERSION_CHECK") == "1":
         return None
-    if older(xformers.version, "0.0.30") or not uses_outside_flash(xformers):
+    if older(xformers.version, catalogue.floor("xformers-checks-flash")) or not uses_outside_flash(xformers):
         return None
     low, high = (mark_values(xformers, f"flash-attn-{end}-") for end in ("from", "to"))
     if not (low and high and (older(flash.version, low[0]) or older(high[0], flash.version))):
         return None
-    message = (
-        f"xformers {xformers.version} accepts flash-attn {low[0]} to {high[0]} and fails to import beside "
+    predicate = (
+        f"accepts flash-attn {low[0]} to {high[0]} and fails to import beside "
         f"{flash.version}, taking diffusers' models with it"
     )
-    return error("package-clash", message, advice.pip(env, "uninstall", "xformers"))
+    fix = advice.pip(env, "uninstall", "xformers")
+    return Subject.of(xformers).error("package-clash", predicate, fix).about(stage="models")
 
 
 def uses_outside_flash(xformers: Package) -> bool:
+    """Does this xformers lack a FlashAttention of its own, and so import the installed one?"""
     return not any("_C_flashattention." in extension.path for extension in xformers.extensions)
 
 
@@ -78,45 +92,4 @@ def clashes(env: Environment, package: Package) -> list[Finding]:
         if bundled:
             message = f"flash-attn-3 and the copy inside xformers {xformers.version} may register the same operators"
             found.append(warning("package-clash", message, advice.pip(env, "uninstall", "xformers")))
-    return found
-
-
-def unloadable(env: Environment, dependency: str, asker: str) -> Finding | None:
-    """An installed dependency that links torch, and was built for another."""
-    package = env.packages.get(dependency)
-    if package is None or dependency in catalogue.packages():
-        return None
-    for fault in errors(load_findings(env, package)):
-        message = f"{asker} needs {dependency}, and {fault.message}; remove it, then install again"
-        return error(fault.code, message, advice.pip(env, "uninstall", dependency))
-    return None
-
-
-def requirement_findings(env: Environment, package: Package) -> list[Finding]:
-    """An installed package's declared needs. Real environments are rarely consistent, so only sure harm is an error."""
-    if not package.requires:
-        return []
-    from kerneldoctor.rules.ranges import allows, applying, too_old_for
-
-    what, found = f"{package.name} {package.version}", []
-    unneeded = getattr(catalogue.packages().get(package.name), "unneeded", ())
-    for item in applying(package.requires, env.python):
-        have = env.torch.version if item.name == "torch" and env.torch else env.versions.get(item.name)
-        if item.name in unneeded or (item.name == "torch" and have is None):
-            continue
-        if have is None:
-            found.append(error("dependency-missing", f"{what} needs {item}, which is not installed"))
-        elif have == catalogue.version_table("placeholders").get(item.name):
-            found.append(error("package-damaged", f"{what} needs {item.name}, and {have} is an empty placeholder"))
-        elif fault := unloadable(env, item.name, what):
-            found.append(fault)
-        elif allows(item.specifier, have):
-            continue
-        elif item.name == "torch":
-            proven = package.extensions and all(e.missing_symbols == () for e in package.extensions)
-            message = f"{what} asks for {item}, and {have} is installed"
-            found.append((warning if proven else error)("torch-mismatch", message))
-        else:
-            message = f"{what} asks for {item}, and {have} is installed"
-            found.append((error if too_old_for(item.specifier, have) else warning)("dependency-conflict", message))
     return found

@@ -7,7 +7,7 @@ import re
 from kerneldoctor import catalogue
 from kerneldoctor.binary.symbols import string_abi
 from kerneldoctor.model.environment import Environment, Extension, Package, Torch
-from kerneldoctor.model.finding import Finding, error, note, warning
+from kerneldoctor.model.finding import Finding, note
 from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.model.text import listing, shorten
 from kerneldoctor.model.versions import numbers, older
@@ -15,6 +15,7 @@ from kerneldoctor.rules import loading
 from kerneldoctor.rules.hardware import code_runs
 from kerneldoctor.rules.machine import can_jit
 from kerneldoctor.rules.needs import needs_of
+from kerneldoctor.rules.subject import Subject
 
 _CUDA_RUNTIME = r"libcudart(?:-\w+)?\.so\.(\d+)|cudart64_(\d\d)"
 _HIP_RUNTIME = r"libamdhip64\.so(?:\.(\d+))?|amdhip64(?:_(\d+))?"
@@ -25,11 +26,12 @@ _NO_LIBRARIES = r"(?i)(torch|numpy|einops|packaging|ninja|triton)(?![\w.-])"
 
 def load_findings(env: Environment, package: Package, backend: str | None = None) -> list[Finding]:
     """One finding for each kind of fault, however many files share it."""
-    if choice := loading.absent_choice(env, package):
+    choice = loading.absent_choice(env, package)
+    if choice:
         toolkit = (env.torch.cuda or env.torch.hip) if env.torch else None
         build = " ".join(filter(None, [{"cuda": "CUDA", "rocm": "ROCm"}.get(choice.torch, choice.torch), toolkit]))
         code = "cuda-mismatch" if package.extensions else "arch-missing"
-        return [error(code, f"{package.name} {package.version} holds no compiled kernels for a torch with {build}")]
+        return [Subject.of(package).error(code, f"holds no compiled kernels for a torch with {build}")]
     by_kind: dict[tuple[str, str], Finding] = {}
     for extension in loading.loaded(env, package, backend):
         for finding in _one(env, package, extension):
@@ -38,54 +40,59 @@ def load_findings(env: Environment, package: Package, backend: str | None = None
 
 
 def _one(env: Environment, package: Package, extension: Extension) -> list[Finding]:
-    what = f"{package.name} {package.version} ({extension.path})"
+    file, python, found = Subject.of(package, extension.path), env.python, []
     if extension.unreadable:
-        return [note("unknown", f"whether {what} loads is unknown: {extension.unreadable}")]
-    python, found = env.python, []
+        return [note("unknown", f"whether {file.label} loads is unknown: {extension.unreadable}")]
     if extension.machine and python.machine and extension.machine != python.machine:
-        return [error("wheel-tag-mismatch", f"{what} is built for {extension.machine}, and this is {python.machine}")]
+        return [file.error("wheel-tag-mismatch", f"is built for {extension.machine}, and this is {python.machine}")]
     if env.torch:
-        found += _runtime(what, extension, env.torch) + _symbols(what, extension, env.torch)
+        found += _runtime(file, extension, env.torch) + _symbols(file, extension, env.torch)
     if older(python.glibc, extension.glibc):
-        found.append(error("runtime-too-old", f"{what} needs glibc {extension.glibc}, and this is {python.glibc}"))
+        found.append(file.error("runtime-too-old", f"needs glibc {extension.glibc}, and this is {python.glibc}"))
     if older(extension.system_glibcxx, extension.glibcxx):
-        message = f"{what} needs libstdc++ with GLIBCXX_{extension.glibcxx}, and this has {extension.system_glibcxx}"
+        predicate = f"needs libstdc++ with GLIBCXX_{extension.glibcxx}, and this has {extension.system_glibcxx}"
         fix = "conda install -c conda-forge libstdcxx-ng" if python.installer == "conda" else ""
-        found.append(error("runtime-too-old", message, fix))
-    if absent := [name for name in extension.missing_libraries if not re.match(_JUDGED_ELSEWHERE, name)]:
+        found.append(file.error("runtime-too-old", predicate, fix))
+    absent = [name for name in extension.missing_libraries if not re.match(_JUDGED_ELSEWHERE, name)]
+    if absent:
         # One of its dependencies may load the library first.
         sure = all(re.match(_NO_LIBRARIES, line) or "extra" in line for line in package.requires)
-        message = f"{what} links {listing(absent)}, which the loader cannot find"
-        found.append((error if sure else note)("dependency-missing", message))
+        say = file.error if sure else file.note
+        found.append(say("dependency-missing", f"links {listing(absent)}, which the loader cannot find"))
     return found
 
 
-def _linked(pattern: str, extension: Extension) -> tuple[str, int | None] | None:
+def _linked(pattern: str, extension: Extension) -> tuple[str | None, int | None]:
+    """The runtime library that it links, and that library's major version."""
     for name in extension.libraries:
-        if match := re.match(pattern, name, re.IGNORECASE):
-            return name, int(major) if (major := match[1] or match[2]) else None
-    return None
+        match = re.match(pattern, name, re.IGNORECASE)
+        if match:
+            major = match[1] or match[2]
+            return name, int(major) if major else None
+    return None, None
 
 
-def _runtime(what: str, extension: Extension, torch: Torch) -> list[Finding]:
-    for label, pattern, theirs in (("CUDA", _CUDA_RUNTIME, torch.cuda), ("ROCm", _HIP_RUNTIME, torch.hip)):
-        linked = _linked(pattern, extension)
-        suffix = "_cuda" if label == "CUDA" else "_hip"
-        if not theirs and torch.build_known and (linked or any(f"c10{suffix}" in n for n in extension.libraries)):
-            if torch.cpu_only:
-                return [error("torch-cpu-only", f"{what} is built for {label}, and torch {torch.version} is CPU-only")]
-            return [error("wrong-vendor", f"{what} is built for {label}, and torch {torch.version} is not")]
-        if linked and theirs and linked[1] not in (None, numbers(theirs)[0]):
-            message = f"{what} links {label} {linked[1]} ({linked[0]}), and torch {torch.version} has {label} {theirs}"
-            if linked[0].endswith(".dll") or linked[0] in extension.missing_libraries:
-                return [error("cuda-mismatch", message)]
-            return [warning("cuda-mismatch", f"{message}; it loads only because this machine has both")]
+def _runtime(file: Subject, extension: Extension, torch: Torch) -> list[Finding]:
+    toolkits = (("CUDA", _CUDA_RUNTIME, "c10_cuda", torch.cuda), ("ROCm", _HIP_RUNTIME, "c10_hip", torch.hip))
+    for label, pattern, torch_library, version in toolkits:
+        library, major = _linked(pattern, extension)
+        uses_toolkit = library or any(torch_library in name for name in extension.libraries)
+        if uses_toolkit and torch.cpu_only:
+            return [file.error("torch-cpu-only", f"is built for {label}, and torch {torch.version} is CPU-only")]
+        if uses_toolkit and torch.build_known and not version:
+            return [file.error("wrong-vendor", f"is built for {label}, and torch {torch.version} is not")]
+        if library and version and major not in (None, numbers(version)[0]):
+            predicate = f"links {label} {major} ({library}), and torch {torch.version} has {label} {version}"
+            if library.endswith(".dll") or library in extension.missing_libraries:
+                return [file.error("cuda-mismatch", predicate)]
+            return [file.warning("cuda-mismatch", f"{predicate}; it loads only because this machine has both")]
     return []
 
 
-def _symbols(what: str, extension: Extension, torch: Torch) -> list[Finding]:
+def _symbols(file: Subject, extension: Extension, torch: Torch) -> list[Finding]:
     if extension.missing_symbols is None:
-        return [note("unknown", f"whether {what} fits this torch is unknown: torch's libraries cannot be compared")]
+        message = f"whether {file.label} fits this torch is unknown: torch's libraries cannot be compared"
+        return [note("unknown", message)]
     other_abi = [
         name
         for name in extension.missing_symbols
@@ -95,14 +102,14 @@ def _symbols(what: str, extension: Extension, torch: Torch) -> list[Finding]:
     found = []
     if other_abi:
         ours, theirs = ("old", "C++11") if torch.cxx11_abi else ("C++11", "old")
-        message = f"{what} uses the {ours} C++ ABI, and torch {torch.version} uses the {theirs} one"
-        found.append(error("cxx-abi-mismatch", message))
+        predicate = f"uses the {ours} C++ ABI, and torch {torch.version} uses the {theirs} one"
+        found.append(file.error("cxx-abi-mismatch", predicate))
     if rest:
-        message = (
-            f"{what} was built for another torch: {torch.version} lacks {len(rest)} of the "
+        predicate = (
+            f"was built for another torch: {torch.version} lacks {len(rest)} of the "
             f"{extension.torch_symbols} symbols that it needs, such as {shorten(min(rest, key=len), 80)}"
         )
-        found.append(error("torch-mismatch", message))
+        found.append(file.error("torch-mismatch", predicate))
     return found
 
 
@@ -110,9 +117,10 @@ def arch_findings(env: Environment, package: Package, backend: str | None, gpu: 
     """Only the extensions that this backend calls on this GPU must hold code for it."""
     if getattr(catalogue.backends().get(backend or ""), "extension", None) == "":
         return []
-    what = f"{package.name} {package.version}"
-    if absent := loading.absent_use(package, backend, gpu):
-        return [error("arch-missing", f"{what} was built without {absent.name}, which the {gpu.label} uses")]
+    absent = loading.absent_use(package, backend, gpu)
+    if absent:
+        predicate = f"was built without {absent.name}, which the {gpu.label} uses"
+        return [Subject.of(package).error("arch-missing", predicate)]
     used, found = loading.uses(package, backend, gpu), []
     needs = needs_of(env, catalogue.packages().get(package.name))
     jit = can_jit(env, needs.cuda if needs else None)
@@ -121,10 +129,11 @@ def arch_findings(env: Environment, package: Package, backend: str | None, gpu: 
         idle = own is None and loading.is_specialised(package, extension)  # loaded, but never called on this GPU
         if extension.unreadable or extension.gpu_code == () or idle:
             continue
+        file = Subject.of(package, extension.path)
         answer = code_runs(extension.gpu_code, gpu, jit=jit, oldest=own.oldest_code if own else 0)
         if answer == "no":
             has = listing(extension.gpu_code or ())
-            return [error("arch-missing", f"{what} ({extension.path}) has no code for the {gpu.label}, only {has}")]
+            return [file.error("arch-missing", f"has no code for the {gpu.label}, only {has}")]
         if answer == "unknown":
-            found = [note("unknown", f"whether {what} ({extension.path}) has code for the {gpu.label} is unknown")]
+            found = [note("unknown", f"whether {file.label} has code for the {gpu.label} is unknown")]
     return found

@@ -1,20 +1,18 @@
-"""Does this code run on that GPU? Every answer is yes, no or unknown."""
+"""Does this code run on that GPU and driver?"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable
 
+from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Answer, HardwareSpec, Span
-from kerneldoctor.model.gpu import Gpu
-
-# The distributions that import as `triton`.
-TRITON_NAMES = ("triton", "triton-windows", "pytorch-triton", "pytorch-triton-rocm", "triton-rocm", "triton-xpu")
-# Jetson parts do not take the cubins of their desktop siblings.
-JETSONS = (53, 62, 72, 87)
+from kerneldoctor.model.gpu import Gpu, Hardware
+from kerneldoctor.model.versions import numbers, older
 
 
 def span_for(spec: HardwareSpec, gpu: Gpu, os: str | None) -> Span | None:
+    """The entry that decides for this NVIDIA GPU."""
     return next((span for span in spec.nvidia if span.holds(gpu.sm) and span.os in (None, os)), None)
 
 
@@ -32,12 +30,14 @@ def code_runs(code: Iterable[str] | None, gpu: Gpu, *, jit: bool = True, oldest:
     `jit` is False when the driver is too old to compile this toolkit's PTX.
     """
     answers = {_one_runs(item, gpu, jit, oldest) for item in code or ()}
-    return "yes" if "yes" in answers else "no" if answers == {"no"} else "unknown"
+    if "yes" in answers:
+        return "yes"
+    return "no" if answers == {"no"} else "unknown"
 
 
 def _one_runs(item: str, gpu: Gpu, jit: bool, oldest: int) -> Answer:
-    if item.startswith("gfx"):
-        return "unknown" if "generic" in item else "yes" if item == gpu.arch else "no"
+    if item.startswith("gfx") and "generic" not in item:
+        return "yes" if item == gpu.arch else "no"
     match = re.fullmatch(r"(sm|compute)_([0-9]{2,3})([af]?)", item)
     if not match:
         return "unknown"
@@ -48,4 +48,23 @@ def _one_runs(item: str, gpu: Gpu, jit: bool, oldest: int) -> Answer:
         return "yes"
     if suffix == "a" or built // 10 != gpu.sm // 10:
         return "no"
-    return "unknown" if gpu.sm in JETSONS else "yes"  # newer CUDA lifts the Jetson exception
+    return "unknown" if catalogue.architecture(gpu).jetson else "yes"  # newer CUDA lifts the Jetson exception
+
+
+def least_cuda(spec: HardwareSpec, gpu: Gpu, os: str | None) -> str | None:
+    """The oldest CUDA build of torch with which a kernel runs on this GPU."""
+    span = span_for(spec, gpu, os)
+    floors = [span.cuda if span else None, catalogue.architecture(gpu).cuda if spec.needs_gpus_cuda else None]
+    return max(filter(None, floors), key=numbers, default=None)
+
+
+def driver_floor(cuda: str | None) -> str | None:
+    """The oldest driver that runs code from this toolkit."""
+    return catalogue.version_table("drivers").get(str(numbers(cuda)[0]))
+
+
+def driver_lacks(hardware: Hardware, cuda: str | None) -> bool:
+    """Is the driver known to be too old for this toolkit?"""
+    if hardware.driver_cuda:
+        return numbers(hardware.driver_cuda)[0] < numbers(cuda)[0]
+    return older(hardware.driver, driver_floor(cuda))

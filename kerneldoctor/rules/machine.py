@@ -11,12 +11,13 @@ from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.model.text import listing
 from kerneldoctor.model.versions import minor, numbers, older
 from kerneldoctor.rules import advice
-from kerneldoctor.rules.hardware import code_runs
+from kerneldoctor.rules.hardware import code_runs, driver_floor, driver_lacks
 
 _ASSUME = "To judge for another machine, name its GPU with --gpu or KERNELDOCTOR_GPU."
 
 
 def no_gpu(env: Environment) -> Finding:
+    """Why no GPU is visible."""
     hardware = env.hardware
     if hardware.driver_fault:
         message = f"the NVIDIA driver is installed, but {hardware.driver_fault}"
@@ -27,6 +28,7 @@ def no_gpu(env: Environment) -> Finding:
 
 
 def torch_missing(env: Environment) -> Finding:
+    """The error for an environment with no torch."""
     message = "torch is not installed; kernels are chosen to fit it"
     if not env.python.foreign:
         message += ". If your models run in another environment, name it with --python"
@@ -41,7 +43,8 @@ def gpu_blocker(env: Environment) -> Finding | None:
     if torch.cpu_only:
         message = f"torch {torch.version} is a CPU-only build, so it cannot use the {gpu.label}"
         return error("torch-cpu-only", message, advice.another_torch(env))
-    made_for = "nvidia" if torch.cuda else "amd" if torch.hip else "intel" if torch.xpu else gpu.vendor
+    toolkits = {"nvidia": torch.cuda, "amd": torch.hip, "intel": torch.xpu}
+    made_for = next((vendor for vendor, version in toolkits.items() if version), gpu.vendor)
     if made_for != gpu.vendor:
         message = f"torch {torch.version} is built for {made_for.upper()} GPUs, and this is a {gpu.label}"
         return error("wrong-vendor", message, advice.another_torch(env))
@@ -53,26 +56,14 @@ def can_jit(env: Environment, cuda: str | None = None) -> bool:
     return not older(env.hardware.driver_cuda, cuda or (env.torch.cuda if env.torch else None))
 
 
-def driver_floor(cuda: str | None) -> str | None:
-    """The oldest driver that runs code from this toolkit."""
-    return catalogue.version_table("drivers").get(str(numbers(cuda)[0]))
-
-
-def driver_lacks(env: Environment, cuda: str | None) -> bool:
-    """Is the driver known to be too old for this toolkit?"""
-    hardware = env.hardware
-    if hardware.driver_cuda:
-        return numbers(hardware.driver_cuda)[0] < numbers(cuda)[0]
-    return older(hardware.driver, driver_floor(cuda))
-
-
 def driver_label(env: Environment) -> str:
+    """The driver, as a message names it."""
     hardware = env.hardware
     return " ".join(filter(None, [hardware.driver, hardware.driver_cuda and f"(up to CUDA {hardware.driver_cuda})"]))
 
 
 def _driver_too_old(env: Environment, torch: Torch) -> Finding | None:
-    if not driver_lacks(env, torch.cuda):
+    if not driver_lacks(env.hardware, torch.cuda):
         return None
     floor, major = driver_floor(torch.cuda), numbers(torch.cuda)[0]
     message = f"torch {torch.version} needs a driver for CUDA {major}, and this one is {driver_label(env)}"
@@ -91,6 +82,7 @@ def _lacks_arch(env: Environment, torch: Torch, gpu: Gpu) -> Finding | None:
 
 
 def cudnn_findings(env: Environment) -> list[Finding]:
+    """Will torch load the cuDNN that it was built with?"""
     torch, libraries = env.torch, env.libraries
     if torch is None or not torch.cuda:
         return []
@@ -103,7 +95,8 @@ def cudnn_findings(env: Environment) -> list[Finding]:
         message = f"torch {torch.version} was built with cuDNN {wanted}, and {libraries.cudnn} is installed"
         newer = older(wanted, libraries.cudnn) and numbers(wanted)[0] == numbers(libraries.cudnn)[0]
         found.append((note if newer else error)("cudnn-mismatch", message, repair))
-    if others := [other for other in env.packages if other.startswith("nvidia-cudnn") and other != name and wanted]:
+    others = [other for other in env.packages if other.startswith("nvidia-cudnn") and other != name]
+    if wanted and others:
         message = f"{others[0]} and {name} write the same files, so torch may get a cuDNN for another CUDA"
         found.append(warning("cudnn-mismatch", message, repair))
     shadow = libraries.cudnn_shadow_version
@@ -147,9 +140,9 @@ def machine_findings(env: Environment) -> list[Finding]:
 
 def _torch_findings(env: Environment, torch: Torch) -> list[Finding]:
     found = []
-    if older(torch.version, "2.4"):
+    if older(torch.version, catalogue.floor("torch")):
         message = f"diffusers' attention dispatcher uses torch.library.custom_op, which torch {torch.version} lacks"
-        found.append(warning("torch-too-old", message, advice.another_torch(env, at_least="2.4")))
+        found.append(warning("torch-too-old", message, advice.another_torch(env, at_least=catalogue.floor("torch"))))
     if env.libraries.missing:
         message = f"torch needs {listing(env.libraries.missing)}, which the loader cannot find"
         found.append(warning("dependency-missing", message, advice.another_torch(env)))

@@ -8,11 +8,13 @@ from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error
 from kerneldoctor.model.versions import numbers, older
 from kerneldoctor.rules import advice, machine
+from kerneldoctor.rules.hardware import driver_floor, driver_lacks
 
 
 def needs_of(env: Environment, package: PackageSpec | None) -> Needs | None:
     """Its needs on this maker's GPUs. With no GPU, those on NVIDIA's."""
-    return package.needs.get(env.gpu.vendor if env.gpu else "nvidia") if package else None
+    vendor = env.gpu.vendor if env.gpu else "nvidia"
+    return package.needs.get(vendor) if package else None
 
 
 def unmet(env: Environment, backend: str) -> list[Finding]:
@@ -20,8 +22,8 @@ def unmet(env: Environment, backend: str) -> list[Finding]:
     needs, torch, found = needs_of(env, catalogue.package_of(backend)), env.torch, []
     if needs is None:
         return []
-    if needs.cuda and machine.driver_lacks(env, needs.cuda):
-        least = machine.driver_floor(needs.cuda)
+    if needs.cuda and driver_lacks(env.hardware, needs.cuda):
+        least = driver_floor(needs.cuda)
         message = (
             f"{backend} is built with CUDA {needs.cuda}, which needs driver {least} or later, "
             f"and this one is {machine.driver_label(env)}"

@@ -8,77 +8,101 @@ from kerneldoctor.model.finding import Finding, error, errors, note, warning
 from kerneldoctor.model.settings import is_true
 from kerneldoctor.model.versions import older
 from kerneldoctor.rules import advice, builds, dependencies, triton
-from kerneldoctor.rules.backends import verdict
+from kerneldoctor.rules.backends import own_verdict
 from kerneldoctor.rules.extensions import load_findings
+from kerneldoctor.rules.subject import Subject
 
-# diffusers imports these whenever they are installed, and guards the import only from 0.37.
-_IMPORTED_EAGERLY = {"sageattention": "sage", "flash-attn": "flash", "flash-attn-3": "_flash_3"}
+_DEFAULT_BACKEND = "DIFFUSERS_ATTN_BACKEND"
 
 
 def neighbour_findings(env: Environment) -> list[Finding]:
-    packages = env.packages
-    found = [
-        dependencies.kernels_conflict(env),
-        dependencies.flash_attn_clash(env, packages.get("xformers"), packages.get("flash-attn")),
-        *_eager_imports(env),
-        _default_backend(env),
-        _xfuser(env),
-        *_trust_variables(env),
-    ]
-    if env.torch and "diffusers" not in packages and env.dispatcher.origin == "built-in":
+    """What stops every model comes first."""
+    found = [*model_blockers(env), _crippled_xformers(env), _default_backend(env), _xfuser(env), *_trust_variables(env)]
+    if env.torch and "diffusers" not in env.packages and env.dispatcher.origin == "built-in":
         message = "diffusers is not installed, so the newest release's backends and floors are assumed"
         found.append(note("package-missing", message, advice.pip(env, "install", "diffusers")))
     return [finding for finding in found if finding]
 
 
-def _cannot_load(env: Environment, package: Package) -> bool:
-    no_triton = catalogue.packages()[package.name].needs_triton and not triton.installed(env)
-    gutted = any(path.endswith(("__init__.py", ".so", ".pyd")) for path in package.missing_files)
-    return bool(errors(load_findings(env, package)) or no_triton or gutted)
-
-
-def _eager_imports(env: Environment) -> list[Finding]:
-    diffusers, xformers = env.versions.get("diffusers"), env.packages.get("xformers")
-    if diffusers is None:
-        return []
-    fatal = [
-        package
-        for name, backend in _IMPORTED_EAGERLY.items()
-        if (package := env.packages.get(name)) and _cannot_load(env, package)
-        if (older(diffusers, "0.37") and not builds.too_old(env, backend, name, package.version))
-        or (name == "flash-attn" and xformers and dependencies.uses_outside_flash(xformers))
+def model_blockers(env: Environment) -> list[Finding]:
+    """Why no model can be imported here, whichever backend it would use."""
+    found = [
+        dependencies.kernels_conflict(env),
+        dependencies.flash_attn_clash(env, env.packages.get("xformers"), env.packages.get("flash-attn")),
+        *_failing_imports(env),
+        _misspelt_default(env),
     ]
-    found = []
-    if xformers and _cannot_load(env, xformers):
-        # It survives a _C that cannot load, but not a bundled FlashAttention.
-        if any("flash" in extension.path for extension in xformers.extensions):
-            fatal.append(xformers)
-        elif not xformers.missing_files:
-            message = f"xformers {xformers.version} still imports, with a warning, but without its compiled operators"
-            found.append(note("import-failed", message))
-    for package in fatal:
-        message = (
-            f"{package.name} {package.version} cannot be imported, and importing a diffusers {diffusers} model "
-            "imports it, so every model fails to load"
-        )
-        found.append(error("import-failed", message, advice.pip(env, "uninstall", package.name)))
+    return [finding for finding in found if finding]
+
+
+def _failing_imports(env: Environment) -> list[Finding]:
+    diffusers, found = env.versions.get("diffusers"), []
+    for spec in catalogue.packages().values():
+        package = env.packages.get(spec.name)
+        if (
+            diffusers
+            and package
+            and spec.imported_with_models
+            and _is_unguarded(env, package)
+            and _cannot_load(env, package)
+        ):
+            predicate = (
+                f"cannot be imported, and importing a diffusers {diffusers} model imports it, "
+                "so every model fails to load"
+            )
+            fix = advice.pip(env, "uninstall", package.name)
+            found.append(Subject.of(package).error("import-failed", predicate, fix).about(stage="models"))
     return found
 
 
-def _default_backend(env: Environment) -> Finding | None:
-    variable = "DIFFUSERS_ATTN_BACKEND"
-    name = env.variables.get(variable, "native")
-    fix = advice.unset(env.python, variable)
-    if name == "native":
+def _is_unguarded(env: Environment, package: Package) -> bool:
+    """Would a failure to load this package reach the model that is being imported?"""
+    xformers = env.packages.get("xformers")
+    if package == xformers:  # it survives a _C that cannot load, but not a bundled FlashAttention
+        return any("flash" in extension.path for extension in package.extensions)
+    if package.name == "flash-attn" and xformers and dependencies.uses_outside_flash(xformers):
+        return True
+    backend = next(spec.name for spec in catalogue.backends().values() if spec.package == package.name)
+    ignored = builds.too_old(env, backend, package.name, package.version)
+    return older(env.versions.get("diffusers"), catalogue.floor("diffusers-guards-imports")) and not ignored
+
+
+def _cannot_load(env: Environment, package: Package) -> bool:
+    no_triton = catalogue.packages()[package.name].needs_triton and not triton.installed(env)
+    gutted = any(path.endswith(("__init__.py", ".so", ".pyd")) for path in package.missing_files)
+    return bool(no_triton or gutted or errors(load_findings(env, package)))
+
+
+def _crippled_xformers(env: Environment) -> Finding | None:
+    xformers = env.packages.get("xformers")
+    if xformers is None or "diffusers" not in env.versions or xformers.missing_files:
         return None
-    if name not in env.dispatcher.names:
-        message = f"{variable}={name!r} is not a backend's exact, lower-case name, so importing any model fails"
-        return error("import-failed", message, fix)
+    if _is_unguarded(env, xformers) or not _cannot_load(env, xformers):
+        return None
+    return Subject.of(xformers).note(
+        "import-failed", "still imports, with a warning, but without its compiled operators"
+    )
+
+
+def _misspelt_default(env: Environment) -> Finding | None:
+    name = env.variables.get(_DEFAULT_BACKEND, "native")
+    if name == "native" or name in env.dispatcher.names:
+        return None
+    message = f"{_DEFAULT_BACKEND}={name!r} is not a backend's exact, lower-case name, so importing any model fails"
+    return error("import-failed", message, advice.unset(env.python, _DEFAULT_BACKEND)).about(stage="models")
+
+
+def _default_backend(env: Environment) -> Finding | None:
+    """It harms only a model that is given no backend of its own."""
+    name = env.variables.get(_DEFAULT_BACKEND, "native")
+    if name == "native" or name not in env.dispatcher.names:
+        return None
+    setting, fix = f"{_DEFAULT_BACKEND}={name}", advice.unset(env.python, _DEFAULT_BACKEND)
     if name in env.dispatcher.hub:
-        message = f"{variable}={name} skips the kernel's download, so the first forward pass fails"
-        return error("package-missing", message, fix)
-    if faults := errors(verdict(env, name).findings):
-        return error(faults[0].code, f"{variable}={name} will fail at the first forward pass: {faults[0].message}", fix)
+        return error("package-missing", f"{setting} skips the kernel's download, so the first forward pass fails", fix)
+    for cause in errors(own_verdict(env, name).findings):
+        message = f"{setting} will fail at the first forward pass: {cause.message}"
+        return error(cause.code, message, fix).about(cause=cause)
     return None
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Command, Finding, errors
+from kerneldoctor.model.report import CheckReport
 from kerneldoctor.rules import advice, best
 
 
@@ -28,8 +29,8 @@ def use_needs(env: Environment, line: str | None) -> str | None:
 
 def open_faults(env: Environment, findings: Sequence[Finding]) -> list[Finding]:
     """The errors that have a fix, other than an install that has just failed."""
-    failed = {advice.install(env, name) for name in env.passed_over}
-    return [finding for finding in errors(findings) if finding.fix and finding.fix not in failed]
+    failed = {advice.install(env, name).argv for name in env.passed_over}
+    return [finding for finding in errors(findings) if finding.fix and finding.command not in failed]
 
 
 def after_check(env: Environment, findings: Sequence[Finding], *, named: bool) -> tuple[str, ...] | None:
@@ -49,6 +50,16 @@ def after_install(findings: Sequence[Finding]) -> tuple[str, ...] | None:
 
 def _unattended(finding: Finding) -> tuple[str, ...] | None:
     """Its fix, if a script may run that. To trust remote code is for the user alone."""
-    if isinstance(finding.fix, Command) and finding.code != "hub-untrusted":
+    if isinstance(finding.fix, Command) and finding.fix.ours and finding.code != "hub-untrusted":
         return finding.fix.argv
     return None
+
+
+def next_step(report: CheckReport) -> str | None:
+    """For a person: `next`, or else what only they can do."""
+    env = report.environment
+    if report.next:
+        return advice.command(env.python, *report.next)
+    if env.torch is None and not env.python.foreign:
+        return advice.own(env, "check", "--python", "PATH") + "  (the Python or venv that runs your models)"
+    return next((finding.fix for finding in open_faults(env, report.findings)), None)

@@ -9,11 +9,11 @@ from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error, warning
 from kerneldoctor.model.versions import minor, numbers, older
 from kerneldoctor.rules import advice
-from kerneldoctor.rules.hardware import TRITON_NAMES
 
 
 def installed(env: Environment) -> list[Package]:
-    return [env.packages[name] for name in TRITON_NAMES if name in env.packages]
+    """Every distribution here that provides triton."""
+    return [env.packages[name] for name in catalogue.triton_names() if name in env.packages]
 
 
 def _declared(env: Environment) -> tuple[str, str, str] | None:
@@ -36,13 +36,15 @@ def requirement(env: Environment) -> str:
     if declared := _declared(env):
         return "".join(declared)
     name = "triton-windows" if env.python.os == "windows" else "triton"
-    if not (paired := _paired_minor(env)):
+    paired = _paired_minor(env)
+    if not paired:
         return name
     major, number = numbers(paired, 2)
     return f"{name}>={paired},<{major}.{number + 1}"  # every triton-windows version has a .postN
 
 
 def missing(env: Environment, user: str) -> Finding:
+    """The error for something that needs triton where there is none."""
     message = f"{user} needs triton, which is not installed"
     return error("triton-missing", message, advice.pip(env, "install", "--no-deps", requirement(env)))
 
@@ -53,12 +55,15 @@ def for_kernel(env: Environment, package: str) -> list[Finding]:
     if not copies:
         return [missing(env, package)]
     name, version = copies[0].name, copies[0].version
-    if older(version, "3.0"):
-        message = f"{package} needs triton 3.0 or later, and {version} is installed"
+    least = catalogue.floor("triton")
+    if older(version, least):
+        message = f"{package} needs triton {least} or later, and {version} is installed"
         return [error("triton-mismatch", message, advice.pip(env, "install", "--no-deps", requirement(env)))]
-    if env.gpu and env.gpu.sm == 75 and not older(version, "3.3"):
-        message = f"triton dropped Turing in 3.3, and {version} is installed"
-        return [error("triton-mismatch", message, advice.pip(env, "install", "--no-deps", f"{name}<3.3"))]
+    architecture = catalogue.architecture(env.gpu) if env.gpu else None
+    if architecture and architecture.triton_below and not older(version, architecture.triton_below):
+        dropped = architecture.triton_below
+        message = f"triton dropped {architecture.generation} in {dropped}, and {version} is installed"
+        return [error("triton-mismatch", message, advice.pip(env, "install", "--no-deps", f"{name}<{dropped}"))]
     return []
 
 
@@ -93,12 +98,13 @@ def _toolchain(env: Environment) -> list[Finding]:
         if python.os == "windows":
             fix = f"Copy the include and libs folders of a full Python {release} beside python.exe."
         found.append(warning("triton-toolchain", "triton compiles C on first use, and Python.h is missing", fix))
-    needed = catalogue.version_table("ptxas").get(env.gpu.arch) if env.gpu else None
+    needed = catalogue.architecture(env.gpu).cuda if env.gpu else None
     if older(libraries.ptxas_cuda, needed):
         message = f"triton's assembler is from CUDA {libraries.ptxas_cuda}, and this GPU needs {needed} or later"
         found.append(warning("triton-toolchain", message, "Point TRITON_PTXAS_PATH at the ptxas of CUDA 13."))
-    if older(libraries.msvc_runtime, "14.42"):
-        message = f"triton needs the Visual C++ runtime 14.42 or later, and Python finds {libraries.msvc_runtime}"
+    runtime = catalogue.floor("msvc-runtime")
+    if older(libraries.msvc_runtime, runtime):
+        message = f"triton needs the Visual C++ runtime {runtime} or later, and Python finds {libraries.msvc_runtime}"
         fix = "Update the Visual C++ Redistributable, and replace any msvcp140.dll beside python.exe."
         found.append(warning("runtime-too-old", message, fix))
     return found

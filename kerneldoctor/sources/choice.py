@@ -33,6 +33,7 @@ def _shown(text: str) -> str:
 
 
 def wheelhouses(settings: Settings) -> list[SourceSpec]:
+    """Raises UsageError for one that does not exist or is no address."""
     found = []
     for place in settings.find_links:
         if "://" in place and not place.startswith("file:"):
@@ -57,7 +58,7 @@ def _named(text: str) -> SourceSpec:
     name, has_url, url = text.partition("=")
     known = {source.name: source for source in catalogue.sources()}
     word = name.lower().replace("_", "-")
-    source = known.get({"dao": "dao-ailab", "comfy": "comfy-org", "torch": "pytorch"}.get(word, word))
+    source = next((item for item in known.values() if word in (item.name, *item.aliases)), None)
     if source is None and not (has_url and re.fullmatch(r"[a-z0-9][\w.-]{0,40}", word)):
         hint = suggestion(word, known) or f"; use one of {', '.join(known)}, or NAME=URL for your own"
         raise bad_input(f"unknown source {_shown(name)}{hint}")
@@ -67,7 +68,7 @@ def _named(text: str) -> SourceSpec:
     if source is None:
         github = re.search(r"/repos/[^/]+/[^/]+/releases$", urlsplit(url).path)
         return SourceSpec(word, word, "github" if github else "simple", url)
-    return source._replace(url=_mirrored(source.url, url), default=False, systems=(), as_given=url)
+    return source._replace(url=_mirrored(source.url, url), default=False, systems=(), cuda_only=False, as_given=url)
 
 
 def _mirrored(original: str, mirror: str) -> str:
@@ -84,13 +85,14 @@ def _mirrored(original: str, mirror: str) -> str:
 
 
 def serves(source: SourceSpec, name: str, env: Environment) -> bool:
+    """Might this source have a wheel of this package for this machine?"""
     right_system = not source.systems or env.python.os in source.systems
-    # Only PyTorch's index has builds for anything but CUDA.
-    right_gpu = not source.systems or bool(env.torch and env.torch.cuda)
+    right_gpu = not source.cuda_only or bool(env.torch and env.torch.cuda)
     return right_system and right_gpu and (not source.packages or name in source.packages)
 
 
 def address(source: SourceSpec, env: Environment) -> str:
+    """The source's URL, for this build of torch."""
     torch = env.torch
     build = torch.version.partition("+")[2] if torch else ""
     if not re.fullmatch(r"cu\d+|rocm[\d.]+", build):

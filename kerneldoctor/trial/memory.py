@@ -13,7 +13,7 @@ from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding
 from kerneldoctor.model.report import Timing
 from kerneldoctor.model.serial import from_json, to_json
-from kerneldoctor.system import storage
+from kerneldoctor.system import settings, storage
 
 TRIALS = "trials.json"
 BENCH = "bench.json"
@@ -59,11 +59,11 @@ def editing(name: str, env: Environment) -> Iterator[dict[str, Any]]:
     """This setting's entries, to change in place. Raises `store-damaged` rather than overwrite what it cannot read."""
     path = storage.data_path(name)
     with storage.locked(path):
-        settings = (storage.read_document(path, FORMAT) or {}).get("settings", {})
-        if not isinstance(settings, dict) or not isinstance(settings.setdefault(setting(env), {}), dict):
+        stored = (storage.read_document(path, FORMAT) or {}).get("settings", {})
+        if not isinstance(stored, dict) or not isinstance(stored.setdefault(setting(env), {}), dict):
             raise storage.damaged(path, "its settings are not a table")
-        yield settings[setting(env)]
-        storage.write_document(path, FORMAT, {"settings": {name: rows for name, rows in settings.items() if rows}})
+        yield stored[setting(env)]
+        storage.write_document(path, FORMAT, {"settings": {name: rows for name, rows in stored.items() if rows}})
 
 
 def failed_trials(env: Environment) -> dict[str, Finding]:
@@ -99,7 +99,7 @@ def record_attempt(env: Environment, backends: Sequence[str], *, failed: bool) -
 
 
 def _attempts_entry(env: Environment) -> str:
-    return f"attempts/{storage.digest(env.python.executable, setting(env))}.json"
+    return f"attempts/{storage.digest(env.python.executable, setting(env), settings.load().supply)}.json"
 
 
 def _recent_failures(env: Environment) -> dict[str, float]:

@@ -11,7 +11,7 @@ from kerneldoctor import catalogue
 from kerneldoctor.adapter import dispatcher
 from kerneldoctor.attention import kernels
 from kerneldoctor.attention.call import Call
-from kerneldoctor.catalogue.calls import limits_of
+from kerneldoctor.catalogue import limits_of
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.versions import older
 from kerneldoctor.trial.prepare import through_diffusers
@@ -74,7 +74,7 @@ def check(backend: str, emit: Callable[[dict[str, Any]], None]) -> float:
     """The largest error seen. Raises `wrong-output`, or whatever the kernel raises."""
     ways, worst = routes(backend), 0.0
     for case, dtype, call in _calls(backend):
-        emit({"doing": f"running {backend} in {case}"})
+        emit({"doing": f"running {backend} in {case}", "stage": "run"})
         expected = reference(call.query, call.key, call.value, call.mask)
         for run in ways if call.mask is None else ways[:1]:
             copy = call._replace(query=call.query.clone(), key=call.key.clone(), value=call.value.clone())

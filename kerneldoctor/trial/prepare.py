@@ -26,6 +26,9 @@ def prepare(job: dict[str, Any], emit: Emit) -> None:
     name = job["backend"]
     if package := catalogue.package_of(name):
         _import_package(package, emit)
+        if catalogue.is_ours(name):
+            module, _, function = catalogue.backends()[name].function.partition(":")
+            resolve(import_module(module), function)
         for path in job["extensions"]:
             emit({"doing": f"loading {os.path.basename(path)}"})
             _load_extension(path, assumed_gpu=job["assumed_gpu"])

@@ -53,7 +53,7 @@ def _try(job: dict[str, Any], payload: dict[str, Any], emit: Emit) -> _Result:
         if payload["models"]:
             _import_models(emit)
     except KernelDoctorError as exc:
-        if job["assumed_gpu"] and needs_driver(exc.message):
+        if job["assumed_gpu"] and needs_driver(str(exc.__cause__)):
             return _Result(
                 note("unknown", f"{job['backend']} cannot be imported without a GPU driver, so it is untested")
             )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from kerneldoctor import catalogue
 from kerneldoctor.hub.cache import Build
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, error
+from kerneldoctor.model.finding import Finding, Stage, error
 from kerneldoctor.rules.loading import loaded
 from kerneldoctor.system.child import Child, Result
 from kerneldoctor.trial.launch import Event, complete, start
@@ -18,14 +18,33 @@ from kerneldoctor.trial.launch import Event, complete, start
 log = logging.getLogger("kerneldoctor")
 
 
+class Step(NamedTuple):
+    """What a child said that it was about to do."""
+
+    doing: str
+    stage: Stage = "load"
+
+    @staticmethod
+    def of(event: Event) -> Step:
+        """From an event that has "doing"."""
+        return Step(event["doing"], event.get("stage", "load"))
+
+
 class Outcome(NamedTuple):
+    """How one backend's test went."""
+
     finding: Finding | None = None  # a note when it could not be tested
     error: float | None = None  # the largest relative error, if the kernel ran and passed
-    in_kernel: bool = False  # it got as far as calling the kernel
     files: tuple[str, ...] = ()  # those whose code had a part in a failure, the likeliest first
 
     @property
+    def in_kernel(self) -> bool:
+        """Did it fail in a call of the kernel, and not on loading it?"""
+        return self.finding is not None and self.finding.facts.stage == "run"
+
+    @property
     def failure(self) -> Finding | None:
+        """The finding, if it is an error."""
         return self.finding if self.finding and self.finding.severity == "error" else None
 
 
@@ -63,14 +82,16 @@ def try_backends(
         payload = {"jobs": left, "run": run, "staged": list(staged), "hidden": list(hidden), "models": models}
         events, result = complete(started or start(env.python.executable, "proof"), payload, on_event)
         started = None
-        current, doing = left[0]["backend"], "importing torch"
+        current, step = left[0]["backend"], Step("importing torch")
         for event in events:
-            current, doing = event.get("backend", current), event.get("doing", doing)
+            current = event.get("backend", current)
+            if "doing" in event:
+                step = Step.of(event)
             if "done" in event:
-                finding = Finding(*event["finding"]) if event["finding"] else None
-                outcomes[current] = Outcome(finding, event["error"], doing.startswith("running"), tuple(event["files"]))
+                finding = Finding(*event["finding"]).about(stage=step.stage) if event["finding"] else None
+                outcomes[current] = Outcome(finding, event["error"], tuple(event["files"]))
         if current not in outcomes:
-            outcomes[current] = Outcome(death(doing, result), None, doing.startswith("running"))
+            outcomes[current] = Outcome(death(step, result))
         # A backend of torch's own can fail to load only for a reason that stops all the others too.
         outcome = outcomes[current]
         if outcome.failure and not outcome.in_kernel and catalogue.package_of(current) is None:
@@ -78,6 +99,7 @@ def try_backends(
     return outcomes
 
 
-def death(doing: str, result: Result) -> Finding:
-    code = "wrong-output" if doing.startswith("running") else "import-failed"
-    return error(code, f"{doing}: the process {result.failure}")
+def death(step: Step, result: Result) -> Finding:
+    """The finding for a child that crashed or hung during this step."""
+    code = "wrong-output" if step.stage == "run" else "import-failed"
+    return error(code, f"{step.doing}: the process {result.failure}").about(stage=step.stage)

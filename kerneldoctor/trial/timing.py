@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from kerneldoctor.attention.call import Call
-from kerneldoctor.catalogue.calls import limits_of
+from kerneldoctor.catalogue import limits_of
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.text import shorten
 from kerneldoctor.trial import numerics
@@ -47,7 +47,7 @@ def _measure(names: list[str], label: str, shape: tuple[int, ...], payload: dict
     calls: dict[str, tuple[Callable[[], Any], int]] = {}
     facts: dict[str, dict[str, Any]] = {}
     for name in names:
-        emit({"backend": name, "doing": f"running {name} on {label}"})
+        emit({"backend": name, "doing": f"running {name} on {label}", "stage": "run"})
         call = _caller(name, query, key, value)
         try:
             for _ in range(_WARM_UP):
@@ -70,7 +70,7 @@ def _measure(names: list[str], label: str, shape: tuple[int, ...], payload: dict
         # Interleaved, and each round in another order, so that a warming GPU or a busy machine is fair to all.
         turn = repeat % max(len(calls), 1)
         for name in [*calls][turn:] + [*calls][:turn]:
-            emit({"backend": name, "doing": f"running {name} on {label}"})
+            emit({"backend": name, "doing": f"running {name} on {label}", "stage": "run"})
             samples[name].append(1000 * _seconds(*calls[name]))
         emit({"progress": [label, repeat + 1, payload["repeats"]]})
     for name, times in samples.items():

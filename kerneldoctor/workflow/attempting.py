@@ -19,10 +19,10 @@ from kerneldoctor.model.plan import Progress
 from kerneldoctor.model.report import InstallReport
 from kerneldoctor.planner import retry, ways
 from kerneldoctor.planner.plan import Want
-from kerneldoctor.planner.wants import obstacles, wants
+from kerneldoctor.planner.wants import wants
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules.backends import verdict
+from kerneldoctor.rules.readiness import obstacles, verdict
 from kerneldoctor.sources.supply import Sources
 from kerneldoctor.system import lock
 from kerneldoctor.trial import memory
@@ -49,6 +49,7 @@ class Manner(NamedTuple):
 
 @contextlib.contextmanager
 def as_findings() -> Iterator[None]:
+    """Turn the file system's errors into KernelDoctorError."""
     try:
         yield
     except OSError as exc:
@@ -72,7 +73,8 @@ def without_work(machine: Machine, names: Sequence[str]) -> InstallReport | None
     """The answer, where it needs no plan: all is ready, or something stands in the way that no install cures."""
     env = machine.env
     verdicts = tuple(verdict(env, name) for name in names)
-    if blocked := [finding for item in verdicts for finding in obstacles(env, item)]:
+    blocked = obstacles(env, names)
+    if blocked:
         return InstallReport(False, unique(blocked), backends=verdicts)
     if all(item.status == "ready" and item.name not in env.dispatcher.hub for item in verdicts):
         return InstallReport(True, unique(f for item in verdicts for f in item.findings), backends=verdicts)

@@ -20,7 +20,7 @@ from kerneldoctor.model.finding import Finding, Verdict
 from kerneldoctor.model.plan import Progress
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import record_rows
-from kerneldoctor.rules.backends import verdict
+from kerneldoctor.rules.readiness import verdict
 from kerneldoctor.trial import launch, memory, runner
 from kerneldoctor.workflow import trials
 from kerneldoctor.workflow.looking import again

@@ -13,7 +13,7 @@ from kerneldoctor.model.finding import Finding, errors, unique, warning
 from kerneldoctor.model.plan import Plan, Step
 from kerneldoctor.model.text import redact
 from kerneldoctor.model.versions import older
-from kerneldoctor.planner import wants as planning
+from kerneldoctor.planner import rejections
 from kerneldoctor.planner.plan import Want, plan
 from kerneldoctor.planner.ways import Request, ways_out
 from kerneldoctor.probe.machine import Machine
@@ -50,11 +50,14 @@ def make_plan(
         result = plan(env, wants, sources, machine.installed_version, failed_tests)
         failed = result.failed
         unasked = choice.third_parties(failed, env, sources.indexes) if failed else []
-        if not (failed and unasked and consent and failed not in asked and (allowed := consent(failed, unasked))):
+        if not (failed and unasked and consent) or failed in asked:
+            break
+        allowed = consent(failed, unasked)
+        if not allowed:
             break
         asked.add(failed)
         sources.indexes += allowed
-    found = [*result.findings, *planning.reasons(env, result)]
+    found = [*result.findings, *rejections.reasons(env, result.rejected)]
     if failed:
         backend = next(want.backends[0] for want in wants if want.package == failed)
         found += ways_out(env, backend, request, unasked, result.rejected)
@@ -84,6 +87,7 @@ def with_hub_needs(env: Environment, wants: list[Want], remotes: Mapping[str, Se
 
 
 def steps_of(machine: Machine, result: Plan) -> tuple[Step, ...]:
+    """The plan as reports and the journal hold it."""
     return tuple(
         Step(
             wheel.package.name,

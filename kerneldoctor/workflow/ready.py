@@ -18,13 +18,15 @@ from kerneldoctor.system import storage
 from kerneldoctor.system.watch import Watch, real_paths
 
 _PREFIXES = ("DIFFUSERS_", "XFORMERS_", "TRITON_", "KERNELDOCTOR_HOME", "KERNELDOCTOR_INSTALL", "LD_LIBRARY_PATH", "CC")
+_RULES = 2  # an answer that other rules gave does not count
 
 
 def key(*question: object) -> str:
+    """Names a question, with all that bears on the answer and is not a file."""
     variables = sorted(item for item in os.environ.items() if item[0].startswith(_PREFIXES))
     path = real_paths(sys.path)
     return ascii(
-        (__version__, __file__, sys.executable, sys.version, path, os.environ.get("PATH"), variables, question)
+        (__version__, _RULES, __file__, sys.executable, sys.version, path, os.environ.get("PATH"), variables, question)
     )
 
 
@@ -34,6 +36,7 @@ def _entry(key: str) -> str:
 
 
 def recall(key: str) -> tuple[str, Gpu | None, list[Finding]] | None:
+    """The backend, its GPU and its findings, if no file has changed since they were stored."""
     entry = storage.recall(_entry(key))
     try:
         if entry["key"] == key and entry["files"] and not Watch(entry["files"]).changed():
@@ -44,6 +47,7 @@ def recall(key: str) -> tuple[str, Gpu | None, list[Finding]] | None:
 
 
 def remember(key: str, watch: Watch, name: str, gpu: Gpu | None, findings: list[Finding]) -> None:
+    """Store a ready answer, with the files that it rests on."""
     # Where timestamps are whole seconds, a change within the same tick would not show.
     recent = time.time_ns() - 3_000_000_000
     if not any(was and was[0] > recent and was[0] % 1_000_000_000 == 0 for was in watch.seen.values()):

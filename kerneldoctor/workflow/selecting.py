@@ -22,8 +22,7 @@ from kerneldoctor.probe.dispatcher import probe_dispatcher
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.site import Site
 from kerneldoctor.rules import advice, best
-from kerneldoctor.rules.backends import verdict
-from kerneldoctor.rules.machine import torch_missing
+from kerneldoctor.rules.readiness import verdict
 from kerneldoctor.system import settings, storage
 from kerneldoctor.trial import memory
 from kerneldoctor.workflow import ready
@@ -50,15 +49,20 @@ def _known_names(typed: Sequence[str]) -> list[str]:
     return [backend_name(word, installed) for word in typed]
 
 
+def _with_fixes(findings: Sequence[Finding]) -> str:
+    return "; ".join(f"{f.message} (fix: {f.fix})" if f.fix else f.message for f in unique(findings))
+
+
 def _fall_back(typed: Sequence[str], findings: list[Finding], *, strict: bool) -> Backend:
     if strict:
         raise KernelDoctorError.of(findings)
-    reasons = "; ".join(f.message + (f" (fix: {f.fix})" if f.fix else "") for f in unique(errors(findings)))
+    reasons = _with_fixes(errors(findings))
     log.warning("Using native attention instead of %s: %s", " or ".join(typed), reasons)
     return Backend("native", False, unique(findings))
 
 
 def select(typed: Sequence[str], options: Settings, key: str, *, strict: bool, exact: bool) -> Backend:
+    """The first of these that works, else native. A ready answer is stored under `key`."""
     names = _known_names(typed)
     findings: list[Finding] = []
     with _turn:
@@ -128,9 +132,12 @@ class _Search:
         self.repeatable &= not any(name in env.dispatcher.hub for name in higher)
         if pick.backend != "native":
             return pick.backend, [*results[pick.backend], *pick.findings]
-        log.log(logging.WARNING if results else logging.INFO, "%s", pick.why)
-        if env.torch is None:
-            raise KernelDoctorError.of([torch_missing(env)])
+        faults = errors(verdict(env, "native").findings)
+        if faults:
+            raise KernelDoctorError.of(faults)
+        # Silence is for a machine on which nothing could be done about it.
+        if any(finding.fix for finding in pick.findings) and env.gpu:
+            log.warning("Using native attention: %s", _with_fixes(pick.findings))
         return "native", [note("advice", pick.why), *pick.findings]
 
     def _obtain(self, name: str, gate: settings.Gate) -> list[Finding]:

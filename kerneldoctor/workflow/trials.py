@@ -11,8 +11,8 @@ from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Evidence, Finding, Verdict
 from kerneldoctor.model.report import CheckReport
 from kerneldoctor.rules import advice
-from kerneldoctor.rules.backends import verdict
-from kerneldoctor.rules.diagnosis import all_verdicts, summarise
+from kerneldoctor.rules.diagnosis import summarise
+from kerneldoctor.rules.readiness import all_verdicts, verdict
 from kerneldoctor.trial import memory, runner
 from kerneldoctor.trial.runner import Outcome
 

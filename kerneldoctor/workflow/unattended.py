@@ -16,7 +16,7 @@ from kerneldoctor.model.finding import Finding, error, errors, note
 from kerneldoctor.model.settings import Settings
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import advice
-from kerneldoctor.rules.backends import ADDABLE, verdict
+from kerneldoctor.rules.readiness import needs_replacing, obstacles, verdict
 from kerneldoctor.sources import choice
 from kerneldoctor.system import settings, storage
 from kerneldoctor.system.watch import Watch
@@ -36,10 +36,13 @@ def make_ready(machine: Machine, name: str, options: Settings, gate: settings.Ga
     if judged.status in ("ready", "unsupported") or catalogue.package_of(name) is None:
         return machine, list(judged.findings)
     env = machine.env
+    blocked = obstacles(env, [name])
+    if blocked:
+        return machine, [*blocked, *judged.findings]
     subject = env.dispatcher.hub[name].repo if name in env.dispatcher.hub else _package(name)
     # Mid-swap, a package looks broken; only the lock tells that from one that is.
     unsettled = env.interrupted_install or machine.site.watch.changed()
-    if gate == "off" or (not unsettled and _needs_replacing(env, name) and gate != "replace"):
+    if gate == "off" or (not unsettled and needs_replacing(env, name) and gate != "replace"):
         return machine, [*judged.findings, *_why_not(env, name, gate)]
     if subject in _attempts:
         return machine, [*_attempts[subject], *judged.findings]
@@ -59,10 +62,6 @@ def _package(name: str) -> str:
     return spec.name if spec else name
 
 
-def _needs_replacing(env: Environment, name: str) -> bool:
-    return any(finding.code not in (*ADDABLE, "hub-untrusted") for finding in errors(verdict(env, name).findings))
-
-
 def _why_not(env: Environment, name: str, gate: settings.Gate) -> list[Finding]:
     why = "forbids installing" if gate == "off" else "is not 1, so nothing that is installed gets replaced"
     return [note("install-refused", f"KERNELDOCTOR_INSTALL {why}", advice.install(env, name))]
@@ -73,14 +72,12 @@ def _install(machine: Machine, name: str, subject: str, options: Settings, gate:
     from kerneldoctor.sources.supply import Sources
     from kerneldoctor.workflow import attempting
 
-    if early := attempting.without_work(machine, [name]):
-        return list(early.findings)
     try:
         with attempting.as_findings(), attempting.exclusive(machine) as machine:
             env = machine.env
             if verdict(env, name).status == "ready":
                 return []
-            if _needs_replacing(env, name) and gate != "replace":
+            if needs_replacing(env, name) and gate != "replace":
                 return _why_not(env, name, gate)
             entry = _failure_entry(machine, name, subject, options)
             failure = storage.recall(entry)

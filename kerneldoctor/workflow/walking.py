@@ -8,8 +8,7 @@ from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, errors, unique
 from kerneldoctor.model.report import InstallReport
 from kerneldoctor.rules import best, steps
-from kerneldoctor.rules.backends import verdict
-from kerneldoctor.rules.machine import torch_missing
+from kerneldoctor.rules.readiness import verdict
 
 # No other kernel would fare better, so ending at native after one of these is a failure.
 _OF_THE_ENVIRONMENT = ("install-refused", "install-failed")
@@ -18,14 +17,12 @@ _OF_THE_ENVIRONMENT = ("install-refused", "install-failed")
 class Declined(Exception):
     """The user said no to a plan. That is not a wish for the next kernel."""
 
-    def __init__(self, report: InstallReport) -> None:
-        self.report = report
+    def __init__(self, backend: str, report: InstallReport) -> None:
+        self.backend, self.report = backend, report
 
 
 def install_best(env: Environment, attempt: Callable[[str, str], InstallReport], *, exact: bool) -> InstallReport:
     """`attempt` gets a backend and the reason for it, and installs it or changes nothing."""
-    if env.torch is None:
-        return InstallReport(False, (torch_missing(env),))
     reports: dict[str, InstallReport] = {}
 
     def obtain(name: str) -> Sequence[Finding]:
@@ -35,10 +32,11 @@ def install_best(env: Environment, attempt: Callable[[str, str], InstallReport],
     try:
         pick = best.walk(env, obtain, exact=exact)
     except Declined as declined:
-        return declined.report
+        return declined.report._replace(best=declined.backend)
     rejected = tuple(item for report in reports.values() for item in report.rejected)
     if pick.backend == "native":
         faults = [f for report in reports.values() for f in errors(report.findings) if f.code in _OF_THE_ENVIRONMENT]
+        faults = errors(verdict(env, "native").findings) or faults
         if faults:
             return InstallReport(False, unique(faults), rejected=rejected)
         return InstallReport(True, pick.findings, (), rejected, (verdict(env, "native"),), best="native", why=pick.why)

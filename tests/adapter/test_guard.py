@@ -7,16 +7,15 @@ import pytest
 
 from kerneldoctor import catalogue
 from kerneldoctor.backend import Backend
-from kerneldoctor.catalogue import calls
 from tests.adapter.helpers import Layer, backend, close, codes, dispatch, guarded, key_mask, qkv, reference, torch
 
 pytestmark = pytest.mark.torch
 
 
 def test_every_backend_has_limits_and_an_unknown_one_gets_the_narrowest():
-    assert set(calls.table()) == {"*", *catalogue.backends()}
-    assert all(limits.source for limits in calls.table().values())
-    later = calls.limits_of("from_a_later_diffusers")
+    assert set(catalogue.call_limits()) == {"*", *catalogue.backends()}
+    assert all(limits.source for limits in catalogue.call_limits().values())
+    later = catalogue.limits_of("from_a_later_diffusers")
     assert not any([later.masks, later.causal, later.scale, later.gqa, later.dropout, later.gradients])
 
 

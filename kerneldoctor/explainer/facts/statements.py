@@ -9,12 +9,11 @@ from functools import cache
 from kerneldoctor import catalogue
 from kerneldoctor.explainer.cleaning import pieces
 from kerneldoctor.model.versions import canonical
-from kerneldoctor.rules.hardware import TRITON_NAMES
 
 VERSION = r"\d{1,9}(?:\.\d{1,9}){1,4}(?:\.?(?:a|b|rc|post|dev)\d{0,12}){0,3}(?:\+[a-z0-9](?:[a-z0-9.]{0,60}[a-z0-9])?)?"
 PACKAGES = (
     *catalogue.packages(),
-    *TRITON_NAMES,
+    *catalogue.triton_names(),
     *("torch", "torchvision", "torchaudio", "diffusers", "transformers", "huggingface-hub", "xfuser", "numpy"),
     *("flash-attn-4", "sageattn3", "nvidia-cutlass-dsl", "quack-kernels", "mslk", "einops"),
     *("flashinfer", "natten", "spargeattn", "nvidia-cutlass-dsl-libs-base", "nvidia-cutlass-dsl-libs-cu13"),
