@@ -21,6 +21,8 @@ from kerneldoctor.system.settings import StrPath
 
 
 class ExplainReport(NamedTuple):
+    """What `explain` made of a text."""
+
     ok: bool  # a cause is named
     findings: tuple[Finding, ...]  # the root cause first; with no cause, one `unknown` note
     environment: Environment  # the facts that were used
@@ -37,8 +39,9 @@ def explain(
     decoded = source.decode(text)
     saved = find_saved(decoded)
     cleaned = clean(saved.rest if saved else decoded)
-    if saved is None and (saved := find_saved(cleaned, last_try=True)):  # it was quoted, or its lines have prefixes
-        cleaned = saved.rest
+    if saved is None:  # it may have been quoted, or its lines may have prefixes
+        saved = find_saved(cleaned, last_try=True)
+        cleaned = saved.rest if saved else cleaned
     searchable = Text(cleaned)
     if local or python is not None:
         facts = Facts(_this_machine(python, gpu))

@@ -1,38 +1,16 @@
-"""What a reader of clues gets, and what it gives back."""
+"""One text with its facts: what can be asked of it, and which package an error in it belongs to."""
 
 from __future__ import annotations
 
 import re
-from enum import IntEnum
-from typing import NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.explainer.facts.gather import Facts
 from kerneldoctor.explainer.facts.printed import find_printed
 from kerneldoctor.explainer.search import Hit, Text, within
-from kerneldoctor.model.finding import Finding, error
+from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.rules import advice
-
-
-class Weight(IntEnum):
-    SYMPTOM = 1  # says little more than that something failed; any other cause replaces it
-    POSSIBLE = 2  # another reading of the same line
-    ASIDE = 3  # a real fault, but the program went on
-    LIKELY = 4
-    SURE = 5
-    ROOT = 6  # sure, and other errors follow from it
-
-
-class Clue(NamedTuple):
-    finding: Finding
-    weight: Weight
-    at: int
-    decider: str = ""  # what would tell this reading from the others
-
-
-def clue(hit: Hit, weight: Weight, code: str, message: str, fix: str, decider: str = "") -> Clue:
-    return Clue(error(code, message, fix), weight, hit.at, decider)
-
+from kerneldoctor.rules.hardware import accepts
 
 # How each package shows in paths, module names and messages. Where two start at one place, the first wins.
 _SIGNS = {
@@ -57,8 +35,6 @@ ATTENTION = tuple(name for name in _SIGNS if name not in ("kernels", "triton"))
 _OWNER = r"wheel for|\.whl|-packages/|required by|collecting|\.c:\d|[a-z]==\d|depends on|/simple/\w|\.git|package'\w"
 _EXCERPT = 1500
 CHECK = "`kerneldoctor check` on that machine"
-UPGRADE_TORCH = "Upgrade torch from the index that it came from; on Windows, PyPI's has no GPU support."
-NATIVE = "Use the native backend, or let kerneldoctor.ensure_backend() choose; it sends such calls to native attention."
 
 
 def package_in(piece: str) -> str | None:
@@ -72,70 +48,93 @@ def in_stack(piece: str) -> bool:
     return bool(package_in(piece) or within(piece, _TORCH))
 
 
-def backend_of(package: str) -> str | None:
+def backend_of(package: str | None) -> str | None:
+    """The backend to name when this package is to be installed."""
+    if package is None:
+        return None
     own = (spec.name for spec in catalogue.backends().values() if spec.package == package)
     return _BACKENDS.get(package) or next(own, None)
 
 
+def _vendor(facts: Facts) -> str | None:
+    env = facts.env
+    if env.gpu:
+        return env.gpu.vendor
+    if facts.vendor:
+        return facts.vendor
+    if env.torch and (env.torch.hip or env.torch.xpu):
+        return "amd" if env.torch.hip else "intel"
+    return "apple" if env.python.os == "macos" else None
+
+
 class Case:
+    """A cleaned text, and the facts that it is judged by."""
+
     def __init__(self, text: Text, facts: Facts) -> None:
-        text = printed.rest if (printed := find_printed(text)) else text
-        self.text, self.facts, self.env = text, facts, facts.env
-        self.find, self.first = text.find, text.first
+        printed = find_printed(text)
+        self.text = printed.rest if printed else text
+        self.facts, self.env = facts, facts.env
         self.gpu, self.torch = facts.env.gpu, facts.env.torch
-        self.cuda = (self.torch.cuda if self.torch else None) or facts.toolkit
-        built_for = "amd" if self.torch and self.torch.hip else "intel" if self.torch and self.torch.xpu else None
-        mac = "apple" if facts.env.python.os == "macos" else None
-        self.make = self.gpu.vendor if self.gpu else facts.make or built_for or mac
-        self.not_nvidia = self.make not in (None, "nvidia")
-        # A ROCm torch answers to "cuda", so beside it such words say nothing of the maker.
-        self.cuda_is_foreign = self.not_nvidia and not (self.torch and self.torch.hip)
+        self.torch_cuda = self.torch.cuda if self.torch else None
+        self.torch_hip = self.torch.hip if self.torch else None
+        self.cuda = self.torch_cuda or facts.toolkit
+        self.vendor = _vendor(facts)
+        self.not_nvidia = self.vendor not in (None, "nvidia")
+        # A ROCm torch answers to "cuda", so beside it such words say nothing of the vendor.
+        self.cuda_is_foreign = self.not_nvidia and not self.torch_hip
+        self.kernels = [name for name in ATTENTION if name in self.env.packages]
         # A few lines that somebody picked out. What they mention, they mention because it matters.
-        self.excerpt = len(text.lines) < _EXCERPT and not text.has_frames()
-        self.unowned = self.excerpt and not within(text.flat, _OWNER)
+        self.excerpt = len(self.text.lines) < _EXCERPT and not self.text.has_frames()
+        self.unowned = self.excerpt and not within(self.text.flat, _OWNER)
         # For errors that are as common elsewhere, the facts beside the quote must be of torch or a GPU too.
-        self.of_stack = self.unowned and bool(self.torch or self.make or self.cuda or facts.wanted or self._kernels())
+        self.of_stack = self.unowned and bool(self.torch or self.vendor or self.cuda or facts.wanted or self.kernels)
         self.the_gpu = f"the {self.gpu.label}" if self.gpu else "this GPU"
         self.the_torch = f"torch {self.torch.version}" if self.torch else "the installed torch"
 
-    def _kernels(self) -> list[str]:
-        return [name for name in ATTENTION if name in self.env.packages]
-
-    def version(self, package: str) -> str | None:
-        return self.env.versions.get(package)
+    def version(self, package: str | None) -> str | None:
+        """The version that the facts give a package."""
+        return self.env.versions.get(package or "")
 
     def named(self, package: str | None, otherwise: str = "a compiled extension") -> str:
+        """A package with its version, for a message."""
         return f"{package} {self.version(package) or ''}".strip() if package else otherwise
 
     def culprit(self, hit: Hit) -> str | None:
         """The kernel package that raised: by the innermost frames, else by the words before the error."""
-        return package_in("".join(hit.frames()[-3:])) or package_in(hit.before(200) + hit[0])
+        return package_in(hit.frames(3)) or package_in(hit.before(200) + hit[0])
 
     def suspect(self, hit: Hit) -> str | None:
         """The culprit, else the only kernel package that a bare error line can be about."""
-        wanted = [spec.name for name in self.facts.wanted if (spec := catalogue.package_of(name))]
-        only = next((names[0] for names in (wanted, self._kernels()) if len(names) == 1), None)
-        return self.culprit(hit) or (None if hit.frames() else only)
+        culprit = self.culprit(hit)
+        if culprit or hit.frames():
+            return culprit
+        wanted = [spec.name for spec in map(catalogue.package_of, self.facts.wanted) if spec]
+        return next((names[0] for names in (wanted, self.kernels) if len(names) == 1), None)
 
     def tied(self, hit: Hit) -> bool:
         """Has an error that any program could raise to do with torch or a kernel?"""
-        return bool(self.suspect(hit)) or in_stack("".join(hit.frames()[-2:]) or hit.around(200))
+        return bool(self.suspect(hit)) or in_stack(hit.frames(2) or hit.around(200))
 
-    def may_be_ours(self, hit: Hit) -> bool:
-        """For errors that are typical of kernels: tied to one, or quoted with nothing that ties it elsewhere."""
-        return self.tied(hit) or self.unowned
+    def answer(self, package: str | None, gpu: Gpu | None) -> str:
+        """Does any build of this package run on that GPU: yes, no or unknown?"""
+        name = backend_of(package)
+        if name is None or gpu is None or package == "kernels":
+            return "unknown"
+        spec = catalogue.backends()[catalogue.aliases().get(name, [name])[-1]]
+        return accepts(catalogue.hardware()[spec.hardware], gpu, self.env.python.os)
 
     def reinstall(self, package: str | None) -> str:
-        """Gets a build of this package that fits."""
-        if package and package != "kernels" and (backend := backend_of(package)):
-            installable = package != "aiter"
-            return advice.install(self.env, backend) if installable else advice.build_guide(self.env, package)
-        return f"Reinstall {package or 'that package'} from a build made for {self.the_torch}, with --no-deps."
+        """The step that gets a build of this package that fits."""
+        backend = backend_of(package)
+        if backend is None:
+            return f"Reinstall {package or 'that package'} from a build made for {self.the_torch}, with --no-deps."
+        spec = catalogue.package_of(backend)
+        if spec and spec.guide and not spec.installable:
+            return advice.build_guide(self.env, spec.name)
+        return advice.install(self.env, backend)
 
     def other_torch(self, at_least: str | None = None) -> str:
+        """The step that gets a torch for this GPU and driver."""
         if self.gpu or at_least:
             return advice.another_torch(self.env, at_least=at_least)
         return f"Install the torch build for this GPU and driver; {CHECK} prints the command."
-
-    def pip(self, *args: str) -> str:
-        return advice.pip(self.env, *args)

@@ -15,6 +15,7 @@ _FROM_ABSENCE = ("no-gpu", "torch-missing", "package-missing", "dependency-missi
 
 
 def rule_findings(facts: Facts) -> tuple[Finding, ...]:
+    """The faults that the facts show, whatever the error is."""
     env = facts.env
     if facts.complete:
         return diagnose(env, facts.wanted).findings
@@ -23,7 +24,7 @@ def rule_findings(facts: Facts) -> tuple[Finding, ...]:
     installed = [backend_of(name) for name in ATTENTION if name in env.packages and name in catalogue.packages()]
     found = general_findings(env)
     # Many pastes come from programs that do not use diffusers' dispatcher, so its floors say nothing of them.
-    dispatches = "diffusers" in env.versions and not older(env.versions["diffusers"], "0.35")
+    dispatches = "diffusers" in env.versions and not older(env.versions["diffusers"], catalogue.floor("diffusers"))
     if not dispatches:
         env = env._replace(
             dispatcher=env.dispatcher._replace(floors={}),

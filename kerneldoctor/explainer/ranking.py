@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, Clue, Weight, package_in
+from kerneldoctor.explainer.case import ATTENTION, CHECK, Case
+from kerneldoctor.explainer.sighting import Clue, Weight
 from kerneldoctor.model.finding import Finding, error, note, unique
 from kerneldoctor.rules.machine import gpu_blocker
 
@@ -19,6 +20,7 @@ _FOLLOWS = {
     "driver-too-old": "no-gpu driver-too-old import-failed",
     "torch-lacks-arch": "torch-lacks-arch arch-missing gpu-unsupported triton-toolchain",
 }
+_OUT_OF_MEMORY = ("out of memory", "outofmemoryerror", "cublas_status_alloc_failed", "allocation on device")
 _MOST = 8
 
 
@@ -42,7 +44,8 @@ def rank(case: Case, clues: Sequence[Clue], ruled: Sequence[Finding]) -> tuple[F
 
 
 def out_of_memory(case: Case) -> bool:
-    return bool(case.first("out of memory", "outofmemoryerror", "cublas_status_alloc_failed", "allocation on device"))
+    """Does the text say that memory ran out?"""
+    return case.text.first(*_OUT_OF_MEMORY) is not None
 
 
 def _order(clue: Clue, confirmed: set[str]) -> tuple[int, bool, int]:
@@ -65,13 +68,14 @@ def _rivals(clue: Clue, best: Clue) -> bool:
 
 def _lesser(clue: Clue, best: Clue) -> Finding:
     if _rivals(clue, best) or clue.weight == Weight.POSSIBLE:
-        return clue.finding._replace(severity="note", message=f"less likely: {clue.finding.message}")
+        code, _, wording, fix = clue.finding
+        return note(code, f"less likely: {wording}", fix)
     return clue.finding._replace(severity="warning")
 
 
 def _cpu_torch(case: Case, best: Clue) -> Finding | None:
     """The rules need a GPU to object to a CPU-only torch. A failing GPU kernel shows that one is meant."""
-    meant = best.finding.code in ("no-gpu", "torch-cpu-only") or package_in(best.finding.message) in ATTENTION
+    meant = best.finding.code in ("no-gpu", "torch-cpu-only") or best.package in ATTENTION
     if case.torch and case.torch.cpu_only and not case.not_nvidia and meant:
         message = f"{case.the_torch} is a CPU-only build, so no GPU kernel can be built or loaded beside it"
         return error("torch-cpu-only", message, case.other_torch())
@@ -80,10 +84,11 @@ def _cpu_torch(case: Case, best: Clue) -> Finding | None:
 
 def _with_rules(case: Case, best: Clue, found: list[Finding], faults: list[Finding]) -> list[Finding]:
     blocker, code = gpu_blocker(case.env) or _cpu_torch(case, best), best.finding.code
+    roots = [fault for fault in faults if fault.code != code and fault.severity == "error"]
     if blocker and (code == blocker.code or code in _FOLLOWS[blocker.code].split()):
         follows = (blocker.code, "unknown", *_FOLLOWS[blocker.code].split())
         found = [blocker, *(finding for finding in found if finding.code not in follows)]
-    elif best.weight == Weight.SYMPTOM and (roots := [f for f in faults if f.code != code and f.severity == "error"]):
+    elif best.weight == Weight.SYMPTOM and roots:
         found = [roots[0], *(finding._replace(severity="note") for finding in found if finding.code != "unknown")]
     said = {finding.code for finding in found}
     # A probe saw more than an error line can say, so its account of the same cause is kept too.

@@ -1,8 +1,8 @@
 """Finds phrases in text whatever its case, spacing and line breaks.
 
 Patterns run on a lower-case copy without white space, so no wrapping can split a phrase. A pattern is a regular
-expression that starts with a literal. Its spaces are ignored, `'` is any quote or none, `/` is either slash, and `~`
-is a gap of up to 240 characters. All repetition is bounded, which keeps the time linear.
+expression, fastest when it starts with a literal. Its spaces are ignored, `'` is any quote or none, `/` is either
+slash, and `~` is a gap of up to 240 characters. All repetition is bounded, which keeps the time linear.
 """
 
 from __future__ import annotations
@@ -11,13 +11,14 @@ import re
 from bisect import bisect_right
 from collections import deque
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, cached_property
 from itertools import accumulate, islice
 
 _DROPPED = " \t\n*|"
 _SQUEEZE = str.maketrans('"`\\', "''/", _DROPPED)
 _BLOCK = 1024
 _KEPT = 60  # matches of one pattern that are weighed, from each end of the text
+_FRAMES = 12
 _TRACEBACK = "traceback(mostrecentcalllast)"
 # As Python, IPython, pytest and rich write a frame. A warning's location looks alike, and is none.
 _FRAME = re.compile(r"\.py(?:'?,line\d|:\d{1,6}(?!\d|:[a-z]{0,20}warning))")
@@ -36,11 +37,13 @@ def _lead(pattern: str) -> str:
 
 
 def within(squeezed: str, pattern: str) -> re.Match[str] | None:
-    """Search a short piece of `Text.flat`. Here a pattern need not start with a literal."""
+    """Search a short piece of `Text.flat`."""
     return re.search(_expand(pattern), squeezed)
 
 
 class Text:
+    """Cleaned text in `lines`, and its squeezed copy in `flat`."""
+
     def __init__(self, cleaned: str) -> None:
         self.lines = cleaned
         blocks = [cleaned[at : at + _BLOCK].translate(_SQUEEZE) for at in range(0, len(cleaned), _BLOCK)]
@@ -49,6 +52,7 @@ class Text:
         self._firsts: dict[tuple[str, ...], Hit | None] = {}
 
     def find(self, *patterns: str) -> Iterator[Hit]:
+        """The matches of each pattern; of very many, those at both ends and some in between."""
         for pattern in patterns:
             matches = self._matches(pattern)
             first = list(islice(matches, _KEPT))
@@ -62,6 +66,7 @@ class Text:
             yield from (Hit(self, match) for match in (*first, *rest.values(), *last))
 
     def first(self, *patterns: str) -> Hit | None:
+        """The first match of the first pattern that has one."""
         if patterns not in self._firsts:  # readers ask again for each of their hits
             hits = (Hit(self, match) for pattern in patterns for match in self._matches(pattern))
             self._firsts[patterns] = next(hits, None)
@@ -72,6 +77,7 @@ class Text:
         return iter(()) if start < 0 else re.compile(_expand(pattern)).finditer(self.flat, start)
 
     def has_frames(self) -> bool:
+        """Is there a traceback in it?"""
         return bool(_FRAME.search(self.flat))
 
     def place(self, offset: int) -> int:
@@ -84,6 +90,8 @@ class Text:
 
 
 class Hit:
+    """A match in `Text.flat`; indexing gives its groups."""
+
     def __init__(self, text: Text, match: re.Match[str]) -> None:
         self._text, self._match = text, match
         self.at = match.start()
@@ -108,20 +116,31 @@ class Hit:
         return "".join(self._text.lines[max(0, end - 200) : end].split()[-count:]).lower().translate(_SQUEEZE)
 
     def before(self, size: int = 300) -> str:
+        """The squeezed text before the match."""
         return self._text.flat[max(0, self.at - size) : self.at]
 
     def after(self, size: int = 300) -> str:
+        """The squeezed text after the match."""
         return self._text.flat[self._match.end() : self._match.end() + size]
 
     def around(self, size: int = 300) -> str:
+        """The match with the squeezed text on both sides."""
         return self.before(size) + self[0] + self.after(size)
 
-    def frames(self) -> list[str]:
-        """The last files of the traceback that ends here, innermost last."""
+    def source_line(self) -> str:
+        """The line of code that a traceback shows above the error, or the function that the error names."""
+        return self.before(260).rpartition(".py")[2]
+
+    def frames(self, count: int = _FRAMES) -> str:
+        """The last files of the traceback that ends here, innermost last; empty without one."""
+        return "".join(self._frames[-count:])
+
+    @cached_property
+    def _frames(self) -> list[str]:
         trace = self.before(8000).rpartition(_TRACEBACK)[2]
         found = list(_FRAME.finditer(trace))
         if not found or len(trace) - found[-1].end() > 1200:
             return []
-        paths = (trace[max(0, frame.start() - 200) : frame.start() + 3] for frame in found[-12:])
+        paths = (trace[max(0, frame.start() - 200) : frame.start() + 3] for frame in found[-_FRAMES:])
         # What a user calls the folders above site-packages says nothing about the code.
         return [re.split(r"file'|[',()]|-(?=packages/)", path)[-1] for path in paths]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 import sys
@@ -14,13 +13,8 @@ from kerneldoctor.system.settings import StrPath
 
 LIMIT = 32 * 2**20
 _HEAD = 8192
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _MAGIC = (b"\x7fELF", b"PK\x03\x04", b"\x1f\x8b", b"\x89PNG", b"\xff\xd8\xff", b"%PDF-", b"GIF8", b"MZ\x90")
+_CONTROLS = re.compile("[\x01-\x06\x10-\x19\x1c-\x1f]")
 
 
 def read(path: StrPath) -> bytes:
@@ -44,7 +38,8 @@ def read(path: StrPath) -> bytes:
 
 def _drain(stream: BinaryIO, name: str) -> bytes:
     head = stream.read(_HEAD)
-    _refuse_binary(head, name)
+    if _is_known_binary(head):
+        raise _binary(name)
     # A short read was the end; asking a terminal again would wait for a second Ctrl-D.
     data = head + stream.read(LIMIT + 1 - _HEAD) if len(head) == _HEAD else head
     if len(data) > LIMIT:
@@ -53,36 +48,30 @@ def _drain(stream: BinaryIO, name: str) -> bytes:
 
 
 def decode(data: str | bytes) -> str:
+    """The text in these bytes, however it was saved."""
     if len(data) > LIMIT:
         raise _too_large("the text")
     if isinstance(data, str):
         return data
-    _refuse_binary(data[:_HEAD], "the input")
-    if wide := _wide_encoding(data[:_HEAD]):
-        return data.decode(wide, "replace")
-    try:
-        return data.decode("utf-8")
-    except UnicodeDecodeError:
-        # All evidence is ASCII, which every code page shares. This one also gets quotes and hard spaces right.
-        return data.decode("cp1252", "replace")
+    if _is_known_binary(data[:_HEAD]):
+        raise _binary("the input")
+    from charset_normalizer import from_bytes
+
+    # A log may quote a "charset=" that is not its own.
+    best = from_bytes(data, preemptive_behaviour=False).best()
+    text = str(best)
+    if best is None or len(_CONTROLS.findall(text[:_HEAD])) > len(text[:_HEAD]) / 50:
+        raise _binary("the input")
+    return text
 
 
-def _wide_encoding(head: bytes) -> str | None:
-    for mark, encoding in _MARKS:
-        if head.startswith(mark):
-            return encoding
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) * 0.4 and min(even, odd) <= len(head) * 0.05:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return None
+def _is_known_binary(head: bytes) -> bool:
+    """Spares reading the rest. Even UTF-32 is only three quarters zeros."""
+    return head.startswith(_MAGIC) or head.count(0) > len(head) * 0.9
 
 
-def _refuse_binary(head: bytes, name: str) -> None:
-    text = head.decode(_wide_encoding(head) or "latin-1", "replace")
-    controls = len(re.findall("[\x01-\x06\x10-\x19\x1c-\x1f]", text))
-    # Some NULs are text: PowerShell's >> appends UTF-16 to a file of any encoding.
-    if head.startswith(_MAGIC) or controls > len(text) / 50 or text.count("\0") > len(text) * 0.55:
-        raise bad_input(f"{name} is binary, not text", "Give the error as text. For a wheel, use kerneldoctor inspect.")
+def _binary(name: str) -> UsageError:
+    return bad_input(f"{name} is binary, not text", "Give the error as text. For a wheel, use kerneldoctor inspect.")
 
 
 def _too_large(name: str) -> UsageError:

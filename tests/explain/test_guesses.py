@@ -5,7 +5,7 @@ import textwrap
 import pytest
 
 from kerneldoctor.api.explaining import explain
-from kerneldoctor.explainer.guess.subjects import SUBJECTS
+from kerneldoctor.explainer import data
 from tests.explain.samples import traceback
 
 INVENTED = {
@@ -61,7 +61,7 @@ CASES = [(code, text) for code, texts in INVENTED.items() for text in texts]
 
 
 def test_every_cause_that_can_be_guessed_has_an_example():
-    assert {subject.code for subject in SUBJECTS} == set(INVENTED)
+    assert {rule.code for rule in data.guesses().rules} == set(INVENTED)
 
 
 @pytest.mark.parametrize(("code", "text"), CASES, ids=[code for code, _ in CASES])

@@ -13,16 +13,17 @@ from kerneldoctor.explainer.search import Text
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding
 
-_ON_ARM = (53, 72, 87, 110, 121)  # Jetson and GB10 have their processor on the same chip
 _ORIGIN = {"facts": "pasted text; whatever it leaves out is unknown"}
 
 
 class Facts(NamedTuple):
+    """An environment, and what else a text says that an Environment has no place for."""
+
     env: Environment
     absent: frozenset[str] = frozenset()  # packages that the text says are not installed
     toolkit: str | None = None  # a CUDA version that the text does not tie to torch
     wanted: tuple[str, ...] = ()  # backends that were asked for
-    make: str | None = None  # of a GPU whose model is not known
+    vendor: str | None = None  # of a GPU whose model is not known
     reported: tuple[Finding, ...] | None = None  # by a pasted `check`, which saw more than it printed
     cudnn: str | None = None  # the major version of the cuDNN that is said to be there
 
@@ -33,12 +34,13 @@ class Facts(NamedTuple):
 
 
 def gather(text: Text) -> Facts:
+    """All that a cleaned text says about its environment."""
     printed = find_printed(text)
     text = printed.rest if printed else text
     lower = text.lines.lower()
     said = statements(lower)
     python, hardware = machine.read_python(text, said), machine.read_hardware(text, said, lower)
-    if python.machine is None and any(gpu.sm in _ON_ARM for gpu in hardware.gpus):
+    if python.machine is None and any(machine.is_on_arm(gpu) for gpu in hardware.gpus):
         python = python._replace(machine="aarch64")
     versions = software.read_versions(text, said, lower)
     env = Environment(
@@ -55,7 +57,8 @@ def gather(text: Text) -> Facts:
     wanted = _backends(said.get("wanted", [])[:20])
     wheels = (version[0] for name, version in versions.items() if name.startswith("nvidia-cudnn"))
     cudnn = next(wheels, None) or machine.stated(said, "cudnn", r"v?([789])")
-    return Facts(env, absent, toolkit, wanted, machine.read_make(said), printed.findings if printed else None, cudnn)
+    reported = printed.findings if printed else None
+    return Facts(env, absent, toolkit, wanted, machine.read_vendor(said), reported, cudnn)
 
 
 def _backends(values: list[str]) -> tuple[str, ...]:

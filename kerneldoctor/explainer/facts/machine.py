@@ -6,7 +6,9 @@ import re
 from collections.abc import Iterable, Mapping
 from itertools import islice
 
+from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import find_gpu
+from kerneldoctor.explainer import data
 from kerneldoctor.explainer.search import Text
 from kerneldoctor.model.environment import Python
 from kerneldoctor.model.gpu import Gpu, Hardware
@@ -19,7 +21,7 @@ _SYSTEMS = {
     "macos": r"mac ?os|darwin|os ?x",
     "windows": r"windows|\bwin(?:32|64| ?1[01])?\b|\bnt\b",
 }
-_MAKES = {
+_VENDORS = {
     "nvidia": r"nvidia|geforce|(?<!radeon )[rg]tx|quadro|tesla|jetson|blackwell|hopper|ampere|turing",
     "amd": r"\bamd\b|radeon|instinct|\brx ?\d|\bmi\d\d",
     "intel": r"intel|\barc\b|\bxpu\b",
@@ -43,10 +45,22 @@ _CARDS = (
 
 def stated(said: Said, fact: str, pattern: str) -> str | None:
     """The first group of the first value that fits."""
-    return next((match[1] for value in said.get(fact, ()) if (match := re.match(pattern, value))), None)
+    matches = (re.match(pattern, value) for value in said.get(fact, ()))
+    return next((match[1] for match in matches if match), None)
+
+
+def in_group(gpu: Gpu | None, group: str) -> bool:
+    """Is it one of the GPUs that history.json lists under this name?"""
+    return gpu is not None and any(span.holds(gpu.sm) for span in data.history().gpu_groups[group])
+
+
+def is_on_arm(gpu: Gpu) -> bool:
+    """Does this GPU share its chip with an ARM processor?"""
+    return catalogue.architecture(gpu).jetson or in_group(gpu, "blackwell-on-arm")
 
 
 def read_python(text: Text, said: Said) -> Python:
+    """The interpreter and its system."""
     systems = " ".join(said.get("os", ())[:20])
     os = next((name for name, words in _SYSTEMS.items() if re.search(words, systems)), None)
     os = os or next((name for name, traces in _TRACES.items() if text.first(*traces)), None)
@@ -67,20 +81,21 @@ def read_python(text: Text, said: Said) -> Python:
 
 
 def read_hardware(text: Text, said: Said, lower: str) -> Hardware:
+    """The GPUs and their driver."""
     smi = text.first(r"driver version:(\d{3}\.\d{1,3}(?:\.\d{1,3})?) cuda version:(\d\d\.\d)")
     refused = text.first(r"too old \(found version (\d{1,2})0(\d)0\)")
-    return Hardware(
-        gpus=_gpus(text, said, lower),
-        driver=smi[1] if smi else stated(said, "driver", r"(?:nvidia )?([3-9]\d\d(?:\.\d{1,3}){0,2})(?![\d.])"),
-        driver_cuda=smi[2] if smi else f"{refused[1]}.{refused[2]}" if refused else None,
-        origin="the text",
-    )
+    driver = stated(said, "driver", r"(?:nvidia )?([3-9]\d\d(?:\.\d{1,3}){0,2})(?![\d.])")
+    driver_cuda = f"{refused[1]}.{refused[2]}" if refused else None
+    if smi:
+        driver, driver_cuda = smi[1], smi[2]
+    return Hardware(_gpus(text, said, lower), driver, driver_cuda, origin="the text")
 
 
-def read_make(said: Said) -> str | None:
+def read_vendor(said: Said) -> str | None:
+    """Whose GPU it is, even where the model is not known."""
     names = " ".join(value.partition('",')[0] for value in said.get("gpu", ())[:20])
-    make = next((make for make, words in _MAKES.items() if re.search(words, names)), None)
-    return make or ("amd" if stated(said, "torch-hip", r"(\d)") else None)
+    vendor = next((vendor for vendor, words in _VENDORS.items() if re.search(words, names)), None)
+    return vendor or ("amd" if stated(said, "torch-hip", r"(\d)") else None)
 
 
 def _gpus(text: Text, said: Said, lower: str) -> tuple[Gpu, ...]:
@@ -91,7 +106,7 @@ def _gpus(text: Text, said: Said, lower: str) -> tuple[Gpu, ...]:
         mentions = (match[0] for pattern in _CARDS for match in islice(re.finditer(pattern, lower), 40))
         named = _cards(mention for mention in mentions if not re.match(r"nvidia-(?![ahlb]\d)", mention))
     arch = _capability(text, said)
-    if arch is None or read_make(said) == "amd":  # ROCm makes up a capability
+    if arch is None or read_vendor(said) == "amd":  # ROCm makes up a capability
         return named
     # The driver's own number beats a name: many names are not in the table, and some are ambiguous.
     first = next((gpu for gpu in named if gpu.arch == arch), Gpu(arch, arch))
@@ -101,7 +116,7 @@ def _gpus(text: Text, said: Said, lower: str) -> tuple[Gpu, ...]:
 def _cards(names: Iterable[str]) -> tuple[Gpu, ...]:
     # "cuda:0" and "8.0" are not cards, and a memory size such as 4090 MiB is not one either.
     cleaned = (re.sub(r"\d+ ?[mg]i?b\b|^\W*\d\d?\.?\d\W*$", "", name) for name in dict.fromkeys(names))
-    found = (find_gpu(chip[0] if (chip := re.search(r"gfx\d{1,2}[0-9a-f]{2}", name)) else name) for name in cleaned)
+    found = (find_gpu(re.sub(r".*?(gfx\d{1,2}[0-9a-f]{2}).*", r"\1", name)) for name in cleaned)
     return tuple(dict.fromkeys(gpu for gpu in found if gpu))
 
 

@@ -30,11 +30,14 @@ _SEE = "Use the fix that the report gives under this finding."
 
 
 class Printed(NamedTuple):
+    """A report of `check` inside a text."""
+
     findings: tuple[Finding, ...]
     rest: Text  # without the findings and the table, whose remarks would pass for errors
 
 
 def find_printed(text: Text) -> Printed | None:
+    """The report's findings and the rest of the text; None where there is no report."""
     cleaned = text.lines
     if not text.first(*_SIGNS):
         return None

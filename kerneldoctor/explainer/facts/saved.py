@@ -20,6 +20,8 @@ _AGAIN = "Save it again with kerneldoctor check --json."
 
 
 class Saved(NamedTuple):
+    """A saved `check --json` inside a text."""
+
     env: Environment
     named: tuple[str, ...]  # the backends that the check was asked about; none for a bare one
     rest: str  # the text around the document

@@ -6,40 +6,43 @@ import re
 from collections.abc import Mapping
 
 from kerneldoctor import catalogue
+from kerneldoctor.explainer import data
 from kerneldoctor.explainer.facts.machine import Said, stated
 from kerneldoctor.explainer.facts.statements import PACKAGES, VERSION, reported_installs, version_in
 from kerneldoctor.explainer.search import Text
 from kerneldoctor.model.environment import Package, Python, Torch
-from kerneldoctor.model.versions import minor, numbers, older
+from kerneldoctor.model.versions import minor, older
 
-# The newest flash-attn that each xformers accepts: xformers/ops/fmha/flash.py at each tag.
-_FLASH_CEILINGS = {"0.0.30": "2.7.4", "0.0.31.post1": "2.8.0", "0.0.32.post2": "2.8.2"}
 _RELEASE = r"(\d\d?\.\d\d?)"
 
 
 def read_versions(text: Text, said: Said, lower: str) -> dict[str, str]:
+    """The version of each package that bears on attention."""
     versions = {}
     for name in PACKAGES:
-        if found := [version for value in said.get(name, ()) if (version := version_in(value))]:
+        found = list(filter(None, map(version_in, said.get(name, ()))))
+        if found:
             # collect_env gives torch twice, and only one of the two names the build.
             versions[name] = next((item for item in found if item.startswith(f"{found[0]}+")), found[0])
     for name, version in reported_installs(lower):
         if not versions.get(name, "").startswith(f"{version}+"):
             versions[name] = version
-    if hit := text.first(r"with cuda \w{1,6} \(you have", "your installed torch==", r"environment torch version \("):
-        running = hit.word(VERSION)
-        if running and not versions.get("torch", "").startswith(running):
-            versions["torch"] = running
+    hit = text.first(r"with cuda \w{1,6} \(you have", "your installed torch==", r"environment torch version \(")
+    running = hit.word(VERSION) if hit else ""
+    if not versions.get("torch", "").startswith(running):
+        versions["torch"] = running
     if "torch" not in versions and (prose := re.search(rf"torch[ =]{{1,2}}({VERSION})(?<=\+cpu)", lower)):
         versions["torch"] = prose[1]
     return versions
 
 
 def read_absent(said: Said) -> frozenset[str]:
+    """The packages that the text says are not installed."""
     return frozenset(name for name in PACKAGES if stated(said, name, r"(not installed|not found|none)\b"))
 
 
 def read_torch(text: Text, said: Said, versions: Mapping[str, str], python: Python) -> Torch | None:
+    """The torch build, with what its version implies where the text does not say."""
     version = versions.get("torch")
     if version is None:
         return None
@@ -47,7 +50,9 @@ def read_torch(text: Text, said: Said, versions: Mapping[str, str], python: Pyth
     tag = re.search(r"cu(1\d)(\d)", label)
     rocm = re.search(rf"rocm{_RELEASE}", label)
     cuda = f"{tag[1]}.{tag[2]}" if tag else stated(said, "torch-cuda", _RELEASE)
-    hip = rocm[1] if rocm else None if cuda or "cpu" in label else stated(said, "torch-hip", _RELEASE)
+    hip = rocm[1] if rocm else None
+    if not (hip or cuda or "cpu" in label):
+        hip = stated(said, "torch-hip", _RELEASE)
     xpu = "xpu" if "xpu" in label else None
     cpu = "cpu" in label or bool(stated(said, "torch-cuda", "(none)"))
     if not (cuda or hip or xpu or cpu):
@@ -55,7 +60,7 @@ def read_torch(text: Text, said: Said, versions: Mapping[str, str], python: Pyth
     torch = Torch(version, cuda, hip, xpu, build_known=bool(cuda or hip or xpu or cpu))
     flag = stated(said, "cxx11-abi", "(true|false|1|0)")
     abi = flag in ("true", "1") if flag else _published_abi(torch)
-    return torch._replace(cxx11_abi=abi, archs=listed_archs(text, said) or _published_archs(torch, python))
+    return torch._replace(cxx11_abi=abi, archs=_listed_archs(text, said) or _published_archs(torch, python))
 
 
 def _implied_cuda(said: Said, versions: Mapping[str, str], version: str) -> str | None:
@@ -72,14 +77,15 @@ def _official(torch: Torch) -> bool:
 
 
 def _published_abi(torch: Torch) -> bool | None:
-    if not older(torch.version, "2.7"):
+    if not older(torch.version, catalogue.floor("torch-cxx11-abi")):
         return True
-    if not _official(torch) or (minor(torch.version) == "2.6" and not torch.cuda):
+    early = data.history().early_cxx11_abi.get(minor(torch.version))
+    if not _official(torch) or (early and not torch.cuda):
         return None
-    return torch.cuda == "12.6"
+    return torch.cuda in (early or ())
 
 
-def listed_archs(text: Text, said: Said) -> tuple[str, ...] | None:
+def _listed_archs(text: Text, said: Said) -> tuple[str, ...] | None:
     hit = text.first(r"supports cuda capabilities ((?:(?:sm|compute)_\d{2,3}a?){1,30})")
     listed = hit[1] if hit else next(iter(said.get("archs", ())), "")
     return tuple(re.findall(r"(?:sm|compute)_\d{2,3}a?", listed)) or None
@@ -87,14 +93,14 @@ def listed_archs(text: Text, said: Said) -> tuple[str, ...] | None:
 
 def _published_archs(torch: Torch, python: Python) -> tuple[str, ...] | None:
     """What pytorch.org's x86-64 builds hold, from its build scripts. Where builds differ, the widest list."""
-    if not torch.cuda or not _official(torch) or python.machine == "aarch64" or older(torch.cuda, "11.8"):
+    if not torch.cuda or not _official(torch) or python.machine == "aarch64":
         return None
-    if older(torch.cuda, "12.8"):
-        return tuple(f"sm_{sm}" for sm in (*([37] if numbers(torch.cuda)[0] == 11 else []), 50, 60, 70, 75, 80, 86, 90))
-    if older(torch.version, "2.8") and python.os != "linux":
-        return None
-    volta = older(torch.cuda, "13.0") and minor(torch.version) in ("2.8", "2.9", "2.10")
-    return tuple(f"sm_{sm}" for sm in (*([70] if volta else []), 75, 80, 86, 90, 100, 120))
+    for build in data.history().torch_builds:
+        if older(torch.cuda, build.cuda_from) or older(torch.version, build.torch_from):
+            continue
+        if build.os in (None, python.os):
+            return tuple(f"sm_{sm}" for sm in build.archs) or None
+    return None
 
 
 def package(name: str, version: str, python: Python) -> Package:
@@ -102,10 +108,13 @@ def package(name: str, version: str, python: Python) -> Package:
     requires: tuple[str, ...] = ()
     marks: tuple[str, ...] = ()
     label = version.partition("+")[2]
-    if built := re.search(r"torch\.?(2\.\d{1,2})(?!\d)", label):
+    built = re.search(r"torch\.?(2\.\d{1,2})(?!\d)", label)
+    pinned = catalogue.version_table("xformers_torch").get(version)
+    if built:
         requires = (f"torch>={built[1]}" if "andhigher" in label else f"torch=={built[1]}.*",)
-    elif name == "xformers" and (pinned := catalogue.version_table("xformers_torch").get(version)):
+    elif name == "xformers" and pinned:
         requires = (f"torch=={minor(pinned)}.*",)
-    if name == "xformers" and version in _FLASH_CEILINGS and python.os != "windows":
-        marks = ("flash-attn-from-2.7.1", f"flash-attn-to-{_FLASH_CEILINGS[version]}")
+    accepted = data.history().xformers_flash.get(version)
+    if name == "xformers" and accepted and python.os != "windows":
+        marks = (f"flash-attn-from-{accepted[0]}", f"flash-attn-to-{accepted[1]}")
     return Package(name, version, requires, marks=marks)

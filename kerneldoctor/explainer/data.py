@@ -1,0 +1,133 @@
+"""The catalogue files that only explain reads, and their shapes. An unknown key fails the load."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from functools import cache
+from typing import Literal, NamedTuple, TypeVar
+
+from kerneldoctor import catalogue
+from kerneldoctor.catalogue.types import Span
+from kerneldoctor.model.serial import from_json
+
+T = TypeVar("T")
+Area = Literal["kernel", "call", "triton", "cute", "hub", "build", "cudnn", "gpu", "torch", "installer"]
+
+
+class Pattern(NamedTuple):
+    """One wording of an error."""
+
+    id: str
+    match: str  # in the syntax of search.py
+    code: str  # the first cause that the example gives
+    example: str
+    source: str  # where the example is from
+    context: str = ""  # facts or frames that a test puts above an example which names no owner
+    detail: str = ""  # its own part of the message
+
+
+class Reading(NamedTuple):
+    """One cause that an error can have. `message`, `fix` and `decider` may hold {terms}."""
+
+    code: str
+    weight: Literal["symptom", "possible", "aside", "likely", "sure", "root"]
+    message: str
+    fix: str
+    when: tuple[str, ...] = ()
+    decider: str = ""
+    rivals: tuple[Reading, ...] = ()  # further causes of the same line
+
+
+class KnownError(NamedTuple):
+    """Wordings that mean the same. The first reading that applies is the answer; with none, the reader is asked."""
+
+    id: str
+    patterns: tuple[Pattern, ...]
+    readings: tuple[Reading, ...] = ()
+    reader: str = ""
+    when: tuple[str, ...] = ()
+    package: str = ""  # a term that gives the package at fault
+    terms: Mapping[str, str] = {}
+
+
+class Errors(NamedTuple):
+    """errors.json."""
+
+    phrases: Mapping[str, str]  # sentences that several readings share
+    terms: Mapping[str, str]
+    errors: tuple[KnownError, ...]
+
+
+class GuessRule(NamedTuple):
+    """What a complaint speaks of, and the cause that this means."""
+
+    id: str
+    code: str
+    example: str
+    source: str
+    about: tuple[Area, ...] = ()  # the complaint must be about one of these
+    beside: tuple[Area, ...] = ()  # or be a bare error, with one of these among the facts
+    words: tuple[str, ...] = ()  # it must hold all of these; <name> stands for an entry of the vocabulary
+    remarks: bool = True  # false where healthy logs say the same in passing
+    context: str = ""
+
+
+class Guesses(NamedTuple):
+    """guesses.json."""
+
+    markers: tuple[str, ...]  # a sentence without one of these is no complaint
+    vocabulary: Mapping[str, str]
+    areas: Mapping[str, str]  # the words that show each area
+    rules: tuple[GuessRule, ...]  # the most telling first
+    readings: tuple[Reading, ...]  # the message and fix of each code
+
+
+class TorchBuild(NamedTuple):
+    """The GPU code in some of pytorch.org's x86-64 builds."""
+
+    cuda_from: str
+    archs: tuple[int, ...]  # none means unknown
+    torch_from: str | None = None
+    os: str | None = None
+
+
+class History(NamedTuple):
+    """history.json: what a probe reads from the files themselves, and a pasted text does not show."""
+
+    sources: Mapping[str, str]
+    gpu_groups: Mapping[str, tuple[Span, ...]]
+    torch_builds: tuple[TorchBuild, ...]  # the first that fits decides
+    early_cxx11_abi: Mapping[str, tuple[str, ...]]  # the CUDA builds of a torch that had it before the rest
+    torch_names: Mapping[str, str]  # the release that brought each
+    flash_arguments: Mapping[str, str]  # likewise
+    lasting_modules: Mapping[str, str]  # in every release from the given one on
+    xformers_flash: Mapping[str, tuple[str, ...]]  # the oldest and newest flash-attn that each xformers accepts
+    module_owners: Mapping[str, str]  # besides those of backends.json
+    extension_owners: Mapping[str, str]
+    kernel_dependencies: Mapping[str, str]  # what only kernels import, and the distribution that provides it
+    safe_to_install: tuple[str, ...]  # modules whose distribution is known, so that a command may name it
+
+
+def _load(kind: type[T], name: str) -> T:
+    with open(os.path.join(os.path.dirname(catalogue.__file__), name), "rb") as file:
+        return from_json(kind, json.load(file), f"{name}: {kind.__name__.lower()}", strict=True)
+
+
+@cache
+def errors() -> Errors:
+    """The errors that are known by their wording."""
+    return _load(Errors, "errors.json")
+
+
+@cache
+def guesses() -> Guesses:
+    """The rules for errors in unfamiliar words."""
+    return _load(Guesses, "guesses.json")
+
+
+@cache
+def history() -> History:
+    """What past releases of torch and the kernels hold."""
+    return _load(History, "history.json")

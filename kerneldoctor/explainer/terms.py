@@ -1,0 +1,213 @@
+"""The terms that errors.json asks about a match, and the fixes that it names. docs/explain.md lists them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+
+from kerneldoctor import catalogue
+from kerneldoctor.catalogue.types import BadBuild
+from kerneldoctor.explainer import data
+from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, in_stack, package_in
+from kerneldoctor.explainer.facts.machine import in_group
+from kerneldoctor.explainer.facts.statements import VERSION
+from kerneldoctor.explainer.search import Hit
+from kerneldoctor.model.versions import minor, numbers, older
+from kerneldoctor.rules import advice, builds, dependencies, triton
+from kerneldoctor.rules.hardware import accepts
+from kerneldoctor.rules.machine import paired_torchvision
+
+_REPO = r"[a-z0-9][\w.-]{0,60}/[\w.-]{1,80}"
+_TORCH_AND_ITS_PARTS = r"torch(?:vision|audio)?|kernels|mslk|nvidia-cutlass-dsl|nvidia-[a-z-]{3,20}-cu\d\d"
+
+
+def _distribution(name: str) -> str | None:
+    if re.fullmatch(_TORCH_AND_ITS_PARTS, name):
+        return name
+    return package_in(name)
+
+
+def _repository(case: Case, hit: Hit) -> str | None:
+    for found in case.text.find(rf"kernel repository \x27({_REPO})\x27", rf"loads \x27({_REPO})\x27"):
+        if abs(hit.at - found.at) < 200:
+            return found.written(1)
+    return None
+
+
+def _hub_builds(hit: Hit) -> str:
+    """Each reason names the build's version, and then the environment's."""
+    reasons = re.findall(r"(torch|cuda|rocm)version\(([\d.]{3,6})\)", hit.around(1500))
+    return ", ".join(dict.fromkeys(f"{name} {version}" for name, version in reasons[::2]))
+
+
+def _being_installed(hit: Hit) -> str:
+    requests = re.split("pip3?install|collecting|installingcollectedpackages", hit.before(4000))
+    return requests[-1][:200] if len(requests) > 1 else ""
+
+
+def _in_conflict(hit: Hit) -> str:
+    asked = hit.before(600).rpartition("cannotinstall")[2]
+    return asked + "".join(re.findall(r".{1,40}dependson", hit.after(600)))
+
+
+def _bad_build(case: Case, mark: str) -> BadBuild | None:
+    for bad in catalogue.bad_builds():
+        on_gpu = case.gpu and any(span.holds(case.gpu.sm) for span in bad.gpus)
+        if on_gpu and mark in ("", bad.mark) and (bad.cuda_below is None or older(case.cuda, bad.cuda_below)):
+            return bad
+    return None
+
+
+def _gpu_takes(case: Case, hardware: str) -> str:
+    if case.gpu is None:
+        return "unknown"
+    return accepts(catalogue.hardware()[hardware], case.gpu, case.env.python.os)
+
+
+def _extension_runs(case: Case, extension: str) -> str:
+    hardware = next(spec.hardware for spec in catalogue.backends().values() if spec.extension == extension)
+    return _gpu_takes(case, hardware)
+
+
+def _other_build_failed(case: Case) -> bool:
+    """Then the compiler's errors are that package's, whatever kernels are listed beside it."""
+    return {package_in(hit.word().lower()) for hit in case.text.find("failed building wheel for")} == {None}
+
+
+def _refused_gpu(case: Case, package: str | None) -> str | None:
+    """A further GPU that the package does not run on, where it runs on the first."""
+    if case.answer(package, case.gpu) != "yes":
+        return None
+    return next((gpu.label for gpu in case.env.hardware.gpus if case.answer(package, gpu) == "no"), None)
+
+
+def _triton(case: Case, part: str) -> str | None:
+    return next((getattr(copy, part) for copy in triton.installed(case.env)), None)
+
+
+def _last_triton(case: Case) -> str | None:
+    return catalogue.architecture(case.gpu).triton_below if case.gpu else None
+
+
+def _older_triton(case: Case) -> str:
+    name = "triton-windows" if case.env.python.os == "windows" else "triton"
+    return advice.pip(case.env, "install", "--no-deps", f"{name}<{_last_triton(case)}")
+
+
+def _python_headers(case: Case) -> str:
+    release = minor(case.env.python.version or "3").removesuffix(".0")
+    if case.env.python.os == "windows":
+        return f"Copy the include and libs folders of a full Python {release} beside python.exe."
+    return f"sudo apt-get install python{release}-dev"
+
+
+def _paired_torchvision(case: Case) -> str | None:
+    paired = paired_torchvision(case.torch.version) if case.torch else None
+    if paired is None or minor(case.version("torchvision") or "") == paired:
+        return None
+    return advice.pip(case.env, "install", "--no-deps", f"torchvision=={paired}.*")
+
+
+def _kernels_without_versions(case: Case) -> str:
+    """Below the release that demands versions, and within what `check` allows beside this transformers."""
+    caps = [catalogue.floor("kernels-demands-version")]
+    if case.version("transformers"):
+        caps += [limit[1:] for limit, _ in dependencies.kernels_limits(case.env) if re.fullmatch(r"<[\d.]+", limit)]
+    else:
+        caps += catalogue.version_table("kernels_below").values()
+    return advice.pip(case.env, "install", f"kernels<{min(caps, key=numbers)}")
+
+
+# Each gets the case, the match and the rest of the term.
+ABOUT_MATCH: dict[str, Callable[[Case, Hit, str], object]] = {
+    "match": lambda case, hit, _: hit[0],
+    "group": lambda case, hit, number: hit[int(number)],
+    "word": lambda case, hit, shape: hit.word(shape) if shape else hit.word(),
+    "version_after": lambda case, hit, _: hit.word(VERSION),
+    "words_before": lambda case, hit, count: hit.words_before(int(count)),
+    "before": lambda case, hit, size: hit.before(int(size)),
+    "after": lambda case, hit, size: hit.after(int(size)),
+    "around": lambda case, hit, size: hit.around(int(size)),
+    "onward": lambda case, hit, size: hit[0] + hit.after(int(size)),
+    "frames": lambda case, hit, count: hit.frames(int(count)) if count else hit.frames(),
+    "source_line": lambda case, hit, _: hit.source_line(),
+    "culprit": lambda case, hit, _: case.culprit(hit),
+    "suspect": lambda case, hit, _: case.suspect(hit),
+    "tied": lambda case, hit, _: case.tied(hit),
+    "repository": lambda case, hit, _: _repository(case, hit),
+    "hub_builds": lambda case, hit, _: _hub_builds(hit),
+    "being_installed": lambda case, hit, _: _being_installed(hit),
+    "in_conflict": lambda case, hit, _: _in_conflict(hit),
+}
+# Each gets the case and the rest of the term.
+ABOUT_CASE: dict[str, Callable[[Case, str], object]] = {
+    "is": lambda case, text: text,
+    "floor": lambda case, name: catalogue.floor(name),
+    "backend_floor": lambda case, backend: builds.floor(case.env, backend),
+    "torch_with": lambda case, name: data.history().torch_names[name],
+    "other_build_failed": lambda case, _: _other_build_failed(case),
+    "kernels_conflict": lambda case, _: dependencies.kernels_conflict(case.env) is not None,
+    "anywhere": lambda case, pattern: case.text.first(pattern) is not None,
+    "excerpt": lambda case, _: case.excerpt,
+    "unowned": lambda case, _: case.unowned,
+    "of_stack": lambda case, _: case.of_stack,
+    "wanted": lambda case, _: bool(case.facts.wanted),
+    "os": lambda case, _: case.env.python.os,
+    "python": lambda case, _: case.env.python.version,
+    "installer": lambda case, _: case.env.python.installer,
+    "cuda": lambda case, _: case.cuda,
+    "oldest_torch_cuda": lambda case, _: next(iter(catalogue.torch_releases().values())).cuda[0],
+    "glibc": lambda case, _: case.env.python.glibc,
+    "vendor": lambda case, _: case.vendor,
+    "not_nvidia": lambda case, _: case.not_nvidia,
+    "cuda_is_foreign": lambda case, _: case.cuda_is_foreign,
+    "driver": lambda case, _: case.env.hardware.driver,
+    "driver_cuda": lambda case, _: case.env.hardware.driver_cuda,
+    "newest_driver": lambda case, _: max(catalogue.version_table("drivers").values()),
+    "gpu": lambda case, _: case.the_gpu,
+    "has_gpu": lambda case, _: case.gpu is not None,
+    "gpu_in": lambda case, group: in_group(case.gpu, group),
+    "all_gpus_in": lambda case, group: all(in_group(gpu, group) for gpu in case.env.hardware.gpus),
+    "gpu_takes": _gpu_takes,
+    "extension_runs": _extension_runs,
+    "torch": lambda case, _: case.the_torch,
+    "torch_cuda": lambda case, _: case.torch_cuda,
+    "torch_hip": lambda case, _: case.torch_hip,
+    "version": lambda case, name: case.version(name),
+    "named": lambda case, name: case.named(name),
+    "triton": _triton,
+    "last_triton": lambda case, _: _last_triton(case),
+    "bad_build": lambda case, mark: getattr(_bad_build(case, mark), "message", None),
+    "instead_of_bad_build": lambda case, mark: getattr(_bad_build(case, mark), "instead", None),
+    "check": lambda case, _: CHECK,
+    # Fixes
+    "pip": lambda case, words: advice.pip(case.env, *words.split()),
+    "kerneldoctor": lambda case, words: advice.own(case.env, *words.split()),
+    "other_torch": lambda case, least: case.other_torch(least or None),
+    "install_triton": lambda case, flags: advice.pip(case.env, "install", *flags.split(), triton.requirement(case.env)),
+    "older_triton": lambda case, _: _older_triton(case),
+    "python_headers": lambda case, _: _python_headers(case),
+    "paired_torchvision": lambda case, _: _paired_torchvision(case),
+    "kernels_without_versions": lambda case, _: _kernels_without_versions(case),
+}
+# Each gets the case and the package at fault.
+ABOUT_PACKAGE: dict[str, Callable[[Case, str | None], object]] = {
+    "package": lambda case, package: package,
+    "what": lambda case, package: case.named(package, ""),
+    "package_version": lambda case, package: case.version(package),
+    "is_attention": lambda case, package: package in ATTENTION,
+    "runs": lambda case, package: case.answer(package, case.gpu),
+    "refused_gpu": _refused_gpu,
+    "reinstall": lambda case, package: case.reinstall(package),
+}
+# Each gets the value of the term that follows it.
+ABOUT_TERM: dict[str, Callable[[str], object]] = {
+    "kernel_in": package_in,
+    "stack_in": in_stack,
+    "distribution": _distribution,
+    "hub_dependency": lambda name: catalogue.version_table("hub_python").get(name),
+    "attention_in": lambda text: package_in(text.replace("triton", "")),
+    "dotted": lambda text: text.replace(",", "."),
+    "spaced_archs": lambda text: " ".join(re.findall(r"(?:sm|compute)_\d{2,3}a?", text)),
+}
+NAMES = {*ABOUT_MATCH, *ABOUT_CASE, *ABOUT_PACKAGE, *ABOUT_TERM}
