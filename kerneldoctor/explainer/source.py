@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 import re
 import sys
@@ -13,6 +14,8 @@ from kerneldoctor.system.settings import StrPath
 
 LIMIT = 32 * 2**20
 _HEAD = 8192
+# All evidence is ASCII, which the other code pages share with these two.
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp850"]
 _MAGIC = (b"\x7fELF", b"PK\x03\x04", b"\x1f\x8b", b"\x89PNG", b"\xff\xd8\xff", b"%PDF-", b"GIF8", b"MZ\x90")
 _CONTROLS = re.compile("[\x01-\x06\x10-\x19\x1c-\x1f]")
 
@@ -57,9 +60,10 @@ def decode(data: str | bytes) -> str:
         raise _binary("the input")
     from charset_normalizer import from_bytes
 
-    # A log may quote a "charset=" that is not its own.
-    best = from_bytes(data, preemptive_behaviour=False).best()
-    text = str(best)
+    # A log is untidy text, so no reading is too untidy, and a "charset=" that it quotes is not its own.
+    best = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False).best()
+    # PowerShell's >> appends UTF-16 to a file of any encoding. That reads as ASCII with zeros in between.
+    text = str(best).replace("\0", "")
     if best is None or len(_CONTROLS.findall(text[:_HEAD])) > len(text[:_HEAD]) / 50:
         raise _binary("the input")
     return text

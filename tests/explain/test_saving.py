@@ -44,6 +44,8 @@ WAYS = {
     "curly quotes": lambda text: text.replace("'", "\u2019"),
     "indented": each_line(lambda line: f"    {line}"),
     "appended by PowerShell": lambda text: b"log\n" + text.encode("utf-16-le"),
+    "appended, with a bar": lambda text: b"log 1\n" + f"\u2588\u2588\n{text}".encode("utf-16-le"),
+    "code page": lambda text: f"Pr\xfcfung \u2019\n{text}".encode("cp1252", "ignore"),
     "word wrap": each_line(lambda line: textwrap.fill(line, 80)),
     **{f"wrap {width}": hard_wrap(width) for width in (80, 120)},
     **{prefix: each_line(prefix.__add__) for prefix in PREFIXES},
