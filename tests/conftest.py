@@ -7,7 +7,7 @@ import socket
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.envs import ROOT, Venv, layer
+from tests.support.envs import ASK, ROOT, TEST_SITE, Venv, layer
 from tests.support.facts import paper_torch
 from tests.support.servers import Hub, Server
 
@@ -74,6 +74,19 @@ def light(tmp_path, monkeypatch):
     paper_torch(tmp_path / "base")
     monkeypatch.setenv("KERNELDOCTOR_GPU", "sm_86")
     return Venv(tmp_path / "light", tmp_path / "base")
+
+
+@pytest.fixture
+def app(light, tmp_path):
+    """The light venv, able to run kerneldoctor itself; its paper torch hides any real one, and diffusers is absent."""
+    tools = tmp_path / "tools"
+    tools.mkdir()
+    for entry in TEST_SITE.iterdir():
+        if not entry.name.startswith(("torch", "diffusers", "triton", "nvidia")) and entry.suffix != ".pth":
+            (tools / entry.name).symlink_to(entry)
+    (light.site / "tools.pth").write_text(str(tools))
+    light.ask = lambda arguments='"sage"', **env: light.script(ASK.format(arguments), env=env)
+    return light
 
 
 @pytest.fixture

@@ -5,13 +5,8 @@ from filelock import FileLock
 
 import kerneldoctor
 from tests.support import drivers, killing, kitchen, wheels
-from tests.support.envs import ROOT, TEST_SITE, Venv, run
+from tests.support.envs import ASK, ROOT, Venv, run
 
-ASK = """
-import json, kerneldoctor
-backend = kerneldoctor.ensure_backend({})
-print(json.dumps([backend.name, backend.ok, [finding.code for finding in backend.findings]]))
-"""
 FLUX = """
 import json, sys, torch, kerneldoctor
 from tests.support.models import tiny_flux
@@ -26,19 +21,6 @@ if backend.ok:
 calls = len(getattr(sys.modules.get("sageattention"), "CALLS", ()))
 print(json.dumps([backend.name, calls, [finding.code for finding in backend.findings]]))
 """
-
-
-@pytest.fixture
-def app(light, tmp_path):
-    """The light venv, able to run kerneldoctor itself; its paper torch hides any real one, and diffusers is absent."""
-    tools = tmp_path / "tools"
-    tools.mkdir()
-    for entry in TEST_SITE.iterdir():
-        if not entry.name.startswith(("torch", "diffusers", "triton", "nvidia")) and entry.suffix != ".pth":
-            (tools / entry.name).symlink_to(entry)
-    (light.site / "tools.pth").write_text(str(tools))
-    light.ask = lambda arguments='"sage"', **env: light.script(ASK.format(arguments), env=env)
-    return light
 
 
 @pytest.mark.torch

@@ -1,5 +1,6 @@
 """The package as it ships: its imports, its schema, its docs, and what installing it brings."""
 
+import ast
 import json
 import re
 import shutil
@@ -19,6 +20,39 @@ def test_imports_flow_one_way():
     lint = "import sys; from importlinter.cli import lint_imports; sys.exit(lint_imports(no_cache=True))"
     result = run(sys.executable, "-c", lint, cwd=ROOT)
     assert result.returncode == 0, result.stdout
+
+
+def test_each_module_can_be_the_first_to_be_imported():
+    program = """if True:
+        import importlib, pathlib, sys
+        for path in sorted(pathlib.Path("kerneldoctor").rglob("*.py")):
+            if "import torch" not in path.read_text() and path.name != "__main__.py":
+                for name in [name for name in sys.modules if name.startswith("kerneldoctor")]:
+                    del sys.modules[name]
+                if path.parts[1] not in ("adapter", "attention"):
+                    importlib.import_module(".".join(path.with_suffix("").parts).removesuffix(".__init__"))
+    """
+    result = run(sys.executable, "-c", program, cwd=ROOT)
+    assert result.returncode == 0, result.stderr
+
+
+def sources():
+    return [(path.relative_to(ROOT), ast.parse(path.read_text())) for path in (ROOT / "kerneldoctor").rglob("*.py")]
+
+
+def test_no_code_decides_by_the_words_of_a_message():
+    def is_message(node):
+        return isinstance(node, ast.Attribute) and node.attr == "message"
+
+    readers = []
+    for path, tree in sources():
+        for node in ast.walk(tree):
+            searched = isinstance(node, ast.Compare) and any(map(is_message, node.comparators))
+            tested = isinstance(node, ast.Attribute) and is_message(node.value) and node.attr != "split"
+            matched = isinstance(node, ast.Call) and ast.unparse(node.func).startswith("re.")
+            if searched or tested or (matched and any(map(is_message, node.args))):
+                readers.append(f"{path}:{node.lineno}")
+    assert readers == []
 
 
 def test_every_public_name_loads():

@@ -80,9 +80,8 @@ class _Application:
                 raise failure from exc.__cause__ if failure is exc else exc
             log.warning("using native attention instead of %s: %s", self.backends[0].name, failure.message)
             for model in self.models.values():
-                with contextlib.suppress(
-                    AttributeError, TypeError
-                ):  # the finding already says that it is not as expected
+                # The finding already says that it is not as expected.
+                with contextlib.suppress(AttributeError, TypeError):
                     self._clear(model)
             return Report("native", False, [*earlier, *failure.findings], dict.fromkeys(self.models, 0), self.changes)
         for finding in found:
@@ -110,9 +109,8 @@ class _Application:
             nothing = error("no-effect", "the pipeline has no loaded denoiser", "Name a model with components=[...].")
             raise KernelDoctorError.of([error(*self._no_effect(name)) for name in missed] or [nothing])
         if steps:
-            schedule.Steps(*steps, functools.partial(_switch, self.switches, [*self.tallies.values()])).follow(
-                self.changes
-            )
+            switch = functools.partial(_switch, self.switches, [*self.tallies.values()])
+            schedule.Steps(*steps, switch).follow(self.changes)
         return [warning(*self._no_effect(name)) for name in missed] + unsure
 
     def _no_effect(self, name: str) -> tuple[str, str, str]:
@@ -128,9 +126,10 @@ class _Application:
         count = layers.passing + layers.silent
         slots = [_Slot(holder, "_attention_backend") for holder in layers.holders] if count else []
         if layers.silent:
-            slots.append(_Slot(model, scope.DISPATCH, scope.sync))
+            slots += [_Slot(entry, scope.DISPATCH, scope.sync) for entry in targets.entries(model)]
         if self.patch or (self.patch_if_needed and (layers.direct or not slots)):
-            return [*slots, _Slot(model, scope.SDPA, scope.sync)], count + layers.direct
+            slots += [_Slot(entry, scope.SDPA, scope.sync) for entry in targets.entries(model)]
+            count += layers.direct
         return slots, count
 
     def _fill(self, model: Any, slots: list[_Slot]) -> None:
@@ -172,11 +171,12 @@ class _Application:
             if holder._attention_backend is not native:
                 inherits = native is None and hasattr(type(holder), "_attention_backend")
                 self.changes.set(holder, "_attention_backend", ABSENT if inherits else native)
-        self.changes.set(model, scope.SDPA, ABSENT, scope.sync)
-        self.changes.set(model, scope.DISPATCH, ABSENT, scope.sync)
-        if native is not None and layers.silent:
-            with contextlib.suppress(KernelDoctorError):
-                self.changes.set(model, scope.DISPATCH, routing.native(), scope.sync)
+        for entry in targets.entries(model):
+            self.changes.set(entry, scope.SDPA, ABSENT, scope.sync)
+            self.changes.set(entry, scope.DISPATCH, ABSENT, scope.sync)
+            if native is not None and layers.silent:
+                with contextlib.suppress(KernelDoctorError):
+                    self.changes.set(entry, scope.DISPATCH, routing.native(), scope.sync)
         return layers.passing + layers.silent
 
 

@@ -5,12 +5,19 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from kerneldoctor import catalogue
+
 _MODEL = "diffusers.models.transformers.transformer_qwenimage"
 _BETWEEN = ("kerneldoctor.adapter.", "kerneldoctor.attention.", "diffusers.models.attention_dispatch")
 
 
 def built_from(mask: Any) -> Any:
-    """The tensor whose values decide this mask's, so that it is read once in a forward pass and not in every layer."""
+    """The tensor whose values decide this mask's, so that it is read once in a forward pass and not in every layer.
+
+    It is found by the names of the processor's variables, which in any other release could mean something else.
+    """
+    if sys.modules["diffusers"].__version__ not in catalogue.qwen_mask_releases():
+        return mask
     frame: Any = sys._getframe(1)
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_BETWEEN):
         frame = frame.f_back

@@ -112,7 +112,9 @@ def _route(
     **rest: Any,
 ) -> Any:
     state = local.state
-    if backend is None and state.dispatch is not None and state.model_is_running():
+    if backend is None and state.dispatch is not None:
+        state.drop_interrupted()
+    if backend is None and state.dispatch is not None:
         backend = state.dispatch
         guard = backend._kerneldoctor
         if guard is not None and needs_gradients(query, key, value):

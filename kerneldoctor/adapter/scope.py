@@ -29,14 +29,14 @@ def sync(model: Any) -> None:
     sdpa.sync(model)
 
 
+# Pickled models name these two hooks.
 def _enter(model: Any, args: object) -> None:
-    state = local.state
-    state.dispatch, state.sdpa, state.frame = getattr(model, DISPATCH, None), getattr(model, SDPA, None), None
+    frame = None
     if not torch.compiler.is_compiling():
-        state.frame = sys._getframe(1)
+        frame = sys._getframe(1)
         sdpa.sync(model)  # a copied or unpickled model has not asked for the patch yet
+    local.state.enter(model, getattr(model, DISPATCH, None), getattr(model, SDPA, None), frame)
 
 
 def _leave(model: Any, args: object, output: object) -> None:
-    state = local.state
-    state.dispatch = state.sdpa = state.frame = None
+    local.state.leave(model)

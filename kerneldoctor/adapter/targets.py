@@ -27,6 +27,7 @@ class Layers(NamedTuple):
 
 
 def is_pipeline(target: object) -> bool:
+    """Classic or modular, told without importing diffusers."""
     if isinstance(target, (torch.nn.Module, type)) or not hasattr(target, "__dict__"):
         return False
     return hasattr(type(target), "components") or "components" in vars(target)
@@ -66,7 +67,15 @@ def _is_denoiser(name: str, model: Any) -> bool:
     return bool(_BY_NAME.search(name)) or any(_BY_CLASS.search(kind.__name__) for kind in classes)
 
 
+def entries(model: Any) -> list[Any]:
+    """The modules through which it is run. Pipelines call a VAE's encode() and decode(), and never the VAE itself."""
+    halves = {"encode": "encoder", "decode": "decoder"}
+    inner = [model._modules.get(part) for method, part in halves.items() if hasattr(model, method)]
+    return [model, *(_unwrap(module) for module in inner if module is not None)]
+
+
 def layers(model: Any) -> Layers:
+    """Count a model's attention layers, by the names that their code uses."""
     holders: dict[int, Any] = {}
     passing = silent = direct = 0
     processors = {id(getattr(module, "processor", None)) for module in model.modules()}

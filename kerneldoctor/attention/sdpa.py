@@ -59,8 +59,9 @@ def _patched(
     **later: Any,
 ) -> Any:
     state = local.state
-    in_model = state.sdpa is not None and state.model_is_running()
-    mark = state.sdpa if in_model else state._kerneldoctor_sdpa
+    if state.sdpa is not None:
+        state.drop_interrupted()
+    mark = state._kerneldoctor_sdpa if state.sdpa is None else state.sdpa
     guard = None if state.busy else getattr(mark, "_kerneldoctor", None)
     if guard is not None and not later and not query.is_nested and query.ndim == key.ndim == value.ndim >= 2:
         if needs_gradients(query, key, value):
@@ -109,7 +110,6 @@ def _attend(
     if out is None:
         return None
     # Callers use .view() on the result, so it needs the layout that SDPA gives: the query's.
-    out = (
-        out.transpose(1, 2).contiguous() if query.transpose(1, 2).is_contiguous() else out.contiguous().transpose(1, 2)
-    )
+    heads_first = query.transpose(1, 2).is_contiguous()
+    out = out.transpose(1, 2).contiguous() if heads_first else out.contiguous().transpose(1, 2)
     return out if len(shape) == 4 else out.reshape(shape)

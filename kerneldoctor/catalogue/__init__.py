@@ -33,6 +33,7 @@ _KEYS = {
         "source",
         "backends",
         "retired",
+        "qwen_mask_releases",
         "tritons",
         "neighbours",
         "aliases",
@@ -165,6 +166,12 @@ def floor(name: str) -> str:
 def triton_names() -> tuple[str, ...]:
     """The distributions that import as `triton`."""
     return tuple(_rows(str, "backends", "tritons"))
+
+
+@cache
+def qwen_mask_releases() -> tuple[str, ...]:
+    """The releases of diffusers whose source was read to see how QwenImage builds its mask."""
+    return tuple(_rows(str, "backends", "qwen_mask_releases"))
 
 
 @cache

@@ -41,7 +41,7 @@ class HardwareSpec(NamedTuple):
     nvidia: tuple[Span, ...] = ()  # the first that holds decides; none means no
     amd: Mapping[str, Answer] = {}  # by architecture, with "*" for the rest
     cpu: bool = False
-    needs_gpus_cuda: bool = False  # it is built with torch's CUDA, which must know the GPU's architecture
+    needs_gpus_cuda: bool = False  # it is built with torch's CUDA, which must know the GPU's family
 
 
 class BackendSpec(NamedTuple):

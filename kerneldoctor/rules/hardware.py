@@ -54,7 +54,10 @@ def _one_runs(item: str, gpu: Gpu, jit: bool, oldest: int) -> Answer:
 def least_cuda(spec: HardwareSpec, gpu: Gpu, os: str | None) -> str | None:
     """The oldest CUDA build of torch with which a kernel runs on this GPU."""
     span = span_for(spec, gpu, os)
-    floors = [span.cuda if span else None, catalogue.architecture(gpu).cuda if spec.needs_gpus_cuda else None]
+    floors = [span.cuda if span else None]
+    if spec.needs_gpus_cuda and gpu.vendor == "nvidia":
+        # Code for the first of a family, such as sm_120, also runs on its later members.
+        floors.append(catalogue.architecture(gpu._replace(arch=f"sm_{gpu.sm // 10}0")).cuda)
     return max(filter(None, floors), key=numbers, default=None)
 
 

@@ -58,7 +58,7 @@ def judge(env: Environment, package: Package, item: Requirement, versions: Versi
         return Unmet(item, subject.error(cause.code, predicate, advice.pip(env, "uninstall", item.name)))
     if allows(item.specifier, have):
         return None
-    predicate = f"asks for {item}, and {have} is installed"
+    predicate = f"asks for {item}, and {item.name} {have} is installed"
     if item.name == "torch":
         symbols_fit = bool(package.extensions) and all(e.missing_symbols == () for e in package.extensions)
         return Unmet(item, subject.error("torch-mismatch", predicate), harmless=symbols_fit)

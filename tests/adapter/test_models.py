@@ -1,8 +1,10 @@
 """Real diffusers models. test_versions.py runs this file and test_guard.py on older releases too."""
 
 import copy
+import itertools
 import os
 import pickle
+import sys
 
 import pytest
 
@@ -159,3 +161,22 @@ def test_qwens_mask_is_read_once_for_all_layers(monkeypatch):
     mask[0, 1:] = False
     close(models.forward(model, inputs), models.forward(native, inputs))
     assert (report.kernel_calls, len(reads)) == (9, 2 if VERSION >= (0, 37) else 0)
+
+
+def test_qwens_shortcut_is_not_taken_on_a_release_that_was_not_checked(monkeypatch):
+    """There the same names could build another mask, such as one that hides some of the image."""
+    model, inputs = models.tiny_qwen()
+    inputs["encoder_hidden_states_mask"] = inputs["encoder_hidden_states_mask"].bool()
+    native, layers, ones = copy.deepcopy(model), itertools.cycle([1, 3]), torch.ones
+
+    def later_ones(*shape, **options):
+        made = ones(*shape, **options)
+        if made.dtype == torch.bool and made.ndim == 2:
+            made[:, : next(layers)] = False
+        return made
+
+    monkeypatch.setattr(sys.modules["diffusers"], "__version__", "0.99.0")
+    monkeypatch.setattr(torch, "ones", later_ones)
+    report = backend("flash").apply(model)
+    close(models.forward(model, inputs), models.forward(native, inputs), tolerance=0.008)
+    assert report.kernel_calls == 3 or VERSION < (0, 40)

@@ -1,8 +1,9 @@
+import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.adapter.helpers import backend, close, guarded, key_mask, models, qkv, torch
+from tests.adapter.helpers import backend, close, diffusers, guarded, key_mask, models, qkv, torch
 
 pytestmark = pytest.mark.torch
 F = torch.nn.functional
@@ -80,6 +81,36 @@ def test_an_interrupted_model_leaves_no_scope_behind(interrupt, sage_calls):
         assert sage_calls == []
         model(*tensors())
     assert len(sage_calls) == 1
+
+
+class Around(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner = Plain()
+
+    def forward(self, *arguments, interrupt=False):
+        with contextlib.suppress(KeyboardInterrupt) if interrupt else contextlib.nullcontext():
+            self.inner(*arguments, interrupt=interrupt)
+        return F.scaled_dot_product_attention(*arguments)
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled", "interrupted"])
+def test_a_patched_model_inside_another_hands_the_scope_back(how):
+    torch.compiler.reset()
+    model = Around()
+    with backend("sage").patch_sdpa(model) as outer, backend("flash").patch_sdpa(model.inner) as inner:
+        runner = torch.compile(model, backend="eager") if how == "compiled" else model
+        for _ in range(2):
+            runner(*tensors(), interrupt=how == "interrupted" and KeyboardInterrupt)
+        Plain()(*tensors())
+    assert (outer.kernel_calls, inner.kernel_calls) == (2, 0 if how == "interrupted" else 2)
+
+
+def test_a_vae_is_served_through_encode_and_decode():
+    vae = diffusers.AutoencoderKL(block_out_channels=[64]).bfloat16()
+    with backend("sage").patch_sdpa(vae) as report, torch.no_grad():
+        vae.decode(vae.encode(torch.zeros(1, 3, 8, 8).bfloat16()).latent_dist.mode())
+    assert report.kernel_calls == 2 and not vae.decoder._forward_pre_hooks
 
 
 def test_a_model_with_no_sdpa_call_in_sight_gets_a_warning():

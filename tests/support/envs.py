@@ -19,6 +19,11 @@ ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("KD_TEST_CACHE") or user_cache_path("kerneldoctor-tests"))
 SCHEMA = json.loads((ROOT / "kerneldoctor/schema.json").read_text())
 TEST_SITE = Path(sysconfig.get_path("purelib"))
+ASK = """
+import json, kerneldoctor
+backend = kerneldoctor.ensure_backend({})
+print(json.dumps([backend.name, backend.ok, [finding.code for finding in backend.findings]]))
+"""
 
 
 def _cached(name, *pip_args):
