@@ -5,7 +5,10 @@ import shutil
 
 import pytest
 
+from kerneldoctor.hub import local
+from kerneldoctor.model.environment import HubRef
 from tests.support.envs import Venv, layer, run
+from tests.support.facts import codes, environment
 from tests.support.servers import kernel_files
 
 pytestmark = pytest.mark.torch
@@ -185,3 +188,33 @@ def test_pipelines_still_import_beside_each_transformers(hub, tmp_path, stack, k
     assert (result.returncode, steps["kernels"]) == (0, kernels or steps["kernels"]), result.doc["findings"]
     assert not steps.keys() & {"transformers", "diffusers", "huggingface-hub", "torch"}
     assert run(venv.python, "-B", "-c", "from diffusers import FluxPipeline").returncode == 0
+
+
+@pytest.mark.parametrize(("digest", "listing"), [(True, True), (True, False), (False, True), (False, False)])
+def test_a_cache_without_symlinks_is_verified_by_what_it_holds(with_kernels, hub, tmp_path, digest, listing):
+    hub.publish(FLASH3, "v1", digest=digest, trusted=True)
+    warm = f"import kernels; kernels.install_kernel({FLASH3!r}, version=1); print(1)"
+    with_kernels.script(warm, env={"HF_HUB_DISABLE_SYMLINKS": "1"})
+    module, metadata, asked = cached(tmp_path), cached(tmp_path, "metadata.json"), len(hub.requests)
+    assert not module.is_symlink()
+    if not listing:  # as older releases of huggingface_hub leave it
+        shutil.rmtree(next(tmp_path.glob("hf/hub/*/trees")))
+
+    def state():
+        located = local.locate(HubRef(FLASH3, "v1"), environment("9.0"), thorough=True)
+        return len(located.builds), codes(located.findings)
+
+    if not digest and not listing:
+        assert state() == (0, [])
+        return
+    assert with_kernels.cli("check", "flash3", "--json").status == {"_flash_3_hub": "ready"}
+    for path in (module, metadata) if listing else (module,):
+        original = path.read_bytes()
+        path.write_bytes(original + b"\n")
+        assert state() == (0, ["hub-tampered"])
+        path.write_bytes(original)
+    assert state() == (1, [])
+    module.with_name("stray.py").touch()
+    assert state() == (0, ["hub-tampered"])
+    module.with_name("flash_attn_interface.py").unlink()
+    assert (state(), len(hub.requests)) == ((0, []), asked)

@@ -1,16 +1,21 @@
-"""The trust decision, its store, and the choice of a build."""
+"""The trust decision, its store, the choice of a build, and the Hub client."""
 
 import json
 import os
 import stat
+import time
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kerneldoctor import check, trust
-from kerneldoctor.hub import grants, variants
+from kerneldoctor import KernelDoctorError, check, trust
+from kerneldoctor.hub import fetch, grants, local, variants
+from kerneldoctor.hub.client import Hub
 from kerneldoctor.hub.trust import Grant, decide
+from kerneldoctor.model.environment import HubRef
+from kerneldoctor.system import http
 from tests.support.envs import cli
 from tests.support.facts import environment
 
@@ -128,3 +133,66 @@ def test_the_best_fitting_build_comes_first():
 def test_any_folder_name_is_a_plain_variant_or_none(name):
     variant = variants.parse(f"torch{name}")
     assert variant is None or "/" not in variant.name
+
+
+@pytest.mark.parametrize("where", ["variable", "file"])
+def test_the_token_is_withheld_on_request(hub, monkeypatch, tmp_path, where):
+    hub.publish(SAGE, "v3")
+    if where == "variable":
+        monkeypatch.setenv("HF_TOKEN", "made-up")
+    else:
+        (tmp_path / "hf").mkdir()
+        (tmp_path / "hf/token").write_text("made-up\n")
+    for value in ("0", "1"):
+        monkeypatch.setenv("HF_HUB_DISABLE_IMPLICIT_TOKEN", value)
+        Hub().revision(SAGE, "v3")
+    assert [headers.get("Authorization") for _, _, headers in hub.requests] == ["Bearer made-up", None]
+
+
+@pytest.fixture
+def pauses(monkeypatch):
+    """The seconds that the HTTP client would have slept."""
+    slept = []
+    monkeypatch.setattr(http, "time", SimpleNamespace(sleep=slept.append, monotonic=time.monotonic))
+    return slept
+
+
+@pytest.mark.parametrize(
+    ("headers", "expected"),
+    [
+        ({"RateLimit": '"api";r=0;t=300', "Retry-After": "7"}, 301),
+        ({"RateLimit": '"api";r=40;t=300', "Retry-After": "7"}, 8),
+        ({"Retry-After": "Wed, 21 Oct 2015 07:28:00 GMT"}, 1),
+    ],
+)
+def test_a_rate_limit_is_waited_out(hub, pauses, headers, expected):
+    commit = hub.publish(SAGE, "v3")
+    refs = f"/api/kernels/{SAGE}/refs"
+    answers = [(429, headers), hub.routes[refs]]
+    hub.routes[refs] = lambda request: request.answer(answers.pop(0))
+    assert (Hub().revision(SAGE, "v3").commit, pauses) == (commit, [expected])
+
+
+@pytest.mark.parametrize(
+    ("headers", "expected", "says"),
+    [
+        ({}, [1, 2, 4, 8, 8], "rate-limited"),
+        ({"Retry-After": "120"}, [121, 121], "asks to wait 120 s"),
+        ({"RateLimit": '"api";r=0;t=3600'}, [], "asks to wait 3600 s"),
+    ],
+)
+def test_waiting_for_the_hub_has_a_bound(hub, pauses, headers, expected, says):
+    hub.every = (429, headers)
+    with pytest.raises(KernelDoctorError, match=says) as raised:
+        Hub().revision(SAGE, "v3")
+    assert (raised.value.code, pauses) == ("hub-unreachable", expected)
+
+
+def test_a_download_with_no_receipt_and_no_ref_does_not_count(hub, light):
+    """As one that failed its import test is left: whole, with matching digests, at the granted commit."""
+    hub.publish(SAGE, "v3")
+    trust(SAGE, python=light.python)
+    env, ref = environment(), HubRef(SAGE, "v3")
+    (remote,) = fetch.resolve(ref, env)
+    assert "__init__.py" in fetch.download(remote, None).files
+    assert local.locate(ref, env, thorough=True) == local.Located()

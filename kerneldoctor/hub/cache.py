@@ -20,6 +20,8 @@ FORMAT = 1
 
 
 class File(NamedTuple):
+    """What a receipt holds of one file; the hash is in hex."""
+
     sha256: str
     size: int
 
@@ -35,6 +37,8 @@ class Metadata(NamedTuple):
 
 
 class Build(NamedTuple):
+    """One variant of a kernel at one commit. With its `files` it is a receipt."""
+
     repo: str
     kind: str  # "kernels" or "models": the Hub's repository type
     ref: str
@@ -45,22 +49,31 @@ class Build(NamedTuple):
 
     @property
     def folder(self) -> str:
+        """Where it lies in the Hub's cache, or will once downloaded."""
         return os.path.join(repo_folder(self.repo, self.kind), "snapshots", self.commit, "build", self.variant)
 
 
 class Receipts(NamedTuple):
+    """All that is recorded about one repository."""
+
     publisher_trusted: bool = False  # as the Hub last said
     builds: tuple[Build, ...] = ()  # newest first
 
 
 def hf_home() -> str:
+    """huggingface_hub's own folder, found by its rules."""
     default = os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     return os.path.expandvars(os.path.expanduser(os.environ.get("HF_HOME") or default))
 
 
 def repo_folder(repo: str, kind: str) -> str:
-    chosen = (os.environ.get(name) for name in ("KERNELS_CACHE", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"))
-    root = next(filter(None, chosen), None) or os.path.join(hf_home(), "hub")
+    """The repository's folder in the cache that `kernels` would use."""
+    root = (
+        os.environ.get("KERNELS_CACHE")
+        or os.environ.get("HF_HUB_CACHE")
+        or os.environ.get("HUGGINGFACE_HUB_CACHE")
+        or os.path.join(hf_home(), "hub")
+    )
     return os.path.abspath(os.path.join(os.path.expanduser(root), f"{kind}--{repo.replace('/', '--')}"))
 
 
@@ -109,6 +122,7 @@ def read_receipts(repo: str) -> Receipts:
 
 
 def record(repo: str, build: Build | None = None, publisher_trusted: bool | None = None) -> None:
+    """Store a build's receipt, what the Hub says of its publisher, or both."""
     path = _receipts_path(repo)
     with storage.locked(path):
         try:
@@ -117,13 +131,24 @@ def record(repo: str, build: Build | None = None, publisher_trusted: bool | None
             os.replace(path, f"{path}.unreadable")  # a download renews it; the old bytes are kept
             receipts = Receipts()
         if build:
-            others = (
-                b for b in receipts.builds if (b.ref, b.commit, b.variant) != (build.ref, build.commit, build.variant)
-            )
+            identity = (build.ref, build.commit, build.variant)
+            others = [old for old in receipts.builds if (old.ref, old.commit, old.variant) != identity]
             receipts = receipts._replace(builds=(build, *others))
         if publisher_trusted is not None:
             receipts = receipts._replace(publisher_trusted=publisher_trusted)
         storage.write_document(path, FORMAT, to_json(receipts))
+
+
+def read_ref(repo: str, kind: str, ref: str) -> str | None:
+    """The commit that a branch stands for in the cache, if any. A commit stands for itself."""
+    if re.fullmatch(COMMIT, ref):
+        return ref
+    try:
+        with open(os.path.join(repo_folder(repo, kind), "refs", ref), encoding="ascii") as file:
+            commit = file.read(64).strip()
+    except (OSError, ValueError):
+        return None
+    return commit if re.fullmatch(COMMIT, commit) else None
 
 
 def write_ref(build: Build, *, replace: bool) -> None:

@@ -1,6 +1,6 @@
 """The few Hub routes that kernels need.
 
-Not huggingface_hub: the environment that runs kerneldoctor may lack it, and its calls have no deadline.
+Not huggingface_hub: its 0.x releases, which transformers 4 holds in place, cannot download a kernel repository.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ import contextlib
 import json
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from urllib.parse import quote
 
@@ -21,9 +21,15 @@ from kerneldoctor.model.settings import is_true
 from kerneldoctor.probe.site import read_text
 from kerneldoctor.sources.readers import MALFORMED
 from kerneldoctor.system.http import Http, HttpError, origin
+from kerneldoctor.system.settings import network_timeout
+
+_PATIENCE = 31  # timeouts that a rate limit may last; by default just over the Hub's window of five minutes
+_UNSAFE_PATH = r"(^|/)\.{0,2}(/|$)|[\\:\x00-\x1f]"
 
 
 class Entry(NamedTuple):
+    """One file as the Hub lists it."""
+
     path: str
     size: int
     git_id: str
@@ -31,6 +37,8 @@ class Entry(NamedTuple):
 
 
 class Revision(NamedTuple):
+    """A repository at one commit. `kind` is the Hub's type of repository, as its routes spell it."""
+
     repo: str
     kind: str
     commit: str
@@ -46,24 +54,40 @@ def _as_finding() -> Iterator[None]:
     try:
         yield
     except HttpError as exc:
+        if exc.asked_wait:
+            raise _unreachable(f"{exc}, and asks to wait {exc.asked_wait} s") from exc
         raise _unreachable(str(exc)) from exc
     except MALFORMED as exc:
         raise _unreachable("its answer is not in the expected form") from exc
 
 
+def _token() -> str:
+    if is_true(os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN")):
+        return ""  # in huggingface_hub this withholds HF_TOKEN too
+    path = os.environ.get("HF_TOKEN_PATH") or f"{hf_home()}/token"
+    return (os.environ.get("HF_TOKEN") or read_text(path, 4096)).strip()
+
+
+def _newest_version(names: Iterable[str]) -> str:
+    versions = [name for name in names if re.fullmatch(r"v[0-9]{1,6}", name)]
+    return max(versions, key=lambda name: int(name[1:]), default="main")
+
+
 class Hub:
+    """The Hub at HF_ENDPOINT, reached with the user's token."""
+
     def __init__(self) -> None:
         """Raises `hub-unreachable` in offline mode, as every method does on any failure."""
         for variable in ("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"):
             if is_true(os.environ.get(variable)):
                 raise _unreachable(f"{variable} is set")
         self._endpoint = (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
-        token = os.environ.get("HF_TOKEN") or read_text(os.environ.get("HF_TOKEN_PATH") or f"{hf_home()}/token", 4096)
         with _as_finding():
             home = origin(self._endpoint)
-        self._http = Http({home: token.strip()})
+        self._http = Http({home: _token()}, patience=_PATIENCE * network_timeout())
 
     def publisher_trusted(self, repo: str) -> bool:
+        """Does the Hub mark the repository's owner as a trusted publisher of kernels?"""
         with _as_finding():
             try:
                 page = self._http.get(f"{self._endpoint}/api/organizations/{repo.partition('/')[0]}/overview")
@@ -85,31 +109,41 @@ class Hub:
                         continue
                     raise
                 commits = {row["name"]: row["targetCommit"] for row in (*refs.get("tags", ()), *refs["branches"])}
-                versions = [name for name in commits if re.fullmatch(r"v[0-9]{1,6}", name)]
-                name = ref or max(versions, key=lambda name: int(name[1:]), default="main")
-                if re.fullmatch(COMMIT, commit := name if re.fullmatch(COMMIT, name) else commits.get(name, "")):
+                name = ref or _newest_version(commits)
+                commit = name if re.fullmatch(COMMIT, name) else commits.get(name, "")
+                if re.fullmatch(COMMIT, commit):
                     return Revision(repo, kind, commit)
-        message = f"the Hub has no kernel {repo}" + (f" with a revision {ref}" if ref else "")
+        message = f"the Hub has no kernel {repo}"
+        if ref:
+            message += f" with a revision {ref}"
         raise KernelDoctorError("hub-no-variant", message, "Check the name, or use another backend.")
 
     def files(self, revision: Revision) -> list[Entry]:
+        """Every file of the commit. Raises `hub-tampered` if a build's path could leave its folder."""
         url = f"{self._endpoint}/api/{revision.kind}/{revision.repo}/tree/{revision.commit}?recursive=true"
+        entries = []
         with _as_finding():
-            rows = [row for page in self._http.pages(url) for row in json.loads(page.body) if row["type"] == "file"]
-            found = [Entry(r["path"], int(r["size"]), r.get("oid", ""), (r.get("lfs") or {}).get("oid")) for r in rows]
-            unsafe = [e.path for e in found if re.search(r"(^|/)\.{0,2}(/|$)|[\\:\x00-\x1f]", e.path)]
-        if unsafe := [path for path in unsafe if path.startswith("build/")]:
-            raise KernelDoctorError("hub-tampered", f"{revision.repo} lists a path that is not safe: {unsafe[0]!r}")
-        return found
+            for page in self._http.pages(url):
+                for row in json.loads(page.body):
+                    if row["type"] == "file":
+                        sha256 = (row.get("lfs") or {}).get("oid")
+                        entries.append(Entry(row["path"], int(row["size"]), row.get("oid", ""), sha256))
+            for entry in entries:
+                if entry.path.startswith("build/") and re.search(_UNSAFE_PATH, entry.path):
+                    message = f"{revision.repo} lists a path that is not safe: {entry.path!r}"
+                    raise KernelDoctorError("hub-tampered", message)
+        return entries
 
     def _url(self, revision: Revision, path: str) -> str:
         prefix = "/kernels" if revision.kind == "kernels" else ""
         return f"{self._endpoint}{prefix}/{revision.repo}/resolve/{revision.commit}/{quote(path)}"
 
     def read(self, revision: Revision, path: str) -> bytes:
+        """A small file's bytes, without touching the cache."""
         with _as_finding():
             return self._http.get(self._url(revision, path)).body
 
     def download(self, revision: Revision, entry: Entry, partial: str, progress: Progress | None) -> None:
+        """Fill `partial`, resuming from what it holds, with no more bytes than the Hub lists."""
         with _as_finding():
             self._http.download(self._url(revision, entry.path), partial, entry.size, progress, entry.path)

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from kerneldoctor.errors import KernelDoctorError
@@ -17,11 +15,14 @@ from kerneldoctor.rules import advice
 
 
 class Located(NamedTuple):
+    """A kernel's builds if it can be loaded, else what stands in the way. With neither, it is just absent."""
+
     builds: tuple[Build, ...] = ()  # dependencies first; empty unless every one is here, trusted and intact
     findings: tuple[Finding, ...] = ()
 
 
 def survey(env: Environment) -> dict[str, HubKernel]:
+    """The state of each Hub backend, from a quick look at its files."""
     by_source: dict[tuple[str, str], HubKernel] = {}
     for ref in env.dispatcher.hub.values():
         if (ref.repo, ref.ref) not in by_source:
@@ -37,6 +38,7 @@ def _summary(ref: HubRef, located: Located) -> HubKernel:
 
 
 def refusal(env: Environment, repo: str, decision: trust.Decision) -> Finding:
+    """The finding for a decision against a repository, with the step that would change it."""
     if decision.reason == "disabled":
         message = f"{repo} is remote code, and DIFFUSERS_DISABLE_REMOTE_CODE forbids all of that"
         return error("hub-untrusted", message, advice.unset(env.python, "DIFFUSERS_DISABLE_REMOTE_CODE"))
@@ -54,25 +56,24 @@ def locate(ref: HubRef, env: Environment, *, thorough: bool, parents: tuple[str,
     except KernelDoctorError as exc:
         receipts, problems = cache.Receipts(), [*problems, error("hub-tampered", exc.message)]
 
-    def decide(commit: str | None) -> trust.Decision:
-        seen = receipts.publisher_trusted
-        return trust.decide(ref.repo, commit, publisher_trusted=seen, grants=consent, variables=env.variables)
-
     granted = trust.granted_commits(ref.repo, consent)
-    if not (decision := decide(next(iter(granted), None))).allowed:
+    newest_grant = granted[0] if granted else None
+    decision = trust.decide(
+        ref.repo, newest_grant, publisher_trusted=receipts.publisher_trusted, grants=consent, variables=env.variables
+    )
+    if not decision.allowed:
         return Located(findings=(refusal(env, ref.repo, decision), *problems))
     if errors(problems):
         return Located(findings=tuple(problems))
     # Under a grant the newest granted commit is the one wanted, even while an older one is on disk.
-    pinned = granted[0] if decision.reason == "grant" else None
-    wanted = [b for b in receipts.builds if (b.commit == pinned if pinned else b.ref == ref.ref)]
-    usable = (b for b in wanted if variants.fitting([b.variant], env) and variants.runs_on_gpu(b.metadata.archs, env))
-    build = next((b for b in usable if os.path.isdir(b.folder)), None) or next(_unrecorded(ref, pinned, env), None)
+    pinned = newest_grant if decision.reason == "grant" else None
+    build = _recorded(receipts, ref, pinned, env) or _unrecorded(ref, pinned, env)
     if build is None:
         return Located()
     from kerneldoctor.hub.integrity import faults
 
-    if found := faults(build, thorough=thorough):
+    found = faults(build, thorough=thorough)
+    if found:
         message = f"the cached {ref.repo} is not what was downloaded: {listing(found, 3)} (in {build.folder})"
         return Located(findings=(error("hub-tampered", message),))
     builds: tuple[Build, ...] = ()
@@ -84,41 +85,30 @@ def locate(ref: HubRef, env: Environment, *, thorough: bool, parents: tuple[str,
     return Located((*builds, build))
 
 
-def _unrecorded(ref: HubRef, pinned: str | None, env: Environment) -> Iterator[Build]:
-    """Builds that `kernels` downloaded by itself."""
+def _recorded(receipts: cache.Receipts, ref: HubRef, pinned: str | None, env: Environment) -> Build | None:
+    """The newest build that kerneldoctor downloaded, that fits, and that is still on disk."""
+    for build in receipts.builds:
+        wanted = build.commit == pinned if pinned else build.ref == ref.ref
+        fits = wanted and variants.fitting([build.variant], env) and variants.runs_on_gpu(build.metadata.archs, env)
+        if fits and os.path.isdir(build.folder):
+            return build
+    return None
+
+
+def _unrecorded(ref: HubRef, pinned: str | None, env: Environment) -> Build | None:
+    """The best build that `kernels` downloaded by itself."""
     for kind in ("kernels", "models"):
-        root = cache.repo_folder(ref.repo, kind)
+        commit = pinned or cache.read_ref(ref.repo, kind, ref.ref)
+        if commit is None:
+            continue
         try:
-            commit = pinned or ref.ref
-            if not re.fullmatch(trust.COMMIT, commit):
-                with open(os.path.join(root, "refs", ref.ref), encoding="ascii") as file:
-                    commit = file.read(64).strip()
-            names = os.listdir(os.path.join(root, "snapshots", commit, "build"))
+            names = os.listdir(os.path.join(cache.repo_folder(ref.repo, kind), "snapshots", commit, "build"))
         except (OSError, ValueError):
             continue
-        for name in variants.fitting(names, env) if re.fullmatch(trust.COMMIT, commit) else ():
-            build = _vouched_for(Build(ref.repo, kind, ref.ref, commit, name))
+        from kerneldoctor.hub.implied import vouched_for
+
+        for name in variants.fitting(names, env):
+            build = vouched_for(Build(ref.repo, kind, ref.ref, commit, name))
             if build and variants.runs_on_gpu(build.metadata.archs, env):
-                yield build
-
-
-def _vouched_for(build: Build) -> Build | None:
-    """The receipt that the cache itself implies: each blob is named after its hash. None if it implies none."""
-    from kerneldoctor.hub import integrity
-
-    files = {}
-    try:
-        with open(os.path.join(build.folder, "metadata.json"), "rb") as stream:
-            metadata = cache.parse_metadata(stream.read())
-        for path in integrity.listing(build.folder):
-            full = os.path.join(build.folder, path)
-            if os.path.islink(full):
-                file, git_id = integrity.hashes(full)
-                digest = metadata.digests.get(path)
-                named = os.path.basename(os.readlink(full)) in (file.sha256, git_id)
-                intact = integrity.matches_digest(file, digest) if digest else named
-                files[path] = file if intact else file._replace(sha256="")
-    except (OSError, ValueError):
-        return None
-    complete = any(path.endswith(("__init__.py", ".zip")) for path in files) and set(metadata.digests) <= set(files)
-    return build._replace(metadata=metadata, files=files) if complete else None
+                return build
+    return None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -20,24 +22,32 @@ from kerneldoctor.model.text import redact, shorten
 from kerneldoctor.system.settings import network_timeout
 from kerneldoctor.system.storage import sha256_of
 
+log = logging.getLogger("kerneldoctor")
 T = TypeVar("T")
 MAX_LISTING = 64 << 20
 _ATTEMPTS = 3
+_RATE_LIMITED_ATTEMPTS = 6  # as in huggingface_hub
 _MAX_PAGES = 100
 _SLOWEST = 1024  # bytes a second; anything slower is a stall
 
 
 class HttpError(Exception):
+    """A failed request. Its text holds neither credentials nor the URL's query."""
+
     def __init__(self, url: str, why: str, status: int | None = None, *, retry: bool = False) -> None:
         super().__init__(f"{redact(url.partition('?')[0])} {why}")
-        self.status, self.retry = status, retry
+        self.status = status
+        self.retry = retry
+        self.asked_wait: int | None = None  # seconds, where the server named them
 
 
 class TooLarge(HttpError):
-    pass
+    """An answer past its size limit: the file is at fault, not the connection."""
 
 
 class Page(NamedTuple):
+    """One answer, with its address after redirects and that of the page that follows it."""
+
     url: str
     body: bytes
     next: str | None
@@ -58,17 +68,26 @@ def in_background(work: Callable[[], T]) -> futures.Future[T]:
 
 
 def origin(url: str) -> tuple[str, str]:
+    """The scheme and the host with its port, without any credentials."""
     parts = urlsplit(url)
     return parts.scheme, parts.netloc.rpartition("@")[2].lower()
 
 
 class Http:
-    def __init__(self, tokens: Mapping[tuple[str, str], str] | None = None) -> None:
-        """`tokens` are by origin, and go nowhere else: requests drops them when a redirect leaves the host."""
+    """Every method raises HttpError, and none waits without a bound."""
+
+    def __init__(self, tokens: Mapping[tuple[str, str], str] | None = None, *, patience: float = 0) -> None:
+        """`tokens` are by origin, and go nowhere else: requests drops them when a redirect leaves the host.
+
+        `patience` is how many seconds one request may spend waiting for a rate limit to end.
+        """
         self._tokens = tokens or {}
+        self._patience = patience
         self._timeout = network_timeout()
 
     def get(self, url: str, accept: str = "*/*") -> Page:
+        """The whole answer in memory, up to MAX_LISTING bytes."""
+
         def attempt() -> Page:
             with self._open(url, {"Accept": accept}, MAX_LISTING) as response:
                 body = bytearray()
@@ -98,7 +117,9 @@ class Http:
 
         def attempt() -> None:
             done = start = os.path.getsize(partial) if os.path.exists(partial) else 0
-            headers = {"Accept-Encoding": "identity", **({"Range": f"bytes={done}-"} if done else {})}
+            headers = {"Accept-Encoding": "identity"}
+            if done:
+                headers["Range"] = f"bytes={done}-"
             try:
                 with self._open(url, headers, limit) as response:
                     if not response.headers.get("Content-Range", "").startswith(f"bytes {done}-"):
@@ -107,7 +128,8 @@ class Http:
                     total = done + int(length) if length.isdecimal() else None
                     with open(partial, "ab" if done else "wb") as file:
                         for block in self._blocks(url, response):
-                            if (done := done + len(block)) > limit:
+                            done += len(block)
+                            if done > limit:
                                 raise _too_large(url, limit)
                             file.write(block)
                             if progress:
@@ -115,29 +137,44 @@ class Http:
                     if total is not None and done < total:
                         raise HttpError(url, "cut the connection", retry=True)
             except HttpError as exc:
-                if (exc.status == 416 or isinstance(exc, TooLarge)) and os.path.exists(partial):
+                too_large = isinstance(exc, TooLarge)
+                cannot_resume = exc.status == 416
+                if (cannot_resume or too_large) and os.path.exists(partial):
                     os.unlink(partial)
-                exc.retry |= exc.status == 416 or (done - start > 1 << 20 and not isinstance(exc, TooLarge))
+                made_progress = done - start > 1 << 20
+                if cannot_resume or (made_progress and not too_large):
+                    exc.retry = True
                 raise
 
         self._retrying(attempt)
         return sha256_of(partial)
 
     def _retrying(self, attempt: Callable[[], T]) -> T:
-        for tried in range(1, _ATTEMPTS):
+        tried = 0
+        waited = 0
+        while True:
+            tried += 1
             try:
                 return attempt()
             except HttpError as exc:
-                if not exc.retry:
+                if exc.status == 429 and self._patience:
+                    pause = _rate_limit_pause(exc, tried)
+                    waited += pause
+                    if tried >= _RATE_LIMITED_ATTEMPTS or waited > self._patience:
+                        raise
+                    log.warning("Waiting %d s, because %s", pause, exc)
+                    time.sleep(pause)
+                elif exc.retry and tried < _ATTEMPTS:
+                    time.sleep(0.25 * tried)
+                else:
                     raise
-                time.sleep(0.25 * tried)
-        return attempt()
 
     @contextlib.contextmanager
     def _open(self, url: str, headers: dict[str, str], limit: int) -> Iterator[requests.Response]:
         headers = {"User-Agent": f"kerneldoctor/{__version__}", **headers}
         try:
-            if token := self._tokens.get(origin(url)):
+            token = self._tokens.get(origin(url))
+            if token:
                 headers["Authorization"] = f"Bearer {token}"
             future = in_background(lambda: requests.get(url, headers=headers, stream=True, timeout=self._timeout))
             response = future.result(2 * self._timeout)
@@ -147,12 +184,9 @@ class Http:
             retry = isinstance(exc, requests.ConnectionError)
             raise HttpError(url, f"cannot be reached ({_root_cause(exc)})", retry=retry) from exc
         with response:
-            status, length = response.status_code, response.headers.get("Content-Length", "")
-            if status not in (200, 206):
-                limited = status == 429 or (status == 403 and response.headers.get("X-RateLimit-Remaining") == "0")
-                long_wait = response.headers.get("Retry-After", "0") not in ("0", "1")
-                retry = (status == 429 or status >= 500) and not long_wait
-                raise HttpError(url, f"answered {status}{' (rate-limited)' if limited else ''}", status, retry=retry)
+            if response.status_code not in (200, 206):
+                raise _refusal(url, response)
+            length = response.headers.get("Content-Length", "")
             if length.isdecimal() and (len(length) > 18 or int(length) > limit):
                 raise _too_large(url, limit)
             yield response
@@ -165,7 +199,8 @@ class Http:
             while block := read(1 << 18, decode_content=True):
                 yield block
                 received += len(block)
-                if (waited := time.monotonic() - since) > self._timeout:
+                waited = time.monotonic() - since
+                if waited > self._timeout:
                     if received < _SLOWEST * waited:
                         raise HttpError(url, "stalled")
                     since, received = time.monotonic(), 0
@@ -173,6 +208,32 @@ class Http:
             raise HttpError(url, f"stalled for {self._timeout:g} s") from exc
         except urllib3.exceptions.HTTPError as exc:
             raise HttpError(url, "cut the connection", retry=True) from exc
+
+
+def _refusal(url: str, response: requests.Response) -> HttpError:
+    status, headers = response.status_code, response.headers
+    why = f"answered {status}"
+    if status == 429 or (status == 403 and headers.get("X-RateLimit-Remaining") == "0"):
+        why += " (rate-limited)"
+    long_wait = headers.get("Retry-After", "0") not in ("0", "1")
+    refusal = HttpError(url, why, status, retry=(status == 429 or status >= 500) and not long_wait)
+    if status == 429:
+        refusal.asked_wait = _asked_wait(headers)
+    return refusal
+
+
+def _asked_wait(headers: Mapping[str, str]) -> int | None:
+    """The Hub sends `RateLimit: "api";r=0;t=55` with every answer; it is the reason only when no request remains."""
+    match = re.search(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*([0-9]{1,9})", headers.get("RateLimit", ""))
+    if not match:
+        match = re.fullmatch(r"\s*([0-9]{1,9})\s*", headers.get("Retry-After", ""))
+    return int(match[1]) if match else None
+
+
+def _rate_limit_pause(refusal: HttpError, tried: int) -> int:
+    if refusal.asked_wait is None:
+        return min(1 << (tried - 1), 8)
+    return refusal.asked_wait + 1  # the server rounds down
 
 
 def _too_large(url: str, limit: int) -> TooLarge:
