@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
 from kerneldoctor.hub import grants
 from kerneldoctor.hub.trust import Grant, granted_commits, is_repo
-from kerneldoctor.model.finding import Finding, error, note, warning
+from kerneldoctor.model.finding import Finding, error, errors, note, warning
 from kerneldoctor.model.settings import is_true
 from kerneldoctor.model.text import shorten
 from kerneldoctor.probe import interpreter
@@ -30,6 +30,8 @@ class Offer(NamedTuple):
 
 
 class TrustReport(NamedTuple):
+    """What `trust` answers; `offer` is set when a grant was asked for."""
+
     ok: bool
     findings: tuple[Finding, ...] = ()
     grants: tuple[Grant, ...] = ()  # those in force afterwards
@@ -59,8 +61,9 @@ def trust(
     except KernelDoctorError as exc:
         found = list(exc.findings)
     in_force, problems = grants.in_force()
-    problems = [problem for problem in problems if problem.message not in {finding.message for finding in found}]
-    ok = all(f.severity != "error" for f in found) and all(problem.code != "store-damaged" for problem in problems)
+    # A damaged store that stopped the change is already among the errors.
+    problems = [problem for problem in problems if problem._replace(severity="error") not in found]
+    ok = not errors(found) and all(problem.code != "store-damaged" for problem in problems)
     return TrustReport(ok, (*found, *problems), tuple(in_force), offer)
 
 
@@ -70,8 +73,11 @@ def _offer(repo: str, revision: str, python: settings.StrPath | None) -> Offer:
     # The branch that the installed diffusers asks for is the one that will be loaded.
     site = Site(interpreter.find(None if python is None else os.fspath(python)).path)
     used = next((ref for ref in probe_dispatcher(site).hub.values() if ref.repo.lower() == repo.lower()), None)
+    if used:
+        repo = used.repo
+        revision = revision or used.ref
     hub = Hub()
-    found = hub.revision(used.repo if used else repo, revision or (used.ref if used else None))
+    found = hub.revision(repo, revision or None)
     files = tuple(entry.path for entry in hub.files(found))
     return Offer(found.repo, found.repo.partition("/")[0], hub.publisher_trusted(found.repo), found.commit, files)
 
@@ -91,9 +97,14 @@ def _revoke(repo: str, commit: str) -> list[Finding]:
         return grant.repo.lower() == repo.lower() and grant.commit.startswith(commit)
 
     removed = grants.update(lambda before: [grant for grant in before if not matches(grant)])
-    if carried := [grant for grant in grants.in_force()[0] if matches(grant)]:
-        return [error("hub-untrusted", f"{carried[0].granted} still grants {repo}", "Remove it there too.")]
-    if not removed and (others := granted_commits(repo, grants.in_force()[0])):
+    remaining, _ = grants.in_force()
+    for grant in remaining:
+        if matches(grant):
+            return [error("hub-untrusted", f"{grant.granted} still grants {repo}", "Remove it there too.")]
+    if removed:
+        return []
+    others = granted_commits(repo, remaining)
+    if others:
         message = f"nothing was revoked: {repo} is granted at {', '.join(others)}, not at {shorten(commit, 40)}"
         return [error("hub-untrusted", message, "Name one of those commits, or none to revoke them all.")]
-    return [] if removed else [warning("hub-untrusted", f"there was no grant for {repo}")]
+    return [warning("hub-untrusted", f"there was no grant for {repo}")]

@@ -16,6 +16,8 @@ _MACHINES = {62: "x86_64", 183: "aarch64", 21: "ppc64le"}
 
 
 class Section(NamedTuple):
+    """A row of the section table. `name` is an offset into the table of names."""
+
     name: int
     kind: int
     offset: int
@@ -25,6 +27,8 @@ class Section(NamedTuple):
 
 
 class Elf:
+    """Reads only the section table at first, and the rest when asked."""
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         if reader.read(0, 6) != b"\x7fELF\x02\x01":
@@ -36,6 +40,7 @@ class Elf:
         self._sections = [Section(*row) for row in reader.rows("<II16xQQII16x", table, count)]
 
     def needs(self) -> Needs:
+        """Its libraries, search path and symbol versions, and the symbols that it expects from torch."""
         libraries, search_path = self.links()
         symbols = tuple(name for name in self._symbols(defined=False) if is_torch_symbol(name))
         return Needs(libraries, symbols, search_path, tuple(self._needed_versions()))
@@ -43,7 +48,8 @@ class Elf:
     def links(self) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The libraries that it links, and the folders that it tells the loader to search."""
         libraries, folders = [], []
-        if dynamic := self._of_kind(_DYNAMIC):
+        dynamic = self._of_kind(_DYNAMIC)
+        if dynamic:
             for tag, value in self._reader.rows("<qQ", dynamic.offset, min(dynamic.size // 16, 4096)):
                 if tag == _NEEDED:
                     libraries.append(self._string(dynamic.link, value))
@@ -59,20 +65,25 @@ class Elf:
         return {name for name in names if self._look_up(table, symbols, name)}
 
     def defined_versions(self) -> list[str]:
+        """The symbol versions that it provides, such as GLIBCXX_3.4.30."""
         versions = []
-        if section := self._of_kind(_VERDEF):
+        section = self._of_kind(_VERDEF)
+        if section:
             for offset in self._chain(section.offset, section.info, 16):
                 (first,) = self._reader.unpack("<12xI", offset)
                 versions.append(self._string(section.link, self._reader.unpack("<I", offset + first)[0]))
         return versions
 
     def gpu_code(self) -> tuple[str, ...] | None:
+        """The architectures that it has code for: empty with no GPU code, None if that cannot be read."""
         for name, read in ((".nv_fatbin", fatbin.nvidia), (".hip_fatbin", fatbin.amd)):
-            if section := self.section(name):
+            section = self.section(name)
+            if section:
                 return read(self._reader, section.offset, section.size)
         return ()
 
     def section(self, name: str) -> Section | None:
+        """The first with this name, such as ".rodata"."""
         return next((section for section in self._sections if self._string(self._names, section.name) == name), None)
 
     def _of_kind(self, kind: int) -> Section | None:
@@ -84,7 +95,8 @@ class Elf:
         return self._reader.string(self._sections[table].offset + offset)
 
     def _symbols(self, *, defined: bool) -> Iterator[str]:
-        if table := self._of_kind(_DYNSYM):
+        table = self._of_kind(_DYNSYM)
+        if table:
             for name, info, index in self._reader.rows(_SYMBOL, table.offset, table.size // _SYMBOL_SIZE):
                 # An undefined weak symbol may stay unresolved.
                 if bool(index) == defined and (defined or info >> 4 == _GLOBAL):
@@ -112,7 +124,8 @@ class Elf:
         return False
 
     def _needed_versions(self) -> Iterator[str]:
-        if section := self._of_kind(_VERNEED):
+        section = self._of_kind(_VERNEED)
+        if section:
             for library in self._chain(section.offset, section.info, 12):
                 count, first = self._reader.unpack("<2xH4xI", library)
                 for entry in self._chain(library + first, count, 12):

@@ -14,9 +14,12 @@ from kerneldoctor.binary.reader import MAX_ROWS, BadBinary, Needs, Reader
 
 _MACHINES = {0x8664: "x86_64", 0xAA64: "aarch64"}
 _BY_ORDINAL = 1 << 63
+_GPU_SECTIONS = {b".nv_fatb": fatbin.nvidia, b".hip_fat": fatbin.amd}  # PE cuts these names at 8 bytes
 
 
 class Pe:
+    """Reads only the headers at first, and the rest when asked."""
+
     def __init__(self, reader: Reader) -> None:
         self._reader = reader
         (header,) = reader.unpack("<I", 0x3C)
@@ -28,6 +31,7 @@ class Pe:
         self._sections = list(reader.rows("<8sIIII16x", header + 24 + optional_size, count))
 
     def needs(self) -> Needs:
+        """The DLLs that it imports, and the names that it takes from torch's."""
         libraries = []
         symbols: list[str] = []
         for library, thunks in self._imported():
@@ -51,13 +55,17 @@ class Pe:
                 if export == name:
                     found.add(name)
                     break
-                low, high = (middle + 1, high) if export < name else (low, middle)
+                if export < name:
+                    low = middle + 1
+                else:
+                    high = middle
         return found
 
     def gpu_code(self) -> tuple[str, ...] | None:
+        """The architectures that it has code for: empty with no GPU code, None if that cannot be read."""
         for name, used, _, stored, offset in self._sections:
-            if read := {b".nv_fatb": fatbin.nvidia, b".hip_fat": fatbin.amd}.get(name):
-                return read(self._reader, offset, min(used or stored, stored))
+            if name in _GPU_SECTIONS:
+                return _GPU_SECTIONS[name](self._reader, offset, min(used or stored, stored))
         return ()
 
     def _offset(self, address: int) -> int:

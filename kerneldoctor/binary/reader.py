@@ -25,12 +25,15 @@ class Needs(NamedTuple):
 
 
 class Reader:
+    """A seekable stream whose every read is checked. Each method raises BadBinary."""
+
     def __init__(self, stream: IO[bytes]) -> None:
         self._stream = stream
         self.size = stream.seek(0, 2)
         self._text_left = 4 * self.size + _MAX_NAME  # a million entries may all point at one long name
 
     def read(self, offset: int, size: int) -> bytes:
+        """Exactly this many bytes."""
         if not (offset >= 0 and 0 <= size <= _MAX_READ and offset + size <= self.size):
             raise BadBinary("it is cut short, or a table points outside it")
         self._stream.seek(offset)
@@ -40,6 +43,7 @@ class Reader:
         return data
 
     def unpack(self, layout: str, offset: int) -> tuple[Any, ...]:
+        """One record, in the notation of `struct`."""
         return struct.unpack(layout, self.read(offset, struct.calcsize(layout)))
 
     def rows(self, layout: str, offset: int, count: int) -> Iterator[tuple[Any, ...]]:
@@ -51,6 +55,7 @@ class Reader:
             yield from struct.iter_unpack(layout, self.read(offset + start * width, min(4096, count - start) * width))
 
     def string(self, offset: int) -> str:
+        """A name that ends in a zero byte."""
         for size in (256, _MAX_NAME):
             text, ended, _ = self.read(offset, min(size, self.size - offset)).partition(b"\0")
             if ended:

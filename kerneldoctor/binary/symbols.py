@@ -11,10 +11,13 @@ def string_abi(symbol: str) -> bool | None:
         return True
     position = 0
     # Identifiers carry their length; skip them, or "Ss" inside a name would count.
-    while match := re.compile(r"Ss|[ST][0-9A-Z]*_|L[a-z]n?[0-9]+E|[CD][0-9]|[0-9]{1,4}").search(symbol, position):
+    token = re.compile(r"Ss|[ST][0-9A-Z]*_|L[a-z]n?[0-9]+E|[CD][0-9]|[0-9]{1,4}")
+    while match := token.search(symbol, position):
         if match[0] == "Ss":
             return False
-        position = match.end() + (int(match[0]) if match[0].isdecimal() else 0)
+        position = match.end()
+        if match[0].isdecimal():
+            position += int(match[0])
     return None
 
 

@@ -19,6 +19,8 @@ from kerneldoctor.system.lock import hold
 
 
 class Remote(NamedTuple):
+    """A build that was chosen, and the files that the Hub lists for it."""
+
     build: Build
     entries: tuple[Entry, ...] = ()  # none when the build is already on disk
     publisher_trusted: bool | None = None
@@ -26,33 +28,47 @@ class Remote(NamedTuple):
 
 def resolve(ref: HubRef, env: Environment, parents: tuple[str, ...] = ()) -> list[Remote]:
     """What to download, dependencies first. Each is judged for trust before anything of it is fetched."""
-    if builds := local.locate(ref, env, thorough=True).builds:
-        return [Remote(build) for build in builds]
+    on_disk = local.locate(ref, env, thorough=True).builds
+    if on_disk:
+        return [Remote(build) for build in on_disk]
     if ref.repo in parents or not trust.is_repo(ref.repo):
         raise KernelDoctorError("api-drift", f"{ref.repo} is no repository, or depends on itself")
     pinned, publisher_trusted = _consent(ref.repo, env)
     hub = Hub()
     revision = hub.revision(ref.repo, pinned or ref.ref)
-    entries: dict[str, list[Entry]] = {}
-    for entry in hub.files(revision):
-        parts = entry.path.split("/")
-        if len(parts) > 2 and parts[0] == "build" and not integrity.is_bytecode_cache(entry.path):
-            entries.setdefault(parts[1], []).append(entry)
+    entries = _by_variant(hub.files(revision))
     lacks_gpu = ""
     for variant in variants.fitting(entries, env):
         metadata = _metadata(hub, revision, f"build/{variant}/metadata.json", entries[variant])
         if variants.runs_on_gpu(metadata.archs, env):
-            below = [item for need in metadata.depends for item in resolve(need, env, (*parents, ref.repo))]
+            dependencies = []
+            for dependency in metadata.depends:
+                dependencies += resolve(dependency, env, (*parents, ref.repo))
             build = Build(ref.repo, revision.kind, ref.ref, revision.commit, variant, metadata)
-            return [*below, Remote(build, tuple(entries[variant]), publisher_trusted)]
+            return [*dependencies, Remote(build, tuple(entries[variant]), publisher_trusted)]
         lacks_gpu = f"its build {variant} has code only for {', '.join(metadata.archs)}"
-    torch, gpu = env.torch.version if env.torch else "", env.gpu.label if env.gpu else "CPU"
-    why = lacks_gpu or f"it has builds for: {variants.on_offer(entries, env)}"
+    raise _no_variant(ref, env, list(entries), lacks_gpu)
+
+
+def _by_variant(files: list[Entry]) -> dict[str, list[Entry]]:
+    entries: dict[str, list[Entry]] = {}
+    for entry in files:
+        parts = entry.path.split("/")
+        if len(parts) > 2 and parts[0] == "build" and not integrity.is_bytecode_cache(entry.path):
+            entries.setdefault(parts[1], []).append(entry)
+    return entries
+
+
+def _no_variant(ref: HubRef, env: Environment, names: list[str], lacks_gpu: str) -> KernelDoctorError:
+    torch = env.torch.version if env.torch else ""
+    gpu = env.gpu.label if env.gpu else "CPU"
+    why = lacks_gpu or f"it has builds for: {variants.on_offer(names, env)}"
     message = f"{ref.repo} {ref.ref} has no build for torch {torch} on the {gpu}; {why}"
     ways = []
-    if not lacks_gpu and (newest := advice.newest_torch(env, variants.built_for(entries, env))):
+    newest = None if lacks_gpu else advice.newest_torch(env, variants.built_for(names, env))
+    if newest:
         ways.append(note("advice", f"the newest torch that has a build of {ref.repo} is {newest[0]}", newest[1]))
-    raise KernelDoctorError("hub-no-variant", message, "Use one of those torch builds, or another backend.", ways)
+    return KernelDoctorError("hub-no-variant", message, "Use one of those torch builds, or another backend.", ways)
 
 
 def _consent(repo: str, env: Environment) -> tuple[str | None, bool | None]:
@@ -63,16 +79,18 @@ def _consent(repo: str, env: Environment) -> tuple[str | None, bool | None]:
     def decide(publisher_trusted: bool) -> trust.Decision:
         return trust.decide(repo, granted, publisher_trusted=publisher_trusted, grants=consent, variables=env.variables)
 
-    decision, seen = decide(False), None
+    decision = decide(False)
+    hub_says = None
     if decision.reason == "no-consent":
         try:
-            seen = Hub().publisher_trusted(repo)
-            decision = decide(seen)
+            hub_says = Hub().publisher_trusted(repo)
+            decision = decide(hub_says)
         except KernelDoctorError as exc:  # unknown is no
             problems.append(exc.finding._replace(severity="note"))
     if not decision.allowed:
         raise KernelDoctorError.of([local.refusal(env, repo, decision), *problems])
-    return granted if decision.reason == "grant" else None, seen
+    pinned = granted if decision.reason == "grant" else None
+    return pinned, hub_says
 
 
 def _metadata(hub: Hub, revision: Revision, path: str, entries: list[Entry]) -> Metadata:
@@ -97,15 +115,16 @@ def download(remote: Remote, progress: Progress | None) -> Build:
                 os.unlink(os.path.join(build.folder, path))
         # The module that Python looks for comes last, so that a build is not importable before it is whole.
         order = sorted(wanted, key=lambda path: (path.endswith("__init__.py"), -path.count("/")))
-        fetched = {path: _fetch_file(build, path, wanted[path], progress) for path in order}
+        files, git_ids = {}, {}
+        for path in order:
+            files[path], git_ids[path] = _fetch_file(build, path, wanted[path], progress)
         # Small files are listed by their git id. A mirror that makes up its own ids matches none, and proves nothing.
-        wrong = [
-            path for path, (_, git_id) in fetched.items() if not wanted[path].sha256 and git_id != wanted[path].git_id
-        ]
-        if 0 < len(wrong) < sum(not entry.sha256 for entry in wanted.values()):
+        small = [path for path in order if not wanted[path].sha256]
+        wrong = [path for path in small if git_ids[path] != wanted[path].git_id]
+        if 0 < len(wrong) < len(small):
             shutil.rmtree(build.folder)
             raise _not_as_published(build, wanted[wrong[0]])
-    return build._replace(files={path: file for path, (file, _) in fetched.items()})
+    return build._replace(files=files)
 
 
 def share(remote: Remote) -> None:

@@ -18,6 +18,7 @@ FORMAT = 1
 
 
 def store_path() -> str:
+    """The file that `trust` writes."""
     return storage.data_path("trust.json")
 
 
@@ -38,7 +39,8 @@ def _read(path: str) -> list[Grant]:
 
 def in_force() -> tuple[list[Grant], list[Finding]]:
     """Every grant, newest first. What cannot be read grants nothing, and says so."""
-    grants, problems = [], []
+    grants: list[Grant] = []
+    problems = []
     for word in os.environ.get("KERNELDOCTOR_TRUST", "").replace(",", " ").split():
         repo, _, commit = word.partition("@")
         if is_repo(repo) and re.fullmatch(COMMIT, commit):
@@ -53,9 +55,13 @@ def in_force() -> tuple[list[Grant], list[Finding]]:
         problems.append(warning("bad-input", f"KERNELDOCTOR_TRUST_FILE: there is no file {carried}"))
     for path in filter(None, (carried, store_path())):
         try:
-            grants += [g._replace(granted="KERNELDOCTOR_TRUST_FILE") if path == carried else g for g in _read(path)]
+            stored = _read(path)
         except KernelDoctorError as exc:
             problems.append(exc.finding._replace(severity="warning"))
+            continue
+        if path == carried:
+            stored = [grant._replace(granted="KERNELDOCTOR_TRUST_FILE") for grant in stored]
+        grants += stored
     return grants, problems
 
 

@@ -29,6 +29,7 @@ def hashes(path: str) -> tuple[File, str]:
 
 
 def matches_digest(file: File, digest: str) -> bool:
+    """Compares with a digest from metadata.json, which is in base64."""
     return base64.b64encode(bytes.fromhex(file.sha256)).decode() == digest
 
 
@@ -47,6 +48,7 @@ def is_bytecode_cache(path: str) -> bool:
 
 
 def bytecode(folder: str) -> list[str]:
+    """The full paths of the cached bytecode under a folder."""
     return [os.path.join(folder, path) for path in listing(folder) if is_bytecode_cache(path)]
 
 
@@ -62,14 +64,20 @@ def faults(build: Build, *, thorough: bool) -> list[str]:
                     found.append(f"{path} does not belong to it")
                 elif foreign_bytecode(full):
                     found.append(f"{path} was not compiled from its source")
-            elif os.path.getsize(full) != expected.size or (
-                (thorough or expected.size <= _QUICK_LIMIT) and hashes(full)[0] != expected
-            ):
+            elif _has_changed(full, expected, thorough):
                 found.append(f"{path} has changed")
         except OSError as exc:
             if expected or not isinstance(exc, FileNotFoundError):
                 found.append(f"{path} cannot be read")
     return found
+
+
+def _has_changed(path: str, expected: File, thorough: bool) -> bool:
+    if os.path.getsize(path) != expected.size:
+        return True
+    if not thorough and expected.size > _QUICK_LIMIT:
+        return False
+    return hashes(path)[0] != expected
 
 
 def foreign_bytecode(path: str) -> bool:

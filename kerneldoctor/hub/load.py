@@ -35,16 +35,17 @@ def load(backend: str, folders: Sequence[tuple[str, str]]) -> None:
     has_diffusers = importlib.util.find_spec("diffusers") is not None
     # LOCAL_KERNELS keeps `kernels` from asking the Hub about dependencies. The other variable makes torch ask NVML
     # instead of CUDA when diffusers looks for a GPU on import, so that the app can still fork.
-    overrides = ":".join(f"{name}={path}" for name, path in folders[:-1])
-    with _variables(PYTORCH_NVML_BASED_CUDA_CHECK="1", **({"LOCAL_KERNELS": overrides} if overrides else {})):
+    variables = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
+    if len(folders) > 1:
+        variables["LOCAL_KERNELS"] = ":".join(f"{name}={path}" for name, path in folders[:-1])
+    with _variables(**variables):
         if has_diffusers:
             binding.bind(backend)
         get_local_kernel = importing.import_module("kernels").get_local_kernel
         # The GPU was matched already, and doing it again there would initialise CUDA.
         known = {"package_name": repo.partition("/")[2].replace("-", "_"), "check_arch": False}
-        options = {
-            name: value for name, value in known.items() if name in inspect.signature(get_local_kernel).parameters
-        }
+        accepted = inspect.signature(get_local_kernel).parameters
+        options = {name: value for name, value in known.items() if name in accepted}
         try:
             kernel = get_local_kernel(Path(folder), **options)
         except (Exception, SystemExit) as exc:  # remote code may raise anything

@@ -14,21 +14,27 @@ COMMIT = r"[0-9a-f]{40}"
 
 
 class Grant(NamedTuple):
+    """The user's consent to one repository at one commit."""
+
     repo: str
     commit: str
     granted: str = ""  # when, or the variable that carries it
 
 
 class Decision(NamedTuple):
+    """Whether the code may run, and the rule that said so."""
+
     allowed: bool
     reason: Reason
 
 
 def is_repo(text: str) -> bool:
+    """Is this OWNER/NAME, and safe as part of a path or URL?"""
     return bool(re.fullmatch(REPO, text, re.ASCII)) and ".." not in text
 
 
 def granted_commits(repo: str, grants: Iterable[Grant]) -> list[str]:
+    """In the order of the grants. Like the Hub, it ignores the case of names."""
     return [grant.commit for grant in grants if grant.repo.lower() == repo.lower()]
 
 

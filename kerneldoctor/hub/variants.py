@@ -21,6 +21,8 @@ _KINDS = ("torch-stable-abi", "torch", "tvm-ffi", "python", "universal")  # best
 
 
 class Variant(NamedTuple):
+    """What a build's folder name says. An empty field restricts nothing."""
+
     name: str
     kind: str
     device: str = ""
@@ -34,34 +36,52 @@ class Variant(NamedTuple):
 
 
 def parse(name: str) -> Variant | None:
-    if match := re.fullmatch(r"torch-([a-z]+)", name):
-        return Variant(name, "universal") if match[1] == "universal" else Variant(name, "python", match[1])
+    """None for a name in no form that is known."""
+    if name == "torch-universal":
+        return Variant(name, "universal")
+    match = re.fullmatch(r"torch-([a-z]+)", name)
+    if match:
+        return Variant(name, "python", match[1])
     match = re.fullmatch(_COMPILED, name, re.ASCII)
     if not match:
         return None
-    device, toolkit = {"cu": "cuda"}.get(match["device"], match["device"]), match["toolkit"]
-    if toolkit and "." not in toolkit:
-        cut = 1 if device == "rocm" else len(toolkit) - 1  # rocm714 is 7.14, cu128 is 12.8
-        toolkit = f"{toolkit[:cut]}.{toolkit[cut:]}"
+    device = "cuda" if match["device"] == "cu" else match["device"]
+    torch = match["dotted"] or f"{match['major']}.{match['minor']}"
     return Variant(
         name,
-        match["kind"] or "tvm-ffi",
-        device,
-        numbers(match["dotted"] or f"{match['major']}.{match['minor']}", 2) if match["kind"] else (),
-        numbers(toolkit, 2) if toolkit else (),
-        match["abi"],
-        numbers(match["python"], 2) if match["python"] else (),
-        match["limited"] == "abi3t",
-        match["machine"],
-        {"darwin": "macos"}.get(match["os"], match["os"]),
+        kind=match["kind"] or "tvm-ffi",
+        device=device,
+        torch=numbers(torch, 2) if match["kind"] else (),
+        toolkit=_toolkit(device, match["toolkit"]),
+        abi=match["abi"],
+        python=numbers(match["python"], 2) if match["python"] else (),
+        free_threaded=match["limited"] == "abi3t",
+        machine=match["machine"],
+        os="macos" if match["os"] == "darwin" else match["os"],
     )
 
 
+def _toolkit(device: str, written: str | None) -> tuple[int, ...]:
+    if not written:
+        return ()
+    if "." in written:
+        return numbers(written, 2)
+    cut = 1 if device == "rocm" else len(written) - 1  # rocm714 is 7.14, cu128 is 12.8
+    return numbers(f"{written[:cut]}.{written[cut:]}", 2)
+
+
 def _device(env: Environment) -> tuple[str, tuple[int, ...]]:
+    """The kind of device that this torch is built for, and its toolkit's version."""
     torch = env.torch
-    if torch and (torch.cuda or torch.hip):
-        return "cuda" if torch.cuda else "rocm", numbers(torch.cuda or torch.hip, 2)
-    return "xpu" if torch and torch.xpu else "metal" if env.python.os == "macos" else "cpu", ()
+    if torch and torch.cuda:
+        return "cuda", numbers(torch.cuda, 2)
+    if torch and torch.hip:
+        return "rocm", numbers(torch.hip, 2)
+    if torch and torch.xpu:
+        return "xpu", ()
+    if env.python.os == "macos":
+        return "metal", ()
+    return "cpu", ()
 
 
 def _for_this_machine(variant: Variant, env: Environment) -> bool:
@@ -77,19 +97,26 @@ def _for_this_machine(variant: Variant, env: Environment) -> bool:
 
 
 def _fits(variant: Variant, env: Environment) -> bool:
-    if env.torch is None or not _for_this_machine(variant, env):
+    if env.torch is None:
         return False
-    torch, toolkit = numbers(env.torch.version, 2), _device(env)[1]
-    return (
-        (variant.torch == torch if variant.kind == "torch" else variant.torch <= torch)
-        and (not variant.toolkit or not toolkit or (variant.toolkit[0] == toolkit[0] and variant.toolkit <= toolkit))
-        and (variant.abi is None or env.torch.cxx11_abi in (None, variant.abi == "cxx11"))
-    )
+    torch = numbers(env.torch.version, 2)
+    if variant.torch > torch or (variant.kind == "torch" and variant.torch != torch):
+        return False
+    toolkit = _device(env)[1]
+    if variant.toolkit and toolkit and (variant.toolkit[0] != toolkit[0] or variant.toolkit > toolkit):
+        return False
+    return variant.abi is None or env.torch.cxx11_abi in (None, variant.abi == "cxx11")
+
+
+def _candidates(names: Iterable[str], env: Environment) -> list[Variant]:
+    """The builds for this kind of machine, whichever torch they need."""
+    parsed = [parse(name) for name in names]
+    return [variant for variant in parsed if variant and _for_this_machine(variant, env)]
 
 
 def fitting(names: Iterable[str], env: Environment) -> list[str]:
     """Those that this torch can load, best first."""
-    variants = [variant for name in names if (variant := parse(name)) and _fits(variant, env)]
+    variants = [variant for variant in _candidates(names, env) if _fits(variant, env)]
     variants.sort(key=lambda variant: (-_KINDS.index(variant.kind), variant.torch, variant.toolkit), reverse=True)
     return [variant.name for variant in variants]
 
@@ -97,23 +124,25 @@ def fitting(names: Iterable[str], env: Environment) -> list[str]:
 def on_offer(names: Iterable[str], env: Environment) -> str:
     """In words, the torch and CUDA versions that have a build for this kind of machine."""
     toolkits: dict[tuple[tuple[int, ...], str], set[tuple[int, ...]]] = {}
-    for variant in filter(None, map(parse, names)):
-        if variant.torch and _for_this_machine(variant, env):
-            toolkits.setdefault((variant.torch, "" if variant.kind == "torch" else "+"), set()).add(variant.toolkit)
-    label = {"cuda": "CUDA", "rocm": "ROCm"}.get(_device(env)[0], "")
-    rows = [
-        f"torch {_dotted(torch)}{later}" + (f" with {label} {'/'.join(map(_dotted, sorted(found)))}" if label else "")
-        for (torch, later), found in sorted(toolkits.items(), reverse=True)
-    ]
+    for variant in _candidates(names, env):
+        if variant.torch:
+            or_later = "" if variant.kind == "torch" else "+"
+            toolkits.setdefault((variant.torch, or_later), set()).add(variant.toolkit)
+    label = {"cuda": "CUDA", "rocm": "ROCm"}.get(_device(env)[0])
+    rows = []
+    for (torch, or_later), versions in sorted(toolkits.items(), reverse=True):
+        row = f"torch {_dotted(torch)}{or_later}"
+        if label:
+            row += f" with {label} {'/'.join(map(_dotted, sorted(versions)))}"
+        rows.append(row)
     return listing(rows) or "none for this kind of machine"
 
 
 def built_for(names: Iterable[str], env: Environment) -> list[BuiltFor]:
     """The builds of torch that these are for, on this kind of machine."""
-    found = [variant for name in names if (variant := parse(name)) and _for_this_machine(variant, env)]
     return [
         BuiltFor(_dotted(variant.torch), variant.kind != "torch", _dotted(variant.toolkit) or None)
-        for variant in found
+        for variant in _candidates(names, env)
         if variant.torch and variant.abi != "cxx98"
     ]
 
@@ -126,6 +155,11 @@ def runs_on_gpu(archs: Iterable[str], env: Environment) -> bool:
     """False only when the metadata's architectures (9.0a, 8.0+PTX, gfx942) surely leave this GPU out."""
     code = []
     for arch in archs:
-        bare = arch.removesuffix("+PTX").replace(".", "")
-        code += [arch] if arch.startswith("gfx") else [f"sm_{bare}", *([f"compute_{bare}"] if "+PTX" in arch else [])]
+        if arch.startswith("gfx"):
+            code.append(arch)
+            continue
+        number = arch.removesuffix("+PTX").replace(".", "")
+        code.append(f"sm_{number}")
+        if "+PTX" in arch:
+            code.append(f"compute_{number}")
     return env.gpu is None or code_runs(code, env.gpu) != "no"

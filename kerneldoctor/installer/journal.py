@@ -10,6 +10,7 @@ import contextlib
 import hashlib
 import os
 import shutil
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from kerneldoctor.installer.layout import Layout
@@ -34,6 +35,8 @@ class Move(NamedTuple):
 
 
 class Journal(NamedTuple):
+    """One transaction: its renames in order, and what they amount to for the user."""
+
     folder: str  # this transaction's, in the state folder
     moves: tuple[Move, ...]
     steps: tuple[Step, ...] = ()  # empty for an undo
@@ -51,9 +54,7 @@ def new_folder(layout: Layout) -> str:
 def fingerprint(path: str) -> str:
     """Names, sizes and content; of a large file, its two ends. Bytecode caches come and go, and are left out."""
     total = hashlib.sha256()
-    walk = [(parent, names) for parent, _, names in os.walk(path) if os.path.basename(parent) != "__pycache__"]
-    files = [os.path.join(parent, name) for parent, names in walk for name in names] if os.path.isdir(path) else [path]
-    for file in sorted(files):
+    for file in sorted(_files_outside_caches(path)):
         total.update(os.fsencode(file[len(path) :]) + b"\0")
         if not file.endswith(".pyc") and os.path.isfile(file):
             size = os.path.getsize(file)
@@ -64,22 +65,39 @@ def fingerprint(path: str) -> str:
     return total.hexdigest()[:32]
 
 
+def _files_outside_caches(path: str) -> list[str]:
+    if not os.path.isdir(path):
+        return [path]
+    files = []
+    for parent, _, names in os.walk(path):
+        if os.path.basename(parent) != "__pycache__":
+            files += [os.path.join(parent, name) for name in names]
+    return files
+
+
 def read(layout: Layout, path: str) -> Journal | None:
-    """Raises `store-damaged`."""
+    """A journal or a record, or None if there is no such file. Raises `store-damaged`."""
     document = storage.read_document(path, FORMAT)
+    if document is None:
+        return None
     try:
-        journal = None if document is None else from_json(Journal, document)
+        journal = from_json(Journal, document)
     except ValueError as exc:
         raise storage.damaged(path, str(exc)) from exc
-    for name in (name for move in journal.moves for name in move[:2] if name) if journal else ():
+    for name in _paths(journal):
         if not any(inside(absolute(layout, name), home) for home in (layout.root, layout.site)):
             raise storage.damaged(path, f"it names {name}, outside the environment")
-    if journal and not journal.folder.isdecimal():
+    if not journal.folder.isdecimal():
         raise storage.damaged(path, "it names no transaction")
     return journal
 
 
+def _paths(journal: Journal) -> list[str]:
+    return [name for move in journal.moves for name in (move.source, move.target) if name]
+
+
 def absolute(layout: Layout, name: str) -> str:
+    """The full path for one side of a move."""
     return os.path.normpath(os.path.join(layout.root, name))
 
 
@@ -111,16 +129,20 @@ def _move(layout: Layout, source: str, target: str) -> None:
 
 
 def _sync(layout: Layout, journal: Journal) -> None:
-    for folder in {os.path.dirname(absolute(layout, name)) for move in journal.moves for name in move[:2] if name}:
+    for folder in {os.path.dirname(absolute(layout, name)) for name in _paths(journal)}:
         storage.sync(folder)
 
 
 def _happened(layout: Layout, move: Move) -> bool:
     """Judged by the side in the state folder, which nothing else touches."""
     source, target = absolute(layout, move.source), absolute(layout, move.target)
-    if not move.source or not move.target:
-        return os.path.isdir(target) if move.target else not os.path.isdir(source)
-    return os.path.lexists(target) if inside(target, layout.state) else not os.path.lexists(source)
+    if not move.target:
+        return not os.path.isdir(source)
+    if not move.source:
+        return os.path.isdir(target)
+    if inside(target, layout.state):
+        return os.path.lexists(target)
+    return not os.path.lexists(source)
 
 
 def _reverse(layout: Layout, journal: Journal) -> None:
@@ -136,16 +158,22 @@ def _changed_since(layout: Layout, journal: Journal) -> bool:
     """Has another tool put something where the reversal would have to write?"""
     done = [move for move in journal.moves if move.source and move.target and _happened(layout, move)]
     arrived = {absolute(layout, move.target): move.fingerprint for move in done if move.fingerprint}
-    left = (absolute(layout, move.source) for move in done if not move.fingerprint)
-    return any(os.path.lexists(path) and fingerprint(path) != was for path, was in arrived.items()) or any(
-        os.path.lexists(path) and not any(path == new or inside(path, new) for new in arrived) for path in left
-    )
+    if any(os.path.lexists(path) and fingerprint(path) != was for path, was in arrived.items()):
+        return True
+    vacated = [absolute(layout, move.source) for move in done if not move.fingerprint]
+    return any(is_taken(path, arrived) for path in vacated)
+
+
+def is_taken(path: str, arrived: Iterable[str]) -> bool:
+    """Does something lie at this path that did not arrive with the transaction?"""
+    return os.path.lexists(path) and not any(path == new or inside(path, new) for new in arrived)
 
 
 def settle(layout: Layout) -> list[Finding]:
     """Under the lock: take back a transaction that did not commit, and clear its litter."""
     found = []
-    if journal := read(layout, layout.journal):
+    journal = read(layout, layout.journal)
+    if journal:
         folder = os.path.join(layout.state, journal.folder)
         if _changed_since(layout, journal):
             os.rename(layout.journal, os.path.join(folder, _ABANDONED))
@@ -171,7 +199,8 @@ def _has_ended(folder: str) -> bool:
 
 def records(layout: Layout) -> list[str]:
     """The committed installs, oldest first."""
-    return [path for name in _folders(layout) if os.path.exists(path := os.path.join(layout.state, name, RECORD))]
+    paths = [os.path.join(layout.state, name, RECORD) for name in _folders(layout)]
+    return [path for path in paths if os.path.exists(path)]
 
 
 def litter(layout: Layout) -> list[str]:
@@ -179,15 +208,18 @@ def litter(layout: Layout) -> list[str]:
     if not os.path.isdir(layout.state):
         return []
     folders = [os.path.join(layout.state, name) for name in _folders(layout)]
-    ended = list(filter(_has_ended, folders))[-_KEPT:]
-    if not ended:
+    kept = [folder for folder in folders if _has_ended(folder)][-_KEPT:]
+    if not kept:
         return [layout.state]
-    temporary = (os.path.join(layout.state, name) for name in os.listdir(layout.state) if name.endswith(".tmp"))
-    stages = (os.path.join(f, name) for f in ended for name in os.listdir(f) if name.startswith("stage"))
-    return [*(folder for folder in folders if folder not in ended), *stages, *temporary]
+    found = [folder for folder in folders if folder not in kept]
+    for folder in kept:
+        found += [os.path.join(folder, name) for name in os.listdir(folder) if name.startswith("stage")]
+    found += [os.path.join(layout.state, name) for name in os.listdir(layout.state) if name.endswith(".tmp")]
+    return found
 
 
 def tidy(layout: Layout) -> None:
+    """Remove the litter, unless a transaction is unfinished."""
     if os.path.exists(layout.journal):
         return  # its backups are still needed
     for path in litter(layout):

@@ -14,6 +14,8 @@ JOURNAL = "journal.json"
 
 
 class Layout(NamedTuple):
+    """One place to install to. All its paths are real ones, with no links."""
+
     root: str  # the environment, or the user's base folder
     site: str
     state: str  # on the same file system as `site`, so that a rename can move files between them
@@ -21,6 +23,7 @@ class Layout(NamedTuple):
 
     @property
     def journal(self) -> str:
+        """This file exists only while a swap is unfinished."""
         return os.path.join(self.state, JOURNAL)
 
     @property
@@ -34,37 +37,41 @@ def layouts(interpreter: Interpreter) -> list[Layout]:
     places = [(interpreter.prefix, interpreter.site, False)]
     if interpreter.user_site and not interpreter.is_venv:
         places.append((os.path.dirname(interpreter.user_site), interpreter.user_site, True))
-    real = [(os.path.realpath(root), os.path.realpath(site), user) for root, site, user in places]
-    return [Layout(root, site, os.path.join(home, STATE), user) for root, site, user in real for home in (root, site)]
+    found = []
+    for root, site, user in places:
+        root, site = os.path.realpath(root), os.path.realpath(site)
+        found += [Layout(root, site, os.path.join(home, STATE), user) for home in (root, site)]
+    return found
 
 
 def journal_paths(interpreter: Interpreter) -> list[str]:
+    """Where an unfinished swap would have left its journal."""
     return [layout.journal for layout in layouts(interpreter)]
 
 
 def writable_layout(interpreter: Interpreter) -> Layout:
     """Like pip: the environment itself, else the user's own site. Raises a refusal where neither will do."""
-    venv = "Make a virtual environment (python -m venv .venv), and install torch and the kernel there."
+    fix = "Make a virtual environment (python -m venv .venv), and install torch and the kernel there."
     managed = not interpreter.is_venv and os.path.exists(os.path.join(interpreter.stdlib, "EXTERNALLY-MANAGED"))
     if managed and not is_true(os.environ.get("PIP_BREAK_SYSTEM_PACKAGES")):
         message = f"{interpreter.executable} is externally managed: its packages belong to the system"
-        raise KernelDoctorError("install-refused", message, venv)
+        raise KernelDoctorError("install-refused", message, fix)
     if interpreter.is_venv and not os.path.isdir(interpreter.site):
-        raise KernelDoctorError("install-refused", f"{interpreter.site} no longer exists", venv)
+        raise KernelDoctorError("install-refused", f"{interpreter.site} no longer exists", fix)
     for layout in layouts(interpreter):
-        site, home = _nearest(layout.site), _nearest(os.path.dirname(layout.state))
-        if os.access(site, os.W_OK) and os.access(home, os.W_OK) and _mount(site) == _mount(home):
+        site, home = _nearest_existing(layout.site), _nearest_existing(os.path.dirname(layout.state))
+        if os.access(site, os.W_OK) and os.access(home, os.W_OK) and _mount_point(site) == _mount_point(home):
             return layout
     raise KernelDoctorError("install-refused", f"{interpreter.site} is read-only", "Install where it is writable.")
 
 
-def _nearest(path: str) -> str:
+def _nearest_existing(path: str) -> str:
     while not os.path.exists(path) and os.path.dirname(path) != path:
         path = os.path.dirname(path)
     return path
 
 
-def _mount(path: str) -> str:
+def _mount_point(path: str) -> str:
     while not os.path.ismount(path) and os.path.dirname(path) != path:
         path = os.path.dirname(path)
     return path

@@ -13,7 +13,9 @@ from kerneldoctor.probe.interpreter import Interpreter
 def recover(interpreter: Interpreter) -> list[Finding]:
     """Waits for the lock only where a swap is unfinished: mere litter may be another process's work in progress."""
     found = []
-    for layout in (layout for layout in layouts(interpreter) if os.access(layout.state, os.W_OK)):
+    for layout in layouts(interpreter):
+        if not os.access(layout.state, os.W_OK):
+            continue
         from kerneldoctor.installer import journal
 
         with contextlib.suppress(FileNotFoundError):  # another process has just tidied up
@@ -22,5 +24,6 @@ def recover(interpreter: Interpreter) -> list[Finding]:
                 from kerneldoctor.system.lock import hold
 
                 with hold(layout.lock, wait=unfinished) as held:
-                    found += journal.settle(layout) if held else []
+                    if held:
+                        found += journal.settle(layout)
     return found

@@ -21,6 +21,8 @@ from kerneldoctor.system import child
 
 
 class Staged(NamedTuple):
+    """Distributions that pip has unpacked, and that are not in the environment yet."""
+
     folder: str  # stands for the root of the file system
     dists: tuple[Dist, ...]
 
@@ -33,13 +35,16 @@ def site_folders(machine: Machine, layout: Layout, folder: str) -> list[str]:
 
 
 def stage(machine: Machine, layout: Layout, wheels: Sequence[Wheel], folder: str) -> Staged:
+    """Install the wheels under `folder`, leaving the environment alone. Raises `install-failed`."""
     # No configuration applies: a `target` or `user` in it would send the files elsewhere.
     env = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
     env.update(PIP_CONFIG_FILE=os.devnull, PYTHONDONTWRITEBYTECODE="1")
     options = "--no-deps --no-index --only-binary :all: --ignore-installed --no-cache-dir --no-warn-script-location"
     argv = [*pip_command(machine), "install", *options.split(), "--disable-pip-version-check", "--root", folder]
+    if layout.user:
+        argv.append("--user")
     # With the hash in the URL, pip refuses a file that has changed since it was judged.
-    argv += [*(["--user"] if layout.user else []), *(f"{Path(w.path).as_uri()}#sha256={w.sha256}" for w in wheels)]
+    argv += [f"{Path(wheel.path).as_uri()}#sha256={wheel.sha256}" for wheel in wheels]
     result = child.run(argv, timeout=1800, env=env)
     if result.status or result.timed_out_after:
         full = "No space left" in result.stderr or "quota" in result.stderr

@@ -26,6 +26,7 @@ class Swap(NamedTuple):
 
 
 def inside(path: str, folder: str) -> bool:
+    """Is the path below the folder? It compares text, so both must be normalised."""
     return path.startswith(folder.rstrip(os.sep) + os.sep)
 
 
@@ -46,6 +47,7 @@ def _walk(folder: str) -> Iterator[str]:
 
 
 def plan_swap(machine: Machine, layout: Layout, staged: Staged) -> Swap:
+    """The renames for what is staged; nothing is moved yet. Raises where they would harm another package."""
     return _Swapper(machine, layout, staged).swap()
 
 
@@ -53,34 +55,53 @@ class _Swapper:
     def __init__(self, machine: Machine, layout: Layout, staged: Staged) -> None:
         self.machine, self.layout, self.staged = machine, layout, staged
         names = [dist.name for dist in staged.dists]
-        specs = [catalogue.packages()[name] for name in names if name in catalogue.packages()]
-        self.entries = [name.replace("-", "_") for name in names] + [m for s in specs for m in reversed(s.modules)]
+        self.modules = [name.replace("-", "_") for name in names]
+        for name in names:
+            if name in catalogue.packages():
+                self.modules += reversed(catalogue.packages()[name].modules)
         installed = list(dists_in(layout.site))
         self.old = [dist for dist in installed if dist.name in names]
         self.old_files = {path for dist in self.old for path in (*_files(dist), dist.info)}
-        # Parsing every RECORD is slow, so only those that mention one of the same top-level names are read.
-        tops = {row[0].split("/")[0] for d in (*staged.dists, *self.old) for row in record_rows(d.record())}
-        others = (d for d in installed if d.name not in names and _mentions(d.record(), tops))
-        self.owners = {path: dist.name for dist in others for path in _files(dist)}
-        # A distribution with no RECORD still names its top-level folders, and owns what nobody else lists there.
-        for dist in (d for d in installed if d.name not in names and not d.info.endswith(".dist-info")):
-            for top in tops.intersection(read_text(os.path.join(dist.info, "top_level.txt")).split()):
-                unclaimed = set(_walk(os.path.join(layout.site, top))) - self.old_files
-                self.owners.update(dict.fromkeys(unclaimed, dist.name))
-        # Outside the package's own folders, a file that nobody lists is not for the old version to take along.
-        elsewhere = {f for path in self.old_files for f in self._folders_of(path)[:1] if not self._is_own(f)}
-        strangers = (p for f in elsewhere for p in _walk(f) if p not in self.old_files and not p.endswith(".pyc"))
-        self.shared = {folder for path in (*self.owners, *strangers) for folder in self._folders_of(path)}
+        self.owners = self._owners([dist for dist in installed if dist.name not in names])
+        self.shared = self._shared_folders()
         self.leaving: dict[str, None] = {}
         self.arriving: list[tuple[str, str]] = []
+
+    def _owners(self, others: list[Dist]) -> dict[str, str]:
+        """The other distributions' files that the swap might touch, each with its owner's name."""
+        top_names: set[str] = set()
+        for dist in (*self.staged.dists, *self.old):
+            top_names.update(row[0].split("/")[0] for row in record_rows(dist.record()))
+        owners: dict[str, str] = {}
+        # Parsing every RECORD is slow, so only those that mention one of the same top-level names are read.
+        for dist in others:
+            record = dist.record()
+            if any(name in record for name in top_names):
+                owners.update(dict.fromkeys(_files(dist), dist.name))
+        # A distribution with no RECORD still names its top-level folders, and owns what nobody else lists there.
+        for dist in others:
+            if not dist.info.endswith(".dist-info"):
+                for name in top_names.intersection(read_text(os.path.join(dist.info, "top_level.txt")).split()):
+                    unclaimed = set(_walk(os.path.join(self.layout.site, name))) - self.old_files
+                    owners.update(dict.fromkeys(unclaimed, dist.name))
+        return owners
+
+    def _shared_folders(self) -> set[str]:
+        """Those that cannot leave whole, because they hold files that are not the old version's."""
+        top_folders = {folder for path in self.old_files for folder in self._folders_of(path)[:1]}
+        staying = list(self.owners)
+        # Outside the package's own folders, a file that nobody lists is not for the old version to take along.
+        for folder in top_folders:
+            if not self._is_own(folder):
+                staying += [path for path in _walk(folder) if path not in self.old_files and not path.endswith(".pyc")]
+        return {folder for path in staying for folder in self._folders_of(path)}
 
     def swap(self) -> Swap:
         for dist in self.staged.dists:
             self._check_other_copies(dist)
         for path in sorted(self.old_files):
             if path not in self.owners and inside(path, self.layout.root) and os.path.lexists(path):
-                alone = (f for f in self._folders_of(path) if f not in self.shared and not f.endswith("__pycache__"))
-                unit = next(alone, path)
+                unit = self._leaves_with(path)
                 if unit != path or inside(path, self.layout.site) or not os.path.isdir(path):
                     self.leaving[unit] = None
         self._merge(self.staged.folder, os.path.splitdrive(self.layout.site)[0] + os.sep)
@@ -90,17 +111,27 @@ class _Swapper:
             [f"{dist.name} {dist.version()}" for dist in self.old],
         )
 
+    def _leaves_with(self, path: str) -> str:
+        """The outermost folder that can leave whole with this file, or else the file itself."""
+        for folder in self._folders_of(path):
+            if folder not in self.shared and not folder.endswith("__pycache__"):
+                return folder
+        return path
+
     def _folders_of(self, path: str) -> list[str]:
         """Those between site-packages and the path, outermost first."""
-        parts = path[len(self.layout.site) + 1 :].split(os.sep)[:-1] if inside(path, self.layout.site) else []
+        if not inside(path, self.layout.site):
+            return []
+        parts = path[len(self.layout.site) + 1 :].split(os.sep)[:-1]
         return [os.path.join(self.layout.site, *parts[: depth + 1]) for depth in range(len(parts))]
 
     def _importance(self, path: str) -> tuple[int, int]:
+        """Higher for what makes a package importable: that leaves first and arrives last."""
         stem = os.path.basename(path).removesuffix(".py")
         if stem == "__init__":
-            return len(self.entries) + 2, -path.count(os.sep)
-        if stem in self.entries:
-            return len(self.entries) + 1 - self.entries[::-1].index(stem), 0
+            return len(self.modules) + 2, -path.count(os.sep)
+        if stem in self.modules:
+            return len(self.modules) + 1 - self.modules[::-1].index(stem), 0
         return int("." not in stem and inside(path, self.layout.site)), 0
 
     def _check_other_copies(self, new: Dist) -> None:
@@ -115,14 +146,15 @@ class _Swapper:
                 message = f"conda installed {new.name}, and would not know that it was replaced"
                 raise KernelDoctorError("install-refused", message, f"conda remove --force {new.name}")
         homes = {self.layout.site, *(copy.root for copy in site.copies(new.name))}
-        checkouts = [folder for copy in site.copies(new.name) if (folder := copy.editable_folder())]
+        editable = [copy.editable_folder() for copy in site.copies(new.name)]
+        checkouts = [os.path.realpath(folder) for folder in editable if folder]
         for path, _, _ in record_rows(new.record()):
             top = path.removesuffix("/__init__.py").removesuffix(".py")
             found = site.module(top) if top != path and top.isidentifier() else None
             folder = os.path.dirname(found or "")
-            if not found or folder in homes or any(inside(found, os.path.realpath(c)) for c in checkouts):
+            if not found or folder in homes or any(inside(found, checkout) for checkout in checkouts):
                 continue
-            if top in self.entries or any(dists_in(folder)):
+            if top in self.modules or any(dists_in(folder)):
                 message = f"{new.name} provides the module {top}, and so does {found}"
                 raise KernelDoctorError("package-clash", message, f"Remove or rename {found}.")
 
@@ -132,7 +164,7 @@ class _Swapper:
             if name == STATE:
                 raise KernelDoctorError("bad-wheel", f"the wheel would write into {STATE}")
             if target in self.owners:
-                self._owned(source, target)
+                self._refuse_unless_namespace(source, target)
             elif target in self.leaving or not os.path.lexists(target):
                 self._arrive(source, target)
             elif self._is_leftover(target):
@@ -163,21 +195,17 @@ class _Swapper:
         top = path[len(self.layout.site) + 1 :].split(os.sep)[0]
         if os.path.join(self.layout.site, top) in (dist.info for dist in self.old):
             return True
-        return any(top == entry or top.startswith((f"{entry}.", f"{entry}_2_cuda.")) for entry in self.entries)
+        return any(top == module or top.startswith((f"{module}.", f"{module}_2_cuda.")) for module in self.modules)
 
-    def _owned(self, source: str, target: str) -> None:
+    def _refuse_unless_namespace(self, source: str, target: str) -> None:
         # The packages of a namespace all ship the same __init__.py; the one that is there stays.
         name = os.path.basename(target)
-        if name.startswith("__init__.") and (name.endswith(".pyc") or _same(source, target)):
+        if name.startswith("__init__.") and (name.endswith(".pyc") or _same_content(source, target)):
             return
         owner = self.owners[target]
         message = f"the wheel would overwrite {target}, which belongs to {owner}"
         raise KernelDoctorError("package-clash", message, advice.pip(self.machine.env, "uninstall", owner))
 
 
-def _same(first: str, second: str) -> bool:
+def _same_content(first: str, second: str) -> bool:
     return os.path.isfile(second) and filecmp.cmp(first, second, shallow=False)
-
-
-def _mentions(record: str, tops: set[str]) -> bool:
-    return any(top in record for top in tops)

@@ -13,7 +13,7 @@ from kerneldoctor.installer import journal
 from kerneldoctor.installer.journal import Journal, Move
 from kerneldoctor.installer.layout import Layout
 from kerneldoctor.installer.stage import Staged, stage
-from kerneldoctor.installer.swap import Swap, inside, plan_swap
+from kerneldoctor.installer.swap import Swap, plan_swap
 from kerneldoctor.model.plan import Step, Wheel
 from kerneldoctor.model.versions import canonical
 from kerneldoctor.probe.machine import Machine
@@ -92,12 +92,14 @@ def _pieces(path: str) -> Iterator[str]:
     yield path + os.sep
 
 
-def _aside(layout: Layout, folder: str, paths: Sequence[str]) -> list[Move]:
+def _moves_to_backup(layout: Layout, folder: str, paths: Sequence[str]) -> list[Move]:
     backup = os.path.relpath(os.path.join(folder, "old"), layout.root)
-    return [
-        Move(os.path.relpath(path, layout.root), "" if path.endswith(os.sep) else os.path.join(backup, str(number)))
-        for number, path in enumerate(paths)
-    ]
+    moves = []
+    for number, path in enumerate(paths):
+        emptied_folder = path.endswith(os.sep)
+        target = "" if emptied_folder else os.path.join(backup, str(number))
+        moves.append(Move(os.path.relpath(path, layout.root), target))
+    return moves
 
 
 def _journal(layout: Layout, folder: str, swap: Swap, steps: Sequence[Step], leaving: Sequence[str]) -> Journal:
@@ -105,7 +107,7 @@ def _journal(layout: Layout, folder: str, swap: Swap, steps: Sequence[Step], lea
         Move(os.path.relpath(source, layout.root), os.path.relpath(target, layout.root), journal.fingerprint(source))
         for source, target in swap.arriving
     ]
-    moves = (*_aside(layout, folder, leaving), *arriving)
+    moves = (*_moves_to_backup(layout, folder, leaving), *arriving)
     return Journal(os.path.basename(folder), moves, tuple(steps), tuple(swap.replaced))
 
 
@@ -116,12 +118,12 @@ def undo(layout: Layout, record: str) -> Journal:
     arrived = {journal.absolute(layout, move.target): move.fingerprint for move in done.moves if move.fingerprint}
     left = [move for move in reversed(done.moves) if not move.fingerprint]
     _check_unchanged(layout, done, arrived, left)
-    back = [Move(move.target, move.source, _print(layout, move.target)) for move in left]
+    back = [Move(move.target, move.source, _fingerprint_of(layout, move.target)) for move in left]
     try:
         folder = journal.new_folder(layout)
         leaving = [*(path for path in reversed(arrived) if os.path.lexists(path)), record]
         try:
-            journal.run(layout, Journal(os.path.basename(folder), (*_aside(layout, folder, leaving), *back)))
+            journal.run(layout, Journal(os.path.basename(folder), (*_moves_to_backup(layout, folder, leaving), *back)))
         except OSError as exc:
             if exc.errno != errno.EXDEV:
                 raise
@@ -132,7 +134,7 @@ def undo(layout: Layout, record: str) -> Journal:
     return done
 
 
-def _print(layout: Layout, name: str) -> str:
+def _fingerprint_of(layout: Layout, name: str) -> str:
     return journal.fingerprint(journal.absolute(layout, name)) if name else ""
 
 
@@ -143,18 +145,20 @@ def _check_unchanged(layout: Layout, done: Journal, arrived: dict[str, str], lef
     for path, was in arrived.items():
         if "__pycache__" not in path and (not os.path.lexists(path) or journal.fingerprint(path) != was):
             raise refuse(f"{path} has been changed or removed since")
-    names, added = {step.name for step in done.steps}, {step.name for step in done.steps if not step.replaces}
+    names = {step.name for step in done.steps}
+    added = {step.name for step in done.steps if not step.replaces}
     committed = os.path.getmtime(os.path.join(layout.state, done.folder, journal.RECORD))
     for dist in dists_in(layout.site):
         if dist.name in names and dist.info not in arrived:
             raise refuse(f"{dist.info} has been installed since")
         if dist.name not in names and os.path.getmtime(dist.info) > committed:
             lines = (line for line in dist.metadata().get("requires-dist", ()) if "extra" not in line)
-            if needed := added & {canonical(re.split(r"[^\w.-]", line)[0]) for line in lines}:
+            needed = added & {canonical(re.split(r"[^\w.-]", line)[0]) for line in lines}
+            if needed:
                 raise refuse(f"{dist.name} was installed since, and needs {min(needed)}")
     for move in left:
         home = journal.absolute(layout, move.source)
         if move.target and not os.path.lexists(journal.absolute(layout, move.target)):
             raise refuse(f"the backup of {home} is gone")
-        if os.path.lexists(home) and not any(home == path or inside(home, path) for path in arrived):
+        if journal.is_taken(home, arrived):
             raise refuse(f"something else now lies at {home}")

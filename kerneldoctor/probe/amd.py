@@ -11,11 +11,12 @@ _NODES = ("class/kfd/kfd/topology/nodes", "devices/virtual/kfd/kfd/topology/node
 
 
 def probe() -> Hardware:
+    """The GPUs that ROCm would show this process, without loading ROCm."""
     root = os.environ.get("KERNELDOCTOR_SYSFS") or "/sys"
-    folder = next((path for nodes in _NODES if os.path.isdir(path := os.path.join(root, nodes))), None)
+    folder = next(filter(os.path.isdir, (os.path.join(root, nodes) for nodes in _NODES)), None)
     if folder is None:
         return Hardware()
-    cards = [card for node in _numbered(folder) if (card := _card(root, node))]
+    cards = list(filter(None, (_card(root, node) for node in _numbered(folder))))
     hidden_by = None
     # ROCr filters first; HIP then picks from what is left, with CUDA's variable standing in for its own.
     hip = "HIP_VISIBLE_DEVICES" if "HIP_VISIBLE_DEVICES" in os.environ else "CUDA_VISIBLE_DEVICES"

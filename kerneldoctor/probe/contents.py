@@ -19,18 +19,18 @@ from kerneldoctor.probe.loader import Loader, newest
 
 Opener = Callable[[str], AbstractContextManager[IO[bytes]]]
 _BINARY = r"\.(so(\.[0-9.]+)?|pyd|dll)$"
+_NOT_CODE = r"^\.\.|^[^/]+\.(dist-info|data)/|\.pyc$"
 
 
 def build_id(rows: Iterable[list[str]]) -> str:
     """A digest of RECORD that leaves out what installing adds or moves."""
     kept = sorted(f"{path},{digest}" for path, digest, _ in rows if digest and not re.search(_NOT_CODE, path))
-    return f"{zlib.crc32(chr(10).join(kept).encode()):08x}"
-
-
-_NOT_CODE = r"^\.\.|^[^/]+\.(dist-info|data)/|\.pyc$"
+    checksum = zlib.crc32("\n".join(kept).encode())
+    return f"{checksum:08x}"
 
 
 def read_marks(package: str, files: Collection[str], opener: Opener) -> tuple[str, ...]:
+    """Which of the catalogue's telltale patterns the package's source holds; rules know a build by them."""
     marks = []
     for mark in catalogue.marks():
         if mark.package != package or mark.file not in files:
@@ -86,14 +86,15 @@ def _read(path: str, opener: Opener, loader: Loader, own: set[str], root: str) -
     missing = loader.missing_from_torch(needs.torch_symbols, type(binary))
     origin = os.path.dirname(os.path.join(root, path))
     first = [folder.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for folder in needs.search_path]
-    elf = isinstance(binary, Elf)
+    missing_libraries = []
+    if isinstance(binary, Elf):  # Windows searches in ways that cannot be followed from here
+        missing_libraries = [name for name in needs.libraries if name not in own and not loader.find(name, first)]
     glibcxx = newest(needs.versions, "GLIBCXX_")
     return Extension(
         path,
         machine=binary.machine,
         libraries=needs.libraries,
-        # Windows searches in ways that cannot be followed from here.
-        missing_libraries=tuple(n for n in needs.libraries if elf and n not in own and not loader.find(n, first)),
+        missing_libraries=tuple(missing_libraries),
         torch_symbols=len(needs.torch_symbols),
         missing_symbols=None if missing is None else tuple(sorted(missing)),
         glibc=newest(needs.versions, "GLIBC_"),

@@ -16,6 +16,7 @@ _FUNCTIONS = ("function_attr", "wrapped_forward_attr", "wrapped_backward_attr")
 
 
 def probe_dispatcher(site: Site) -> Dispatcher:
+    """That of the installed diffusers, or the catalogue's where there is none to read."""
     folder = site.module("diffusers")
     path = os.path.join(folder or "", "models", "attention_dispatch.py")
     if folder is None or not site.watch.exists(path):
@@ -24,6 +25,7 @@ def probe_dispatcher(site: Site) -> Dispatcher:
 
 
 def parse(source: str) -> Dispatcher:
+    """Reads attention_dispatch.py. What its text does not say is filled in from the catalogue."""
     names: list[str] = []
     floors: dict[str, str] = {}
     hub: dict[str, HubRef] = {}
@@ -34,7 +36,8 @@ def parse(source: str) -> Dispatcher:
             names = list(dict.fromkeys(members.values()))
         elif isinstance(node, (ast.Assign, ast.AnnAssign)) and isinstance(node.value, ast.Dict):
             for key, call in zip(node.value.keys, node.value.values, strict=True):
-                if isinstance(key, ast.Attribute) and key.attr in members and (ref := _hub_ref(call)):
+                ref = _hub_ref(call)
+                if ref and isinstance(key, ast.Attribute) and key.attr in members:
                     hub[members[key.attr]] = ref
         else:
             floors.update((name[len("_REQUIRED_") : -len("_VERSION")], value) for name, value in _text_constant(node))
@@ -65,11 +68,18 @@ def _text_constant(node: ast.stmt) -> Iterator[tuple[str, str]]:
 def _hub_ref(call: ast.expr) -> HubRef | None:
     if not isinstance(call, ast.Call):
         return None
-    given = [*zip(("repo_id", "function_attr"), call.args, strict=False), *((k.arg, k.value) for k in call.keywords)]
-    values = {
-        name: str(node.value) for name, node in given if isinstance(node, ast.Constant) and node.value is not None
-    }
+    positional = zip(("repo_id", "function_attr"), call.args, strict=False)
+    keywords = [(keyword.arg, keyword.value) for keyword in call.keywords]
+    values = {}
+    for name, node in (*positional, *keywords):
+        if isinstance(node, ast.Constant) and node.value is not None:
+            values[name] = str(node.value)
     if "repo_id" not in values:
         return None
-    ref = values.get("revision") or (f"v{values['version']}" if "version" in values else "main")
+    if values.get("revision"):
+        ref = values["revision"]
+    elif "version" in values:
+        ref = f"v{values['version']}"
+    else:
+        ref = "main"
     return HubRef(values["repo_id"], ref, tuple(values[name] for name in _FUNCTIONS if name in values))

@@ -15,11 +15,13 @@ from kerneldoctor.model.versions import numbers
 from kerneldoctor.probe import self_report
 from kerneldoctor.system.watch import real_paths
 
-_MARK = "kerneldoctor-interpreter "
-_LEGACY = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+_ANSWER_PREFIX = "kerneldoctor-interpreter "
+_LEGACY_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
 class Interpreter(NamedTuple):
+    """What a Python says about itself. `foreign` is set when a child process had to be asked."""
+
     executable: str
     version: str
     abi: str
@@ -37,10 +39,12 @@ class Interpreter(NamedTuple):
 
     @property
     def is_venv(self) -> bool:
+        """False for a conda environment, which has its own Python."""
         return self.prefix != self.base_prefix
 
 
 def running() -> Interpreter:
+    """This process's interpreter, with its import path as it is now."""
     return from_json(Interpreter, self_report.report())
 
 
@@ -86,14 +90,14 @@ def _ask(executable: str, given: str) -> Interpreter:
     program = (
         "import sys; here = [p for p in sys.path if not p]; sys.path[:] = [p for p in sys.path if p]\n"
         f"exec({source!r})\nimport json; facts = report(); facts['path'][:0] = here\n"
-        f"print('\\n{_MARK}' + json.dumps(facts))"
+        f"print('\\n{_ANSWER_PREFIX}' + json.dumps(facts))"
     )
     try:
         result = child.run([executable, "-B", "-c", program], timeout=20)
     except OSError as exc:
         raise bad_input(f"{given!r} is not a Python that can be run: {exc.strerror}") from exc
     try:
-        answer = json.loads(result.stdout.rpartition(f"\n{_MARK}")[2].partition("\n")[0])
+        answer = json.loads(result.stdout.rpartition(f"\n{_ANSWER_PREFIX}")[2].partition("\n")[0])
         interpreter = from_json(Interpreter, answer)._replace(foreign=True)
     except ValueError as exc:
         why = result.failure if result.status else "did not answer as one"
@@ -104,10 +108,13 @@ def _ask(executable: str, given: str) -> Interpreter:
 
 
 def describe(interpreter: Interpreter, *, has_pip: bool) -> Python:
+    """The facts that rules and reports use: platform, wheel tags, and how to write commands for it."""
     system, _, rest = interpreter.platform.partition("-")
     machine = rest.rpartition("-")[2]
     os_name = {"win": "windows", "win32": "windows", "macosx": "macos"}.get(system, system)
-    shell = "posix" if os_name != "windows" else "cmd" if "PROMPT" in os.environ else "powershell"
+    shell = "posix"
+    if os_name == "windows":
+        shell = "cmd" if "PROMPT" in os.environ else "powershell"
     return Python(
         executable=interpreter.executable,
         version=interpreter.version,
@@ -133,7 +140,9 @@ def _platforms(interpreter: Interpreter, system: str, machine: str) -> tuple[str
     tags = []
     if interpreter.glibc:
         for minor in range(numbers(interpreter.glibc)[1], 4, -1):
-            tags += [f"manylinux_2_{minor}_{machine}", *([f"{_LEGACY[minor]}_{machine}"] if minor in _LEGACY else [])]
+            tags.append(f"manylinux_2_{minor}_{machine}")
+            if minor in _LEGACY_MANYLINUX:
+                tags.append(f"{_LEGACY_MANYLINUX[minor]}_{machine}")
     elif system == "linux":
         tags = [f"musllinux_1_2_{machine}", f"musllinux_1_1_{machine}"]
     return (*tags, re.sub("[-.]", "_", interpreter.platform))
@@ -153,9 +162,12 @@ def _installer(interpreter: Interpreter) -> str:
 
 
 def _launcher() -> str:
-    """ "kerneldoctor" when that command starts this very installation, else this interpreter's path."""
+    """The bare command when that starts this very installation, else this interpreter's path."""
     script = "kerneldoctor.exe" if sys.platform == "win32" else "kerneldoctor"
-    found = next((path for folder in os.get_exec_path() if os.path.isfile(path := os.path.join(folder, script))), "")
-    ours = os.path.realpath(sys.prefix) + os.sep
-    started_by_it = found and real_paths(sys.argv[:1]) == real_paths([found])
-    return "kerneldoctor" if started_by_it or (found and os.path.realpath(found).startswith(ours)) else sys.executable
+    found = next(filter(os.path.isfile, (os.path.join(folder, script) for folder in os.get_exec_path())), None)
+    if found is None:
+        return sys.executable
+    started_by_it = real_paths(sys.argv[:1]) == real_paths([found])
+    if started_by_it or os.path.realpath(found).startswith(os.path.realpath(sys.prefix) + os.sep):
+        return "kerneldoctor"
+    return sys.executable

@@ -18,6 +18,7 @@ _LOADER_CACHE = "/etc/ld.so.cache"
 
 
 def entries(folder: str) -> list[str]:
+    """The names in a folder, sorted; none if it cannot be read."""
     try:
         return sorted(os.listdir(folder))
     except OSError:
@@ -25,6 +26,7 @@ def entries(folder: str) -> list[str]:
 
 
 def library_path() -> list[str]:
+    """The folders in LD_LIBRARY_PATH."""
     return [folder for folder in os.environ.get("LD_LIBRARY_PATH", "").split(":") if folder]
 
 
@@ -35,6 +37,8 @@ def newest(versions: Iterable[str], prefix: str) -> str | None:
 
 
 class Loader:
+    """Finds libraries and torch's symbols by reading files; it loads nothing."""
+
     def __init__(self, interpreter: Interpreter, site: Site) -> None:
         self._interpreter = interpreter
         self._site = site
@@ -43,25 +47,28 @@ class Loader:
 
     def missing_from_torch(self, symbols: Iterable[str], kind: type[Elf | Pe]) -> set[str] | None:
         """Those that no library of torch exports; None if its libraries cannot be read or are another system's."""
-        left, compared = set(symbols), False
+        unresolved, compared = set(symbols), False
         if self.torch_lib is None:
-            return None if left else left
+            return None if unresolved else unresolved
         for name in entries(self.torch_lib):
-            if left and re.fullmatch(_TORCH_LIBRARY, name):
-                self._site.watch.exists(path := os.path.join(self.torch_lib, name))
+            if unresolved and re.fullmatch(_TORCH_LIBRARY, name):
+                path = os.path.join(self.torch_lib, name)
+                self._site.watch.exists(path)
                 try:
                     with open(path, "rb") as file:
                         binary = open_binary(file)
                         if isinstance(binary, kind):
-                            left, compared = left - binary.defines(left), True
+                            unresolved -= binary.defines(unresolved)
+                            compared = True
                 except (OSError, BadBinary):
                     return None
-        return left if compared or not left else None
+        return unresolved if compared or not unresolved else None
 
     def find(self, name: str, first: Iterable[str] = ()) -> str | None:
         """Where an ELF library is. Those of torch and its NVIDIA packages count, as torch has loaded them by then."""
         for folder in (*first, *self._folders):
-            if self._site.watch.exists(path := os.path.join(folder, name)):
+            path = os.path.join(folder, name)
+            if self._site.watch.exists(path):
                 return path
         match = re.search(rb"\0(/[^\0]{0,300}/%s)\0" % re.escape(os.fsencode(name)), self._cache)
         return os.fsdecode(match[1]) if match else None
@@ -69,12 +76,15 @@ class Loader:
     @cached_property
     def bundled(self) -> list[str]:
         """The folders of torch and of the NVIDIA packages."""
-        roots = [os.path.join(folder, "nvidia") for folder in self._site.path]
-        nvidia = [os.path.join(root, name, "lib") for root in roots for name in entries(root)]
-        return [*([self.torch_lib] if self.torch_lib else []), *nvidia]
+        folders = [self.torch_lib] if self.torch_lib else []
+        for site in self._site.path:
+            nvidia = os.path.join(site, "nvidia")
+            folders += [os.path.join(nvidia, name, "lib") for name in entries(nvidia)]
+        return folders
 
     @cached_property
     def glibcxx(self) -> str | None:
+        """The newest GLIBCXX version of the libstdc++ that would be loaded, or None if that is unknown."""
         path = self.find("libstdc++.so.6")
         with contextlib.suppress(OSError, BadBinary), open(path or "", "rb") as file:
             binary = open_binary(file)

@@ -9,6 +9,7 @@ import sysconfig
 
 
 def report() -> dict[str, object]:
+    """The fields of an `Interpreter`, ready for JSON."""
     try:
         glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2] or None
     except (AttributeError, OSError, ValueError):

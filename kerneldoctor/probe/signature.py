@@ -25,17 +25,17 @@ def drift(expected: Signature, read: Callable[[str], bytes | None]) -> str | Non
             statements = ast.parse(source).body
         except (SyntaxError, ValueError, RecursionError, MemoryError):
             return None
-        binder = _binder(statements, name)
-        if isinstance(binder, ast.FunctionDef):
-            return _compare(expected, binder.args)
-        if binder is None:
+        definition = _last_definition(statements, name)
+        if isinstance(definition, ast.FunctionDef):
+            return _compare(expected, definition.args)
+        if definition is None:
             return None
-        name = next(alias.name for alias in binder.names if (alias.asname or alias.name) == name)
-        module = _imported_module(binder, module if package_source else module.rpartition(".")[0])
+        name = next(alias.name for alias in definition.names if (alias.asname or alias.name) == name)
+        module = _imported_module(definition, module if package_source else module.rpartition(".")[0])
     return None
 
 
-def _binder(statements: list[ast.stmt], name: str) -> ast.FunctionDef | ast.ImportFrom | None:
+def _last_definition(statements: list[ast.stmt], name: str) -> ast.FunctionDef | ast.ImportFrom | None:
     for node in reversed(statements):
         if isinstance(node, ast.FunctionDef) and node.name == name:
             return node
@@ -59,7 +59,9 @@ def _compare(expected: Signature, found: ast.arguments) -> str | None:
         if name not in keywords and found.kwarg is None:
             return f"has an {expected.name} that does not take {name}"
     required = positional[expected.positional : len(positional) - len(found.defaults)]
-    required += [a.arg for a, default in zip(found.kwonlyargs, found.kw_defaults, strict=True) if default is None]
+    for argument, default in zip(found.kwonlyargs, found.kw_defaults, strict=True):
+        if default is None:
+            required.append(argument.arg)
     for name in required:
         if name not in expected.keywords:
             return f"has an {expected.name} that also needs {name}"

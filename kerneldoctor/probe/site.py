@@ -13,6 +13,7 @@ from kerneldoctor.system.watch import Watch, real_paths
 
 
 def read_text(path: str, limit: int = 64 << 20) -> str:
+    """Up to `limit` characters, or "" for a file that cannot be read."""
     try:
         with open(path, encoding="utf-8", errors="replace") as file:
             return file.read(limit)
@@ -48,22 +49,28 @@ def record_rows(record: str) -> list[list[str]]:
 
 
 class Dist(NamedTuple):
+    """An installed distribution. Its files are read on each call, and never raise."""
+
     name: str
     root: str  # the folder on the import path
     info: str  # its .dist-info or .egg-info
 
     def metadata(self) -> dict[str, list[str]]:
+        """Its fields, by lower-case name."""
         name = "METADATA" if self.info.endswith(".dist-info") else "PKG-INFO"
         return headers(read_text(os.path.join(self.info, name), 1 << 20) or read_text(self.info, 1 << 20))
 
     def record(self) -> str:
+        """The text of its RECORD; empty for an egg or a damaged install."""
         return read_text(os.path.join(self.info, "RECORD"))
 
     def version(self) -> str:
+        """From its metadata, else from its folder's name, else "0"."""
         from_name = os.path.splitext(os.path.basename(self.info))[0].partition("-")[2].partition("-")[0]
         return self.metadata().get("version", [from_name or "0"])[0]
 
     def editable_folder(self) -> str | None:
+        """The checkout behind an editable install; None for any other."""
         try:
             origin = json.loads(read_text(os.path.join(self.info, "direct_url.json")))
             if not origin["dir_info"]["editable"]:
@@ -74,6 +81,8 @@ class Dist(NamedTuple):
 
 
 class Site:
+    """An import path. Whatever is looked up through it goes into `watch`."""
+
     def __init__(self, path: Iterable[str], watch: Watch | None = None) -> None:
         self.watch = watch or Watch()
         self.path = real_paths(path)
@@ -88,12 +97,15 @@ class Site:
                 self.watch.seen[folder] = before
 
     def copies(self, name: str) -> list[Dist]:
+        """Every installed copy of a distribution, in the order of the path."""
         return self._dists.get(name, [])
 
     def dist(self, name: str) -> Dist | None:
+        """The copy that comes first on the path."""
         return next(iter(self.copies(name)), None)
 
     def names(self) -> list[str]:
+        """The canonical name of every distribution."""
         return list(self._dists)
 
     def module(self, name: str) -> str | None:
@@ -108,6 +120,7 @@ class Site:
 
 
 def dists_in(folder: str) -> Iterator[Dist]:
+    """Those directly in one folder, told by their names alone."""
     try:
         names = os.listdir(folder)
     except (OSError, ValueError):

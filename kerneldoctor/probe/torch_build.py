@@ -15,17 +15,23 @@ _AMD = rb"gfx[0-9a-f]{3,4}"
 
 
 def probe_torch(site: Site) -> Torch | None:
+    """The torch that `import torch` would find, or None if there is none."""
     folder = site.module("torch")
     if folder is None:
         return None
-    site.watch.exists(path := os.path.join(folder, "version.py"))
+    path = os.path.join(folder, "version.py")
+    site.watch.exists(path)
     values = dict(re.findall(r"""(?m)^(\w+)(?:\s*:[^=\n]+)?\s*=\s*["']([^"'\n]+)["']""", read_text(path)))
     if "__version__" not in values:
         dist = site.dist("torch")
         return Torch(dist.version(), build_known=False) if dist else None
     torch = Torch(values["__version__"], values.get("cuda"), values.get("hip"), values.get("xpu"))
     lib = os.path.join(folder, "lib")
-    archs = _archs(lib, b"sm_" if torch.cuda else b"gfx") if torch.cuda or torch.hip else None
+    archs = None
+    if torch.cuda:
+        archs = _archs(lib, b"sm_", _NVIDIA)
+    elif torch.hip:
+        archs = _archs(lib, b"gfx", _AMD)
     return torch._replace(cxx11_abi=_cxx11_abi(lib), archs=archs)
 
 
@@ -36,7 +42,8 @@ def scan(path: str, needle: bytes, section: str | None = None) -> Iterator[bytes
             start, end = 0, os.path.getsize(path)
             try:
                 binary = open_binary(file)
-                if section and isinstance(binary, Elf) and (found := binary.section(section)):
+                found = binary.section(section) if section and isinstance(binary, Elf) else None
+                if found:
                     start, end = found.offset, found.offset + found.size
             except BadBinary:
                 pass  # then the whole file is searched
@@ -51,12 +58,12 @@ def scan(path: str, needle: bytes, section: str | None = None) -> Iterator[bytes
         return
 
 
-def _archs(lib: str, needle: bytes) -> tuple[str, ...] | None:
+def _archs(lib: str, needle: bytes, arch: bytes) -> tuple[str, ...] | None:
     """The list that `torch.cuda.get_arch_list()` returns, which is compiled in as one string."""
-    one = _NVIDIA if needle == b"sm_" else _AMD
-    pattern = re.compile(rb"%s(?:[ ;]%s)+(?=\0)" % (one, one))
+    pattern = re.compile(rb"%s(?:[ ;]%s)+(?=\0)" % (arch, arch))
     for name in ("libtorch_python.so", "torch_python.dll"):
-        lists = [m[0] for text in scan(os.path.join(lib, name), needle, ".rodata") if (m := pattern.match(text))]
+        matches = map(pattern.match, scan(os.path.join(lib, name), needle, ".rodata"))
+        lists = [match[0] for match in matches if match]
         if lists:
             return tuple(re.split("[ ;]", max(lists, key=len).decode()))
     return None
@@ -66,4 +73,6 @@ def _cxx11_abi(lib: str) -> bool | None:
     path = os.path.join(lib, "libc10.so")
     if any(scan(path, b"NSt7__cxx1112basic_string", ".dynstr")):
         return True
-    return False if any(scan(path, b"SourceLocationESs", ".dynstr")) else None
+    if any(scan(path, b"SourceLocationESs", ".dynstr")):
+        return False
+    return None

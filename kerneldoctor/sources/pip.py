@@ -30,6 +30,8 @@ def pip_command(machine: Machine) -> list[str]:
 
 
 class PipIndex:
+    """The index that pip is configured with, or `mirror` in its place."""
+
     def __init__(self, machine: Machine, mirror: str) -> None:
         self._pip = pip_command(machine)
         self._env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", "PIP_QUIET": "0", "PIP_REQUIRE_HASHES": "0"}
@@ -75,18 +77,20 @@ class PipIndex:
             if re.search("ResolutionImpossible|conflicting dependencies", log):
                 raise KernelDoctorError("dependency-conflict", "a constraint in your pip configuration rules it out")
             raise _unreachable(f"pip {result.failure}")
-        urls = [
-            url
-            for url in re.findall(r"(?:https?|file)://[^\s#'\"]+\.whl", log)
-            if unquote(url).endswith(f"/{files[0]}")
-        ]
-        local = re.search(r"(?m) Processing (.+\.whl)$", log)
-        if local and any(url.startswith("file:") for url in urls):
-            urls = [url for url in urls if url.startswith("file:")]
-        url = urls[-1] if urls else ""
+        url = _url_in_log(log, files[0])
         # The log shows the hash in an HTML page's link, and nothing of a JSON page, which always has one.
         unhashed = re.search(r"Fetched page http\S+ as \S*html", log) and f"{url}#" not in log
         return os.path.join(folder, files[0]), redact(url), not unhashed
+
+
+def _url_in_log(log: str, filename: str) -> str:
+    """Where pip got this file, or "" if its log does not say."""
+    mentioned: list[str] = re.findall(r"(?:https?|file)://[^\s#'\"]+\.whl", log)
+    urls = [url for url in mentioned if unquote(url).endswith(f"/{filename}")]
+    local = [url for url in urls if url.startswith("file:")]
+    if local and re.search(r"(?m) Processing (.+\.whl)$", log):
+        return local[-1]
+    return urls[-1] if urls else ""
 
 
 def _unreachable(why: str) -> KernelDoctorError:

@@ -18,6 +18,8 @@ MALFORMED = (AssertionError, ValueError, KeyError, TypeError, AttributeError, Re
 
 
 class Link(NamedTuple):
+    """A file on offer, with whatever its listing says about it."""
+
     filename: str
     url: str
     sha256: str | None = None
@@ -44,24 +46,20 @@ def _link(base: str, href: str, sha256: Any = None, size: Any = None, python: An
 def parse_page(url: str, body: bytes) -> list[Link]:
     """A simple index in JSON or HTML, or any page of links. Told apart by content: servers mislabel them."""
     text = body.decode("utf-8-sig", "replace").lstrip()
+    links: list[Link] = []
     if text.startswith("{"):
-        return [
-            link
-            for file in json.loads(text)["files"]
-            if not file.get("yanked")
-            for link in _link(
-                url, file["url"], file.get("hashes", {}).get("sha256"), file.get("size"), file.get("requires-python")
-            )
-        ]
+        for file in json.loads(text)["files"]:
+            if not file.get("yanked"):
+                sha256 = file.get("hashes", {}).get("sha256")
+                links += _link(url, file["url"], sha256, file.get("size"), file.get("requires-python"))
+        return links
     anchors = _Anchors()
     anchors.feed(text)
     base = urljoin(url, anchors.base)
-    return [
-        link
-        for anchor in anchors.found
-        if "data-yanked" not in anchor
-        for link in _link(base, anchor["href"] or "", python=anchor.get("data-requires-python"))
-    ]
+    for anchor in anchors.found:
+        if "data-yanked" not in anchor:
+            links += _link(base, anchor["href"] or "", python=anchor.get("data-requires-python"))
+    return links
 
 
 class _Anchors(HTMLParser):
@@ -79,10 +77,12 @@ class _Anchors(HTMLParser):
 
 
 def simple_index(http: Http, url: str, project: str) -> list[Link]:
+    """One project's files on a PEP 503 or PEP 691 index."""
     return links_page(http, f"{url.rstrip('/')}/{project}/")
 
 
 def links_page(http: Http, url: str) -> list[Link]:
+    """The links on a page and those that follow it. A wheel's own URL stands for itself, with no request."""
     if urlsplit(url).path.endswith(".whl"):
         return list(_link(url, url))
     return [link for page in http.pages(url, _SIMPLE) for link in parse_page(page.url, page.body)]
@@ -91,13 +91,17 @@ def links_page(http: Http, url: str) -> list[Link]:
 def github_releases(http: Http, url: str) -> list[Link]:
     """Every release, pre-releases too: the newest tags are often another product's."""
     links: list[Link] = []
-    for page in http.pages(f"{url}{'&' if '?' in url else '?'}per_page=100", "application/vnd.github+json"):
+    separator = "&" if "?" in url else "?"
+    for page in http.pages(f"{url}{separator}per_page=100", "application/vnd.github+json"):
         releases = json.loads(page.body)
         if not isinstance(releases, list):
             raise ValueError("not a list of releases")
-        for asset in (asset for release in releases if not release.get("draft") for asset in release["assets"]):
-            digest = (asset.get("digest") or "").partition("sha256:")[2]
-            links += _link(page.url, asset["browser_download_url"], digest, asset.get("size"))
+        for release in releases:
+            if release.get("draft"):
+                continue
+            for asset in release["assets"]:
+                digest = (asset.get("digest") or "").partition("sha256:")[2]
+                links += _link(page.url, asset["browser_download_url"], digest, asset.get("size"))
     return links
 
 

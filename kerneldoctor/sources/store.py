@@ -18,6 +18,8 @@ _KEEP_SECONDS = 30 * 24 * 3600
 
 
 class WheelStore:
+    """Opening it drops what has lain unused for 30 days. Without a writable cache it lasts until `cleanup`."""
+
     def __init__(self, cleanup: contextlib.ExitStack) -> None:
         self._root = storage.cache_path("wheels")
         with contextlib.suppress(OSError):
@@ -31,10 +33,12 @@ class WheelStore:
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[str]:
+        """A temporary folder on the store's own file system, so that `keep` is only a rename."""
         with tempfile.TemporaryDirectory(dir=self._root) as folder:
             yield folder
 
     def keep(self, path: str, sha256: str, filename: str) -> str:
+        """Move a file into the store, and return its new path."""
         kept = os.path.join(self._root, sha256, filename)
         os.makedirs(os.path.dirname(kept), exist_ok=True)
         os.replace(path, kept)
@@ -59,9 +63,10 @@ class WheelStore:
             # With no hash to check, bytes from an earlier day may belong to another file of the same name.
             if os.path.exists(partial) and not expected:
                 os.unlink(partial)
-            for _ in range(2 if os.path.exists(partial) else 1):  # old bytes may be the wrong ones
-                seen = Http().download(candidate.url, partial, MAX_WHEEL, progress, candidate.filename)
-                if expected in (None, seen):
-                    return self.keep(partial, seen, candidate.filename), seen
+            attempts = 2 if os.path.exists(partial) else 1  # old bytes may be the wrong ones
+            for _ in range(attempts):
+                actual = Http().download(candidate.url, partial, MAX_WHEEL, progress, candidate.filename)
+                if expected in (None, actual):
+                    return self.keep(partial, actual, candidate.filename), actual
                 os.unlink(partial)
-        raise bad_wheel(f"its sha256 is {seen}, and {candidate.source} publishes {expected}")
+        raise bad_wheel(f"its sha256 is {actual}, and {candidate.source} publishes {expected}")

@@ -50,15 +50,23 @@ class Sources(contextlib.ExitStack):
         return WheelStore(self)
 
     def tiers(self, name: str) -> Iterator[Listing]:
-        for sources, first_rank in ((self._wheelhouses, 0), (self.indexes, 1)):
-            ranked = [(s, first_rank and place + 1) for place, s in enumerate(sources)]
-            ranked = [(s, rank) for s, rank in ranked if choice.serves(s, name, self._machine.env)]
-            new = [(source, rank) for source, rank in ranked if (source, name) not in self._listed]
-            if new and first_rank:
-                log.info("Looking for %s in: %s", name, ", ".join(source.publisher for source, _ in new))
-            self._list_side_by_side(name, new)
-            listings = [self._listed[source, name] for source, _ in ranked]
-            yield Listing([c for item in listings for c in item.candidates], [f for i in listings for f in i.findings])
+        """A package's candidates in the wheelhouses, then on the indexes, which are asked only if that is needed."""
+        yield self._tier(name, [(source, 0) for source in self._wheelhouses])
+        yield self._tier(name, [(source, rank) for rank, source in enumerate(self.indexes, 1)])
+
+    def _tier(self, name: str, ranked: list[tuple[SourceSpec, int]]) -> Listing:
+        serving = [(source, rank) for source, rank in ranked if choice.serves(source, name, self._machine.env)]
+        unlisted = [(source, rank) for source, rank in serving if (source, name) not in self._listed]
+        indexes = [source.publisher for source, rank in unlisted if rank]
+        if indexes:
+            log.info("Looking for %s in: %s", name, ", ".join(indexes))
+        self._list_side_by_side(name, unlisted)
+        candidates: list[Candidate] = []
+        findings: list[Finding] = []
+        for source, _ in serving:
+            candidates += self._listed[source, name].candidates
+            findings += self._listed[source, name].findings
+        return Listing(candidates, findings)
 
     def _list_side_by_side(self, name: str, ranked: list[tuple[SourceSpec, int]]) -> None:
         pending = {}
@@ -68,10 +76,11 @@ class Sources(contextlib.ExitStack):
 
                 pending[source] = in_background(partial(self._list, source, name, rank))
         # pip runs in this thread, so that Ctrl-C stops it.
-        for source, rank in sorted(ranked, key=lambda item: item[0] in pending):
-            self._listed[source, name] = (
-                pending[source].result() if source in pending else self._list(source, name, rank)
-            )
+        for source, rank in ranked:
+            if source not in pending:
+                self._listed[source, name] = self._list(source, name, rank)
+        for source, future in pending.items():
+            self._listed[source, name] = future.result()
 
     def _list(self, source: SourceSpec, name: str, rank: int) -> Listing:
         if source.reader == "pip":
@@ -80,19 +89,23 @@ class Sources(contextlib.ExitStack):
             return Listing([Candidate(name, version, source.name, rank=rank) for version in versions], found)
         url = choice.address(source, self._machine.env)
         try:
-            links, found = _remote_links(source, url, name) if "://" in url else (readers.local_links(url), [])
+            if "://" in url:
+                links, found = _remote_links(source, url, name)
+            else:
+                links, found = readers.local_links(url), []
         except (OSError, *readers.MALFORMED) as exc:
             why = exc.strerror if isinstance(exc, OSError) else "its answer is not a list of wheels"
             return Listing((), [warning("source-unreachable", f"{source.publisher} ({url}) cannot be read: {why}")])
         needs_hash = self._unattended and source.default
-        candidates = [
-            Candidate(name, str(parsed.version), source.name, *link, rank, needs_hash)
-            for link in links
-            if (parsed := parse_name(link.filename)) and parsed.name == name
-        ]
+        candidates = []
+        for link in links:
+            parsed = parse_name(link.filename)
+            if parsed and parsed.name == name:
+                candidates.append(Candidate(name, str(parsed.version), source.name, *link, rank, needs_hash))
         return Listing(candidates, found)
 
     def fetch(self, candidate: Candidate) -> Wheel:
+        """Download, check and read a wheel, once. Raises KernelDoctorError for one that cannot be had or used."""
         if candidate not in self._fetched:
             if candidate.source in self._down and not candidate.url.startswith("file:"):
                 raise self._down[candidate.source]
@@ -104,7 +117,8 @@ class Sources(contextlib.ExitStack):
         package, requires_python = read_wheel(path, self._machine)
         if package.name != candidate.name:
             raise bad_wheel(f"it is named {candidate.name}, and holds {package.name}")
-        if fault := platform_fault(candidate.filename, requires_python, self._machine.env.python):
+        fault = platform_fault(candidate.filename, requires_python, self._machine.env.python)
+        if fault:
             raise KernelDoctorError.of([fault])
         return Wheel(candidate, path, sha256, package)
 
@@ -154,32 +168,35 @@ def _remote_links(source: SourceSpec, url: str, name: str) -> tuple[list[Link], 
     from kerneldoctor.system.http import Http, HttpError, TooLarge
 
     # A wheelhouse is the user's own and changes at any moment, so it is never cached; nor is a password.
-    cached = source.reader != "links" and "@" not in url
+    cacheable = source.reader != "links" and "@" not in url
     entry = f"listings/{storage.digest(url, source.reader == 'simple' and name)}.json"
-    with contextlib.suppress(KeyError, TypeError, ValueError):
-        if cached and 0 <= time.time() - (stored := storage.recall(entry))["time"] < _LISTING_SECONDS:
-            return [from_json(Link, row) for row in stored["links"]], []
+    if cacheable:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            stored = storage.recall(entry)
+            if 0 <= time.time() - stored["time"] < _LISTING_SECONDS:
+                return [from_json(Link, row) for row in stored["links"]], []
     http = Http({("https", "api.github.com"): os.environ.get("GITHUB_TOKEN", "").strip()})
     try:
         if source.reader == "github":
             links = readers.github_releases(http, url)
+        elif source.reader == "simple":
+            links = readers.simple_index(http, url, name)
         else:
-            links = (
-                readers.simple_index(http, url, name) if source.reader == "simple" else readers.links_page(http, url)
-            )
+            links = readers.links_page(http, url)
     except TooLarge as exc:
         return [], [warning("bad-wheel", f"the listing of {source.publisher} was refused: {exc}")]
     except HttpError as exc:
         absent = choice.lacks_project(url, exc.status, source)
         if absent and source.as_given not in ("", url) and "{" not in source.as_given:
             with contextlib.suppress(*readers.MALFORMED):
-                if (plain := _remote_links(source, source.as_given, name))[0]:
-                    return plain
+                links, findings = _remote_links(source, source.as_given, name)
+                if links:
+                    return links, findings
         if absent:
             return [], [note("no-wheel", f"{source.publisher} has no page for {name}: {exc}")]
         limited = source.reader == "github" and exc.status in (403, 429)
         fix = "Set GITHUB_TOKEN for a higher rate limit, or try again later." if limited else "Try again later."
         return [], [warning("source-unreachable", f"{source.publisher}: {exc}", fix)]
-    if cached and links:
+    if cacheable and links:
         storage.remember(entry, {"time": time.time(), "links": to_json(links)})
     return links, []

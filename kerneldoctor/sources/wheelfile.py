@@ -31,10 +31,12 @@ _UNREADABLE = (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueErro
 
 
 def bad_wheel(why: str) -> KernelDoctorError:
+    """The error for a file that must not be installed. `why` speaks of the file as "it"."""
     return KernelDoctorError("bad-wheel", why, "Get the file again from its publisher, or use another.")
 
 
 def check_size(size: int) -> None:
+    """Raises `bad-wheel` for a number of bytes past the limit."""
     if size > MAX_WHEEL:
         raise bad_wheel(f"it has {size >> 20:,} MiB, past the limit of 4 GiB")
 
@@ -60,8 +62,10 @@ def _check_directory(path: str) -> None:
     end = tail.rfind(b"PK\x05\x06")
     if end >= 76 and tail[end - 76 : end - 72] == b"PK\x06\x06":
         count, size = struct.unpack_from("<QQ", tail, end - 76 + 32)
+    elif end >= 0:
+        count, size = struct.unpack_from("<HI", tail, end + 10)
     else:
-        count, size = struct.unpack_from("<HI", tail, end + 10) if end >= 0 else (0, 0)
+        return  # no directory at all, which zipfile reports
     if count > MAX_FILES or size > 64 << 20:
         raise bad_wheel(f"it lists more than the limit of {MAX_FILES:,} files")
 
@@ -103,7 +107,8 @@ def _read(archive: zipfile.ZipFile, machine: Machine, always_binaries: bool) -> 
 
     text("WHEEL")
     fields = headers(text("METADATA"))
-    name, version = canonical(fields.get("name", [""])[0]), fields.get("version", [""])[0]
+    name = canonical(fields.get("name", [""])[0])
+    version = fields.get("version", [""])[0]
     if not re.fullmatch(r"[a-z0-9][a-z0-9-]*", name) or not re.fullmatch(r"[0-9v][\w.+!-]*", version, re.ASCII):
         raise bad_wheel("its METADATA has no valid name and version")
     if canonical(info.partition("-")[0]) != name:

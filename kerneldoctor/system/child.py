@@ -18,6 +18,8 @@ _KEEP = 32 << 20  # characters of output kept from each stream
 
 
 class Result(NamedTuple):
+    """How a child ended. Credentials are removed from `stderr`."""
+
     status: int
     stdout: str
     stderr: str
@@ -31,11 +33,14 @@ class Result(NamedTuple):
         if self.status < 0:
             return f"crashed ({signal.strsignal(-self.status)})"
         lines = [line for line in self.stderr.splitlines() if line.strip()]
-        last = [line for line in lines if line.startswith("ERROR")] or lines
-        return f"exited with status {self.status}" + (f": {shorten(last[-1])}" if last else "")
+        telling = [line for line in lines if line.startswith("ERROR")] or lines
+        if telling:
+            return f"exited with status {self.status}: {shorten(telling[-1])}"
+        return f"exited with status {self.status}"
 
 
 def run(argv: Sequence[str], *, timeout: float, env: Mapping[str, str] | None = None) -> Result:
+    """Run a command to its end, with no input. `env` replaces the variables; it does not add to them."""
     with Child(argv, env) as child:
         return child.finish(timeout=timeout)
 
@@ -57,7 +62,7 @@ class Child:
             errors="replace",
         )
         self._on_line: Callable[[str], bool] | None = None
-        self._heard = time.monotonic()
+        self._last_heard = time.monotonic()
         self._out: list[str] = []
         self._err: list[str] = []
         self._readers = [
@@ -78,14 +83,15 @@ class Child:
     def finish(self, text: str = "", *, timeout: float, on_line: Callable[[str], bool] | None = None) -> Result:
         """Give it `text` as its input and wait. `on_line` sees stdout, and renews the deadline by returning True."""
         process, stdout = self._process, self._readers[0]
-        self._on_line, self._heard = on_line, time.monotonic()
+        self._on_line, self._last_heard = on_line, time.monotonic()
         threading.Thread(target=self._send, args=(text,), daemon=True).start()  # it may never read
-        while process.poll() is None and time.monotonic() < self._heard + timeout:
+        while process.poll() is None and time.monotonic() < self._last_heard + timeout:
             if stdout.is_alive():
                 stdout.join(0.05)  # wakes as soon as the child closes it
             else:
                 time.sleep(0.002)
-        if unfinished := process.poll() is None:
+        unfinished = process.poll() is None
+        if unfinished:
             _kill_tree(process)
         for reader in self._readers:
             reader.join(2)  # a daemon that the child left behind may hold the pipe open
@@ -102,8 +108,9 @@ class Child:
         with stream:
             while line := stream.readline(_KEEP):
                 if lines is self._out and self._on_line and self._on_line(line):
-                    self._heard = time.monotonic()
-                if (kept := kept + len(line)) <= _KEEP:
+                    self._last_heard = time.monotonic()
+                kept += len(line)
+                if kept <= _KEEP:
                     lines.append(line)
 
 

@@ -23,10 +23,13 @@ def load(
     find_links: Many = None,
     no_index: bool = False,
 ) -> Settings:
+    """The settings for these arguments, with variables filling in what they leave out."""
     named = " ".join(_many(sources)) or os.environ.get("KERNELDOCTOR_SOURCES", "")
+    if gpu is None:
+        gpu = os.environ.get("KERNELDOCTOR_GPU", "").strip() or None
     return Settings(
         python=None if python is None else os.fspath(python),
-        gpu=(os.environ.get("KERNELDOCTOR_GPU", "").strip() or None) if gpu is None else gpu,
+        gpu=gpu,
         sources=tuple(named.replace(",", " ").split()),
         find_links=tuple(dict.fromkeys([*_many(find_links), *_places(os.environ.get("KERNELDOCTOR_FIND_LINKS", ""))])),
         no_index=no_index or is_true(os.environ.get("KERNELDOCTOR_NO_INDEX")),
@@ -38,7 +41,11 @@ def install_gate(value: str) -> Gate | None:
     word = value.strip().lower()
     if word in ("", "auto"):
         return "auto"
-    return "replace" if word in TRUE else "off" if word in _FALSE else None
+    if word in TRUE:
+        return "replace"
+    if word in _FALSE:
+        return "off"
+    return None
 
 
 def seconds(variable: str, default: float) -> float:
@@ -54,10 +61,12 @@ def seconds(variable: str, default: float) -> float:
 
 
 def network_timeout() -> float:
+    """The seconds that a server may stay silent."""
     return seconds("KERNELDOCTOR_TIMEOUT", 10)
 
 
 def child_timeout() -> float:
+    """The seconds for one step of an import test, trial or timing."""
     return seconds("KERNELDOCTOR_CHILD_TIMEOUT", 90)
 
 

@@ -49,6 +49,7 @@ def read_document(path: str, version: int) -> dict[str, Any] | None:
 
 
 def damaged(path: str, why: str) -> KernelDoctorError:
+    """The `store-damaged` error for a file of kerneldoctor's own."""
     return KernelDoctorError("store-damaged", f"{path} cannot be read: {why}", "Mend that file or move it away.")
 
 
@@ -106,6 +107,7 @@ def recall(name: str) -> dict[str, Any]:
 
 
 def remember(name: str, content: dict[str, Any]) -> None:
+    """Write a cache entry for `recall`, or silently do not."""
     try:
         write_document(cache_path(name), 1, content, durable=False)
     except OSError:
@@ -120,6 +122,7 @@ def digest(*parts: object) -> str:
 
 
 def sha256_of(path: str) -> str:
+    """A file's hash in hex, read in pieces."""
     import hashlib
 
     total = hashlib.sha256()

@@ -15,6 +15,7 @@ class Watch:
 
     @staticmethod
     def signature(path: str) -> list[int] | None:
+        """What changes whenever the file does; None if it is absent."""
         try:
             stat = os.stat(path)
         except (OSError, ValueError):
@@ -22,14 +23,17 @@ class Watch:
         return [stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino]
 
     def exists(self, path: str) -> bool:
+        """Is it there? Either way it is watched from now on."""
         signature = self.signature(path)
         self.seen.setdefault(path, signature)
         return signature is not None
 
     def changed(self) -> bool:
+        """Has any watched file appeared, gone or been altered?"""
         return any(self.signature(path) != was for path, was in self.seen.items())
 
     def size(self, path: str) -> int | None:
+        """Its size when it was first seen, or None if it was absent. It is watched from now on."""
         signature = self.seen.setdefault(path, self.signature(path))
         return signature[2] if signature else None
 
