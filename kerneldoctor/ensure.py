@@ -33,7 +33,8 @@ def ensure_backend(
         key = ready.key(names, exact, probe_gpus(None) if options.gpu is None else options.gpu)
     except UsageError:  # a malformed variable, which the full path meets too, and reports
         key = ""
-    if known := ready.recall(key):
+    known = ready.recall(key)
+    if known:
         name, first_gpu, findings = known
         backend = Backend(name, True, findings, gpu=first_gpu, strict=strict, best=best)
         if "diffusers" not in sys.modules:

@@ -1,6 +1,7 @@
 """`best`: the walk on every kind of machine, and what `install`, `check` and `download` make of it."""
 
 import itertools
+import time
 
 import pytest
 
@@ -161,7 +162,7 @@ def test_a_refused_plan_ends_the_walk(light, house):
     report = kerneldoctor.install(python=light.python, confirm=lambda proposal: bool(asked.append(proposal.why)))
     assert (report.ok, report.findings[0].code) == (False, "install-refused")
     assert asked == ["sage (8-bit) is the first choice for the sm_86"]
-    assert light.cli("check", "--json").doc["next"][3] == "install"
+    assert light.cli("check", "--json").next[0] == "install"
 
 
 def test_a_third_party_is_asked_about_and_a_no_goes_on(light, house, server, monkeypatch):
@@ -207,7 +208,7 @@ def test_a_named_backend_is_never_swapped_and_its_ways_out_are_in_order(light, h
     signs = ["--source astral", "install flash_hub", "install kitchen", "'torch==2.8.*'", "#installation"]
     assert [sign in way for sign, way in zip(signs, ways, strict=True)] == [True] * 5
     assert "sm_86" in ways[-1] and "no-build-isolation" not in result.stdout
-    assert result.doc["next"][3:5] == ["install", "flash_hub"]  # consent is never a script's next step
+    assert result.next[:2] == ["install", "flash_hub"]  # consent is never a script's next step
     monkeypatch.delenv("KERNELDOCTOR_FIND_LINKS")  # the command repeats the options
     assert run("sh", "-c", f"{ways[2]} --yes", env={"PYTHONPATH": ROOT}).returncode == 0
 
@@ -218,3 +219,25 @@ def test_a_driver_below_the_floor_passes_kitchen_over(light, house, tmp_path, mo
     result = light.cli("install", "--yes", env=drivers.nvidia(tmp_path, "T4", driver="570.133.07", cuda=12080))
     assert result.returncode == 0 and "fix: Update the NVIDIA driver to 580" in result.stdout
     assert result.stdout.splitlines()[-1].startswith("Nothing to install: native is the best here")
+
+
+def test_a_failure_with_other_sources_or_long_ago_does_not_silence_check(light, house, tmp_path, monkeypatch):
+    (tmp_path / "empty").mkdir()
+    assert light.cli("install", "--yes", "--find-links", tmp_path / "empty").returncode == 0
+    assert light.cli("check", "--json").next[0] == "install"
+    light.cli("install", "--yes")
+    assert "could not get sage (8-bit), kitchen (8-bit)" in light.cli("check", "--json").doc["why"]
+    later = time.time() + 3601
+    monkeypatch.setattr(time, "time", lambda: later)
+    assert "install" in kerneldoctor.check(python=light.python).next
+
+
+def test_check_says_what_a_newer_driver_would_add():
+    for gpu in ("T4", "4090"):
+        env = environment(gpu, hardware=Hardware((find_gpu(gpu),), "570.133.07", "12.8"))
+        assert "kitchen is built with CUDA 13.0, which needs driver 580" in diagnose(env).why
+
+
+def test_a_backend_that_this_gpu_cannot_run_points_to_one_that_it_can(light, house):
+    result = light.cli("install", "flash", "--gpu", "T4", "--yes", "--json")
+    assert (result.codes[0], result.next[:2]) == ("gpu-unsupported", ["install", "kitchen"])

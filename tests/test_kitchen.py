@@ -19,7 +19,7 @@ real._int8_attention_cuda = kitchen.launch(calls := [])
 @pytest.mark.parametrize("which", ["venv", "venv_291"])
 def test_one_command_and_one_line(request, which):
     venv = request.getfixturevalue(which)
-    assert venv.cli("check", *GPU, "--json").doc["next"][-5:] == [
+    assert venv.cli("check", *GPU, "--json").next == [
         "install",
         *("--python", str(venv.python), "--gpu", "sm_89"),
     ]
@@ -106,7 +106,7 @@ def test_a_function_that_may_fit_is_not_refused(source):
 def test_an_apps_older_copy_is_no_fault_and_install_replaces_it(light, house, tmp_path):
     light.add(kitchen.light(tmp_path, "0.2.7"))
     result = light.cli("check", "--json")
-    assert (result.returncode, result.status["kitchen"], result.doc["next"][3]) == (0, "broken", "install")
+    assert (result.returncode, result.status["kitchen"], result.next[0]) == (0, "broken", "install")
     kitchen.light(house)
     (step,) = light.cli("install", "--yes", "--json").doc["steps"]
     assert (step["replaces"], step["version"]) == ("0.2.7", "0.2.44")

@@ -204,5 +204,5 @@ def test_the_nearest_wheel_is_that_of_the_nearest_torch():
 def test_a_hub_kernel_with_no_build_for_this_torch_has_ways_out_too(venv, hub):
     hub.publish(FLASH3, "v1", variants=("torch29-cxx11-cu128-x86_64-linux", "torch212-cxx11-cu130-x86_64-linux"))
     result = venv.cli("install", "flash3", "--gpu", "4090", "--yes", "--json")
-    assert (result.codes[0], result.doc["next"][3:5]) == ("hub-no-variant", ["install", "kitchen"])
+    assert (result.codes[0], result.next[:2]) == ("hub-no-variant", ["install", "kitchen"])
     assert "'torch==2.12.*' --index-url https://download.pytorch.org/whl/cu130" in result.doc["findings"][-1]["fix"]

@@ -29,7 +29,7 @@ def test_nothing_fits_torch_2_14_1(venv):
     assert (result.returncode, result.codes[0]) == (1, "no-wheel")
     assert {"cuda-mismatch", "dependency-missing"} <= set(result.codes)
     assert "the newest torch that has a wheel of xformers is 2.14 with CUDA 12.6" in result.stdout
-    assert result.doc["next"][3:7] == ["install", "kitchen", "--source", "pip"]
+    assert result.next[:4] == ["install", "kitchen", "--source", "pip"]
     result = venv.cli("install", "sage", *OPTIONS)
     assert (result.returncode, result.codes[0]) == (1, "no-wheel")
     assert "--source pip --source astral --source comfy-org" in result.doc["findings"][0]["fix"]

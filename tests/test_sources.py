@@ -17,7 +17,7 @@ from kerneldoctor.sources.supply import Sources
 from kerneldoctor.system.http import Http, origin
 from kerneldoctor.workflow.looking import look
 from tests.support import wheels
-from tests.support.envs import ROOT
+from tests.support.envs import ROOT, layer
 from tests.support.facts import WINDOWS, environment
 from tests.support.servers import Server
 
@@ -248,3 +248,15 @@ def test_download_gives_what_plain_pip_accepts(light, house, tmp_path):
     (tmp_path / "requirements.txt").write_text("mine\n")
     assert light.cli("download", "flash", "--dest", tmp_path).returncode == 2
     assert (tmp_path / "requirements.txt").read_text() == "mine\n"
+
+
+def test_an_older_pip_that_lists_source_releases_is_not_believed(light, server, request):
+    """pip 23.2.1, which Python 3.11's venv brings, ignores --only-binary when it lists versions."""
+    (light.site / "pip.pth").write_text(str(layer("pip==23.2.1")))
+    request.getfixturevalue("own_pip_index")  # only now: that pip comes from the registry
+    server.routes["/simple/flash-attn/"] = (
+        b"<a href='/flash_attn-2.8.3.tar.gz'>source</a>",
+        {"Content-Type": "text/html"},
+    )
+    result = light.cli("install", "flash", "--yes", "--json")
+    assert (result.codes[0], result.doc["rejected"]) == ("no-wheel", [])

@@ -43,16 +43,19 @@ class _Switch(NamedTuple):
 
 
 def to_models(backend: Backend, target: Any, components: Iterable[str] | None, patch: bool) -> Report:
+    """Switch a model, or a pipeline's denoisers. `patch` also serves their own SDPA calls."""
     return _Application([backend], targets.models(target, components), patch).run()
 
 
 def to_block(backend: Backend) -> Report:
+    """Serve every SDPA call on this thread."""
     return _Application([backend], {"": local.state}, patch=True).run()
 
 
 def by_step(
     ends: Backend, middle: Backend, pipeline: Any, first: int, last: int, components: Iterable[str] | None, patch: bool
 ) -> Report:
+    """Use `ends` for the first and last steps of each run, and `middle` between them."""
     if not all(isinstance(count, int) and count >= 0 for count in (first, last)):
         raise bad_input(f"first and last count steps, so they cannot be {first!r} and {last!r}")
     models = targets.models(pipeline, components)

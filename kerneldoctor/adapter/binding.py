@@ -21,6 +21,7 @@ _DRIFT_FIX = "Use a diffusers release that this kerneldoctor knows, or upgrade k
 
 
 def drift(what: str) -> KernelDoctorError:
+    """The error for a diffusers whose internals have changed."""
     return KernelDoctorError("api-drift", f"diffusers is not as expected: {what}", _DRIFT_FIX)
 
 
@@ -37,7 +38,8 @@ def notice(package: PackageSpec) -> None:
         return
     setattr(utils, f"_{stem}_available", True)
     setattr(utils, f"_{stem}_version", version)
-    if clear := getattr(getattr(utils, f"is_{stem}_version", None), "cache_clear", None):
+    clear = getattr(getattr(utils, f"is_{stem}_version", None), "cache_clear", None)
+    if clear:
         clear()
 
 
@@ -77,7 +79,8 @@ def fill_hub_entry(backend: str, kernel: Any) -> None:
     except (AttributeError, KeyError, ValueError) as exc:
         raise drift(f"it has no Hub entry for {backend} ({exc})") from exc
     for field in ("wrapped_forward", "wrapped_backward"):
-        if path := getattr(entry, f"{field}_attr", None):
+        path = getattr(entry, f"{field}_attr", None)
+        if path:
             paths[f"{field}_fn"] = path
     for field, function in {field: resolve(kernel, path) for field, path in paths.items()}.items():
         setattr(entry, field, function)

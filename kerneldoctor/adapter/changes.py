@@ -20,6 +20,8 @@ class _Entry(NamedTuple):
 
 
 class Changes:
+    """All that one application set, with what was there before."""
+
     def __init__(self) -> None:
         self._order = next(_serial)
         self._entries: dict[tuple[int, str], _Entry] = {}
@@ -36,7 +38,8 @@ class Changes:
         later = [other for other in list(_open) if other._order > self._order]
         while self._entries:
             key, entry = self._entries.popitem()
-            if (holder := entry.holder()) is not None:
+            holder = entry.holder()
+            if holder is not None:
                 _put(holder, key[1], entry.before, entry.sync)
                 for other in later:
                     other._entries.pop(key, None)

@@ -23,9 +23,11 @@ class Registered(NamedTuple):
 
     @property
     def extras(self) -> tuple[str, ...]:
+        """The dispatcher hands on whatever the function has a parameter for."""
         return self.takes
 
     def run(self, call: Call) -> Any:
+        """Call it with those options that it has a parameter for."""
         given = {
             "dropout_p": call.dropout,
             "is_causal": call.causal,
@@ -41,10 +43,12 @@ class Registered(NamedTuple):
 
 
 def module() -> Any:
+    """diffusers' dispatcher, imported if need be."""
     return importing.import_module(binding.DISPATCH)
 
 
 def member(name: str) -> Any:
+    """The member of diffusers' enum that has this name."""
     try:
         return module().AttentionBackendName(name)
     except (AttributeError, ValueError) as exc:
@@ -110,6 +114,7 @@ class Native:
         self.ring = registered("_native_cudnn")
 
     def run(self, call: Call) -> Any:
+        """With diffusers' own functions, so that the result is that of a program without kerneldoctor."""
         window = call.extras.get("window_size") if call.extras else None
         if window is not None and max(window) >= 0:
             call = _with_window(call, *window)

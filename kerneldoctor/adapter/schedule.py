@@ -17,6 +17,7 @@ from kerneldoctor.errors import bad_input
 
 
 def scheduler_of(pipeline: Any) -> Any:
+    """Raises UsageError if the pipeline has none that can be followed."""
     scheduler = getattr(pipeline, "scheduler", None)
     if not all(callable(getattr(scheduler, name, None)) for name in ("set_timesteps", "step")):
         raise bad_input("a step schedule needs a pipeline whose `scheduler` has set_timesteps() and step()")
@@ -52,6 +53,7 @@ class Steps:
         self._index = 0  # in scheduler.timesteps, of the next call
 
     def follow(self, changes: Changes) -> None:
+        """Start observing the scheduler, until these changes are undone."""
         for name, after in (("set_timesteps", self._started), ("step", self._stepped)):
             changes.set(self._scheduler, name, _Observed(self._scheduler, name, after))
 

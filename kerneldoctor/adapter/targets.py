@@ -49,7 +49,8 @@ def models(target: Any, names: Iterable[str] | None) -> dict[str, Any]:
     if names is None:
         return {name: model for name, model in found.items() if _is_denoiser(name, model)}
     names = [names] if isinstance(names, str) else list(names)
-    if missing := [name for name in names if name not in found]:
+    missing = [name for name in names if name not in found]
+    if missing:
         raise bad_input(f"the pipeline has no loaded model named {missing[0]!r}; it has {', '.join(found) or 'none'}")
     return {name: found[name] for name in names}
 
@@ -88,7 +89,8 @@ def layers(model: Any) -> Layers:
         if isinstance(getattr(kind, "_attention_backend", None), str):
             continue  # its class insists on one backend, as those that build flex attention's masks do
         names = _names_used(kind)
-        if settable := hasattr(layer, "_attention_backend"):
+        settable = hasattr(layer, "_attention_backend")
+        if settable:
             holders[id(layer)] = layer
         if settable and "_attention_backend" in names:
             passing += 1

@@ -52,7 +52,8 @@ def download(
     options = settings.load(python, gpu, sources, find_links, no_index)
     machine = look(options)
     names = None if wants_best(machine.env, backends, exact=exact) else resolve(machine.env, backends)
-    if built_in := [name for name in names or () if catalogue.package_of(name) is None]:
+    built_in = [name for name in names or () if catalogue.package_of(name) is None]
+    if built_in:
         raise bad_input(f"{built_in[0]} is part of torch, so there is nothing to download")
     asking = None if options.sources or options.no_index else consent
     request = Request("download", ("--dest", os.fspath(dest)), options)

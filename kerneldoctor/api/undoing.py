@@ -20,7 +20,8 @@ def undo(*, python: settings.StrPath | None = None) -> UndoReport:
     target = interpreter.find(None if python is None else os.fspath(python))
     try:
         with as_findings():
-            if settled := recover(target):
+            settled = recover(target)
+            if settled:
                 return UndoReport(settled[0].severity == "note", tuple(settled))
             for layout in filter(journal.records, layouts(target)):
                 with lock.hold(layout.lock):

@@ -23,7 +23,8 @@ class Call(NamedTuple):
 class Runner(Protocol):
     """Anything that computes attention."""
 
-    def run(self, call: Call) -> Any: ...
+    def run(self, call: Call) -> Any:
+        """The output, laid out like the query."""
 
 
 class Kernel(Runner, Protocol):

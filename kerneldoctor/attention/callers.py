@@ -49,25 +49,30 @@ def _sdpa(function: Function, call: Call, tensors: tuple[Any, ...]) -> Any:
 
 
 def sdpa(function: Function, call: Call) -> Any:
+    """Torch's attention, with whichever kernel it picks."""
     return _sdpa(function, call, _heads_first(call))
 
 
 def sdpa_math(function: Function, call: Call) -> Any:
+    """Torch's reference implementation."""
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
         return sdpa(function, call)
 
 
 def sdpa_flash(function: Function, call: Call) -> Any:
+    """Torch's own copy of FlashAttention 2."""
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
         return sdpa(function, call)
 
 
 def sdpa_efficient(function: Function, call: Call) -> Any:
+    """Torch's memory-efficient kernel."""
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.EFFICIENT_ATTENTION):
         return sdpa(function, call)
 
 
 def sdpa_cudnn(function: Function, call: Call) -> Any:
+    """cuDNN's fused kernel, through torch."""
     # Contiguous, as diffusers passes them: that is the layout in which it was checked on a GPU.
     tensors = tuple(tensor.contiguous() for tensor in _heads_first(call))
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.CUDNN_ATTENTION):
@@ -75,25 +80,30 @@ def sdpa_cudnn(function: Function, call: Call) -> Any:
 
 
 def flex(function: Function, call: Call) -> Any:
+    """Flex attention with no score or block mask."""
     return function(*_heads_first(call), scale=call.scale, enable_gqa=call.gqa).transpose(1, 2)
 
 
 def sage(function: Function, call: Call) -> Any:
+    """SageAttention 2 and its variants, told that tokens come before heads."""
     return function(
         q=call.query, k=call.key, v=call.value, tensor_layout="NHD", is_causal=call.causal, sm_scale=call.scale
     )
 
 
 def sage_varlen(function: Function, call: Call) -> Any:
+    """SageAttention's function for packed samples."""
     return _packed(function, call, is_causal=call.causal, sm_scale=call.scale)
 
 
 def sage3(function: Function, call: Call) -> Any:
+    """SageAttention 3 takes heads first and contiguous, and writes into its key."""
     query, key, value = (tensor.contiguous() for tensor in _heads_first(call))
     return function(query, key, value, is_causal=call.causal).transpose(1, 2).contiguous()
 
 
 def flash2(function: Function, call: Call) -> Any:
+    """FlashAttention 2, and aiter's copy of its interface."""
     result = function(
         q=call.query, k=call.key, v=call.value, dropout_p=call.dropout, softmax_scale=call.scale, causal=call.causal
     )
@@ -101,6 +111,7 @@ def flash2(function: Function, call: Call) -> Any:
 
 
 def flash2_varlen(function: Function, call: Call) -> Any:
+    """FlashAttention 2's function for packed samples."""
     return _packed(function, call, dropout_p=call.dropout, softmax_scale=call.scale, causal=call.causal)
 
 
@@ -110,10 +121,12 @@ def flash3(function: Function, call: Call) -> Any:
 
 
 def flash3_varlen(function: Function, call: Call) -> Any:
+    """FlashAttention 3's function for packed samples."""
     return _packed(function, call, softmax_scale=call.scale, causal=call.causal)
 
 
 def xformers(function: Function, call: Call) -> Any:
+    """xformers takes causality as a kind of bias."""
     bias = None
     if call.causal:
         from xformers.ops import LowerTriangularMask
@@ -123,6 +136,7 @@ def xformers(function: Function, call: Call) -> Any:
 
 
 def kitchen(function: Function, call: Call) -> Any:
+    """comfy-kitchen takes heads first, and masks as torch does."""
     query, key, value = (_aligned(tensor) for tensor in _heads_first(call))
     # Models use .view() on the result, which native attention lays out like the query.
     return function(query, key, value, scale=call.scale, attn_mask=call.mask).transpose(1, 2).contiguous()

@@ -31,6 +31,8 @@ class _WrongOutput(Exception):
 
 
 class Guard:
+    """Remembers which kinds of call ran and which failed, and counts them all."""
+
     def __init__(
         self,
         name: str,

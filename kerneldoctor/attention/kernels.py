@@ -25,6 +25,7 @@ class DirectKernel(NamedTuple):
     parallel: bool = False
 
     def run(self, call: Call) -> Any:
+        """Call the function as it is now."""
         return self.caller(getattr(self.home, self.attribute), call)
 
 

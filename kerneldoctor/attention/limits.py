@@ -18,11 +18,14 @@ _DTYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: 
 
 
 class Refusal(NamedTuple):
+    """Why a call goes to native attention."""
+
     reason: str  # a key of Report.native_calls
     detail: str
 
 
 def needs_gradients(query: Any, key: Any, value: Any) -> bool:
+    """Will autograd record this call?"""
     return bool(torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad))
 
 

@@ -102,5 +102,6 @@ def _groups(kept: Any, device: Any) -> tuple[tuple[slice, Any], ...]:
 
 
 def attend_to_valid_keys(found: Plan, attend: Callable[[Any, Any, Any], Any], query: Any, key: Any, value: Any) -> Any:
+    """One call of `attend` for each run of samples that keep the same keys."""
     outputs = [attend(query[rows], key[rows, keys], value[rows, keys]) for rows, keys in found.groups]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

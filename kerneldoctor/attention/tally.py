@@ -17,6 +17,8 @@ _CODES = {
 
 
 class Tally:
+    """One backend's counts, and a finding for each reason that sent calls elsewhere."""
+
     def __init__(self, backend: str) -> None:
         self.backend = backend
         self.kernel = 0

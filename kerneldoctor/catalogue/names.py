@@ -12,6 +12,7 @@ from kerneldoctor.model.text import shorten
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:
+    """A "did you mean" to end a message with, or nothing."""
     import difflib
 
     close = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=0.6)
@@ -22,7 +23,8 @@ def backend_name(typed: str, installed: Iterable[str]) -> str:
     """The dispatcher's name, "auto" or "best". A backend that only another diffusers has keeps its name."""
     word = str(typed).strip().lower().replace("-", "_")
     names = list(installed)
-    if choices := catalogue.aliases().get(word):
+    choices = catalogue.aliases().get(word)
+    if choices:
         return next((name for name in choices if name in names), choices[0])
     known = ["auto", "best", *names, *catalogue.backends()]
     for name in (word, f"_{word}"):
@@ -42,7 +44,8 @@ def _words(text: str) -> str:
 def find_gpu(text: str) -> Gpu | None:
     """The GPU that a name or an architecture stands for. Whole words only, so that an A10 is not an A100."""
     word = text.strip().lower()
-    if match := re.fullmatch(r"(?:sm_?|compute_)?([3-9]|1[0-9])\.?([0-9])[af]?", word):
+    match = re.fullmatch(r"(?:sm_?|compute_)?([3-9]|1[0-9])\.?([0-9])[af]?", word)
+    if match:
         arch = f"sm_{match[1]}{match[2]}"
         return Gpu(arch, arch)
     if re.fullmatch(r"gfx[0-9]{1,2}[0-9a-f]{2}", word):
@@ -59,6 +62,7 @@ def find_gpu(text: str) -> Gpu | None:
 
 
 def assumed_gpu(spec: str) -> Gpu:
+    """The GPU of --gpu. Raises UsageError for one that is unknown."""
     gpu = find_gpu(spec)
     if gpu is None:
         raise bad_input(f"unknown GPU {shorten(spec, 60)!r}; name it like sm_89, 8.9, gfx942 or 'RTX 4090'")

@@ -52,6 +52,7 @@ def _terminate(number: int, _frame: FrameType | None) -> NoReturn:
 
 
 def main() -> NoReturn:
+    """Run a command, and turn whatever ends it into one line and an exit status."""
     signal.signal(signal.SIGTERM, _terminate)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):

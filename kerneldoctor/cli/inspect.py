@@ -22,7 +22,8 @@ def command(wheel: str, python: str | None, gpu: str | None, as_json: bool) -> N
 
 
 def _show(report: InspectReport) -> None:
-    if package := report.package:
+    package = report.package
+    if package:
         say((f"{package.name} {package.version}", "bold"), "" if package.extensions else " (no compiled code)")
         for extension in package.extensions:
             code = "unknown" if extension.gpu_code is None else " ".join(extension.gpu_code) or "none"

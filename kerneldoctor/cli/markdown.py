@@ -13,10 +13,12 @@ from kerneldoctor.model.report import CheckReport
 
 
 def render(report: CheckReport) -> str:
+    """The report as Markdown, with no user or host name."""
     lines = [f"### kerneldoctor {__version__}", ""]
     lines += [f"- **{label}:** {_inert(text)}" for label, text in machine_lines(report.environment)]
     lines += [f"- `{name}={_code(value)}`" for name, value in report.environment.variables.items()]
-    if faults := [finding for finding in report.findings if finding.severity != "note"]:
+    faults = [finding for finding in report.findings if finding.severity != "note"]
+    if faults:
         lines += ["", "#### Findings", ""]
         for finding in faults:
             lines.append(f"- **{finding.severity}** `{finding.code}`: {_inert(finding.message)}")

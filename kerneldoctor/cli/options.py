@@ -25,11 +25,13 @@ def _complete(_context: click.Context, _parameter: click.Parameter, typed: str) 
 
 
 def backends(*, required: bool) -> Callable[[F], F]:
+    """The names of backends, with shell completion."""
     metavar = "BACKEND..." if required else "[BACKEND...]"
     return click.argument("backends", nargs=-1, required=required, metavar=metavar, shell_complete=_complete)
 
 
 def sources(function: F) -> F:
+    """The three options that say where wheels come from."""
     for option in (
         click.option("--no-index", is_flag=True, help="Use nothing but the wheelhouses."),
         click.option("--find-links", multiple=True, metavar="DIR_OR_URL", help="A wheelhouse, tried first."),

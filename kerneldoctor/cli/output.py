@@ -81,6 +81,7 @@ def finish(report: Any, as_json: bool, render: Callable[[], None]) -> NoReturn:
 
 
 def fail(exc: KernelDoctorError, status: int) -> int:
+    """Print an error, as JSON too if that was asked for, and return the status."""
     if "--json" in sys.argv[1:]:
         click.echo(json.dumps({"schema": SCHEMA, "ok": False, "findings": to_json(exc.findings)}, indent=2))
     say("kerneldoctor: ", " ".join(exc.message.split()), f" ({exc.fix})" if exc.fix else "", err=True)

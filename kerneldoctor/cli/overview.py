@@ -48,7 +48,8 @@ def show(report: CheckReport, *, named: bool, show_all: bool, run: bool) -> None
     general = general_findings(env)
     said = {finding.identity for finding in general}
     faults = [finding for finding in report.findings if finding.severity != "note" and finding.identity not in said]
-    if shown := general if detailed else general + faults:
+    shown = general if detailed else general + faults
+    if shown:
         say()
         findings(shown)
     if detailed:

@@ -57,6 +57,7 @@ def ask(question: str) -> bool:
 
 
 def consent(package: str, publishers: Sequence[SourceSpec]) -> list[SourceSpec]:
+    """Ask about each publisher. With no terminal, none is allowed."""
     if sys.stdin is None or not sys.stdin.isatty():
         return []
     say(f"No official source has a {package} wheel that fits. These third parties publish some:", err=True)

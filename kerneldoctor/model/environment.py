@@ -10,6 +10,8 @@ from kerneldoctor.model.gpu import Gpu, Hardware
 
 
 class Python(NamedTuple):
+    """The interpreter, and how commands are spelled for it."""
+
     executable: str = "python"
     version: str | None = None
     os: str | None = None  # linux, windows or macos
@@ -26,6 +28,8 @@ class Python(NamedTuple):
 
 
 class Torch(NamedTuple):
+    """The installed build, as its files describe it."""
+
     version: str
     cuda: str | None = None
     hip: str | None = None
@@ -36,6 +40,7 @@ class Torch(NamedTuple):
 
     @property
     def cpu_only(self) -> bool:
+        """Is it known to have no GPU support?"""
         return self.build_known and not (self.cuda or self.hip or self.xpu)
 
 
@@ -113,6 +118,8 @@ class Libraries(NamedTuple):
 
 
 class Environment(NamedTuple):
+    """All the facts that a verdict rests on. A saved one replays anywhere."""
+
     python: Python
     hardware: Hardware
     torch: Torch | None

@@ -6,6 +6,8 @@ from typing import Literal, NamedTuple
 
 
 class Gpu(NamedTuple):
+    """One device, seen or assumed."""
+
     name: str
     arch: str  # sm_89 or gfx942
     memory_mib: int | None = None
@@ -13,6 +15,7 @@ class Gpu(NamedTuple):
 
     @property
     def vendor(self) -> Literal["nvidia", "amd"]:
+        """Its maker, by the form of its architecture."""
         return "amd" if self.arch.startswith("gfx") else "nvidia"
 
     @property
@@ -23,10 +26,13 @@ class Gpu(NamedTuple):
 
     @property
     def label(self) -> str:
+        """As a message names it."""
         return self.arch if self.name == self.arch else f"{self.name} ({self.arch})"
 
 
 class Hardware(NamedTuple):
+    """The GPUs that torch will see, and their driver."""
+
     gpus: tuple[Gpu, ...] = ()  # visible ones, in CUDA's order
     driver: str | None = None
     driver_cuda: str | None = None  # the newest CUDA that the driver supports

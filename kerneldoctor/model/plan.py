@@ -27,6 +27,7 @@ class Candidate(NamedTuple):
 
     @property
     def label(self) -> str:
+        """As a message names it."""
         return self.filename or f"{self.name} {self.version}"
 
 
@@ -40,6 +41,8 @@ class Wheel(NamedTuple):
 
 
 class Step(NamedTuple):
+    """One distribution that an install adds or replaces."""
+
     name: str
     version: str
     url: str
@@ -57,6 +60,8 @@ class BuiltFor(NamedTuple):
 
 
 class Rejection(NamedTuple):
+    """A wheel that was turned down, and why."""
+
     candidate: str
     source: str
     reasons: tuple[Finding, ...]
@@ -64,6 +69,8 @@ class Rejection(NamedTuple):
 
 
 class Plan(NamedTuple):
+    """The wheels to install, or why there are none."""
+
     wheels: tuple[Wheel, ...] = ()  # dependencies first
     rejected: tuple[Rejection, ...] = ()
     findings: tuple[Finding, ...] = ()

@@ -18,6 +18,8 @@ def document(report: tuple[Any, ...]) -> dict[str, Any]:
 
 
 class CheckReport(NamedTuple):
+    """The answer of `check`."""
+
     ok: bool
     findings: tuple[Finding, ...]  # all of them, root causes first
     backends: tuple[Verdict, ...]
@@ -30,6 +32,8 @@ class CheckReport(NamedTuple):
 
 
 class InstallReport(NamedTuple):
+    """The answer of `install`."""
+
     ok: bool
     findings: tuple[Finding, ...] = ()
     steps: tuple[Step, ...] = ()
@@ -45,6 +49,8 @@ class InstallReport(NamedTuple):
 
 
 class DownloadReport(NamedTuple):
+    """The answer of `download`."""
+
     ok: bool
     findings: tuple[Finding, ...] = ()
     steps: tuple[Step, ...] = ()
@@ -53,12 +59,16 @@ class DownloadReport(NamedTuple):
 
 
 class InspectReport(NamedTuple):
+    """The answer of `inspect`."""
+
     ok: bool
     findings: tuple[Finding, ...]
     package: Package | None = None
 
 
 class UndoReport(NamedTuple):
+    """The answer of `undo`."""
+
     ok: bool
     findings: tuple[Finding, ...] = ()
     removed: tuple[str, ...] = ()
@@ -66,6 +76,8 @@ class UndoReport(NamedTuple):
 
 
 class Timing(NamedTuple):
+    """One backend's result on one shape."""
+
     backend: str
     shape: str
     dims: tuple[int, ...]  # batch, tokens, heads, head size, as run
@@ -79,6 +91,8 @@ class Timing(NamedTuple):
 
 
 class BenchReport(NamedTuple):
+    """The answer of `bench`."""
+
     ok: bool
     findings: tuple[Finding, ...] = ()
     setting: str = ""  # the device, driver and versions that the results hold for

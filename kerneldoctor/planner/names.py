@@ -22,6 +22,8 @@ class Claims(NamedTuple):
 
 
 class WheelName(NamedTuple):
+    """The parts of a wheel's file name."""
+
     name: str
     version: Version
     tags: frozenset[Tag]
@@ -39,18 +41,18 @@ def parse_name(filename: str) -> WheelName | None:
 
 
 def claims(version: str) -> Claims:
+    """Read the label after the plus sign, in any publisher's spelling."""
     local = version.lower().partition("+")[2][:200]
     torch = re.search(
         r"(?:torch|(?<![a-z])pt)\.?([0-9](?:\.[0-9]{1,2}){1,2}(?![0-9])|[0-9]{2,4})(\.?andhigher)?", local
     )
-    rocm = re.search(r"rocm\.?([0-9]\.[0-9]{1,2}|[0-9]{2,3})", local)
     abi = re.search(r"cxx11\.?abi\.?(true|false|1|0)", local)
     rebuild = re.search(r"post\.?([0-9]{1,4})", local)
     return Claims(
         torch=_torch_readings(torch[1]) if torch else (),
         and_higher=bool(torch and torch[2]),
         cuda=_cuda(local),
-        rocm=(rocm[1] if "." in rocm[1] else f"{rocm[1][0]}.{rocm[1][1:]}") if rocm else None,
+        rocm=_rocm(local),
         cxx11_abi=abi[1] in ("true", "1") if abi else None,
         rebuild=int(rebuild[1]) if rebuild else 0,
     )
@@ -59,6 +61,11 @@ def claims(version: str) -> Claims:
 def _cuda(local: str) -> str | None:
     match = re.search(r"cu(?:da)?\.?(1[0-9])(?:\.?([0-9])(?![0-9]))?", local)
     return ".".join(filter(None, match.groups())) if match else None
+
+
+def _rocm(local: str) -> str | None:
+    match = re.search(r"rocm\.?([0-9])\.?([0-9]{1,2})", local)
+    return f"{match[1]}.{match[2]}" if match else None
 
 
 def _torch_readings(digits: str) -> tuple[str, ...]:

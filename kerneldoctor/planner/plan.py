@@ -173,7 +173,8 @@ class _Planner:
         self, candidate: Candidate, limits: list[tuple[str, str]], backends: tuple[str, ...]
     ) -> list[Finding]:
         for backend in backends:
-            if old := builds.too_old(self.env, backend, candidate.name, candidate.version):
+            old = builds.too_old(self.env, backend, candidate.name, candidate.version)
+            if old:
                 return [old]
         if any((package.name, package.version) == (candidate.name, candidate.version) for package in self.failed):
             return [error("import-failed", "it failed the test")]
@@ -193,7 +194,8 @@ class _Planner:
         found = [f for backend in backends for f in builds.build_findings(self.env, package, backend)]
         found = found if backends else load_findings(self.env, package)
         # A second CUDA runtime that happens to be on this machine is nothing to build on.
-        if faults := [f for f in found if f.severity == "error" or f.code == "cuda-mismatch"]:
+        faults = [f for f in found if f.severity == "error" or f.code == "cuda-mismatch"]
+        if faults:
             return faults
         before = dict(self.chosen)
         self.chosen[name] = wheel  # before its dependencies, which may depend on it in turn

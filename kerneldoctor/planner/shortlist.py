@@ -21,6 +21,7 @@ def _tag_rank(filename: str, python: Python) -> int | None:
 
 
 def platform_fault(filename: str, requires_python: str | None, python: Python) -> Finding | None:
+    """The error for a wheel that pip would not take on this interpreter."""
     if _tag_rank(filename, python) is None:
         theirs = "-".join(filename.removesuffix(".whl").split("-")[-3:])
         ours = f"{python.abi} on {python.platforms[0] if python.platforms else python.os}"
@@ -31,7 +32,9 @@ def platform_fault(filename: str, requires_python: str | None, python: Python) -
 
 
 def listed_faults(candidate: Candidate, env: Environment) -> list[Finding]:
-    if fault := platform_fault(candidate.filename, candidate.requires_python, env.python):
+    """What rules a wheel out before it is downloaded."""
+    fault = platform_fault(candidate.filename, candidate.requires_python, env.python)
+    if fault:
         return [fault]
     if candidate.version == catalogue.version_table("placeholders").get(candidate.name):
         return [error("no-wheel", "it is an empty placeholder")]

@@ -14,6 +14,7 @@ def wants(env: Environment, names: Sequence[str], *, fresh: bool = False) -> lis
     """`fresh` asks for the kernel's wheel even where it is installed."""
     by_package: dict[str, list[str]] = {}
     for name in names:
-        if spec := catalogue.package_of(name):
+        spec = catalogue.package_of(name)
+        if spec:
             by_package.setdefault(spec.name, []).append(name)
     return [Want(name, tuple(users), not fresh and is_sound(env, users)) for name, users in by_package.items()]

@@ -27,12 +27,14 @@ def probe_libraries(
     packages: dict[str, Package],
     gpu: Gpu | None,
 ) -> Libraries:
+    """Each fact is looked for only where torch or triton would need it."""
     libraries = Libraries()
     if torch and torch.cuda:
         cudnn = packages.get(f"nvidia-cudnn-cu{numbers(torch.cuda)[0]}")
         libraries = Libraries(cudnn=cudnn.version if cudnn else None, missing=_missing(loader))
         libraries = _with_shadow(libraries, loader, site)
-    if triton := site.module("triton"):
+    triton = site.module("triton")
+    if triton:
         headers = [os.path.join(interpreter.include, "Python.h")]
         if interpreter.platform.startswith("win"):
             headers.append(os.path.join(interpreter.base_prefix, "libs"))
@@ -81,7 +83,8 @@ def _has_compiler(triton: str) -> bool:
 def _ptxas(triton: str) -> str | None:
     folder = os.path.join(triton, "backends", "nvidia", "bin")
     paths = [os.path.join(folder, name) for name in entries(folder) if name.startswith("ptxas")]
-    if chosen := os.environ.get("TRITON_PTXAS_PATH"):
+    chosen = os.environ.get("TRITON_PTXAS_PATH")
+    if chosen:
         paths.append(chosen)
     texts = (text for path in paths for text in scan(path, b"tools, release ", ".rodata"))
     found = [match[1].decode() for text in texts if (match := re.match(rb"tools, release (\d+\.\d+)", text))]

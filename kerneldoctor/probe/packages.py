@@ -22,7 +22,8 @@ def probe_packages(site: Site, loader: Loader, focus: Collection[str] | None) ->
     """Kernel packages are read file by file; `focus` spares those that no model imports unasked."""
     packages = {}
     for name in catalogue.neighbours():
-        if dist := site.dist(name):
+        dist = site.dist(name)
+        if dist:
             package = _outline(name, dist)
             wanted = (line for line in package.requires if name == "flash-attn-4" or re.match(_RELEVANT, line))
             packages[name] = package._replace(requires=tuple(wanted))
@@ -79,7 +80,8 @@ def required_versions(packages: dict[str, Package], site: Site) -> dict[str, str
     versions = {name: package.version for name, package in packages.items()}
     names = _required_names(packages.values())
     for name in (names | set(catalogue.version_table("hub_python").values())) - set(versions):
-        if dist := site.dist(name):
+        dist = site.dist(name)
+        if dist:
             versions[name] = dist.version()
     return dict(sorted(versions.items()))
 

@@ -21,7 +21,7 @@ def choose(env: Environment, timings: Sequence[Timing]) -> str:
     shapes: dict[str, dict[str, Timing]] = {}
     for timing in timings:
         shapes.setdefault(timing.shape, {})[timing.backend] = timing
-    runs = [(run, base) for run in shapes.values() if (base := run.get(default) or run.get("native"))]
+    runs = [(run, run.get(default) or run["native"]) for run in shapes.values() if run.keys() & {default, "native"}]
     winners = {}
     for name, spec in catalogue.backends().items():
         leads = runs and spec.exact and all(name in run and _leads(run[name], base) for run, base in runs)

@@ -122,7 +122,8 @@ def machine_findings(env: Environment) -> list[Finding]:
         found.append(torch_missing(env))
     if env.gpu is None:
         found.append(no_gpu(env) if env.hardware.driver_fault else no_gpu(env)._replace(severity="note"))
-    if blocker := gpu_blocker(env):
+    blocker = gpu_blocker(env)
+    if blocker:
         found.append(blocker)
     elif torch and env.gpu and not can_jit(env):
         message = (
@@ -180,7 +181,8 @@ def _torchvision_findings(env: Environment, torch: Torch) -> list[Finding]:
 def _declares(package: Package, torch: Torch) -> bool | None:
     """Does its own metadata take this torch's release? None if it names none."""
     for line in package.requires:
-        if match := re.match(r"torch ?\(?(==|>=) ?([\d.]+)\S*\)?$", line):
+        match = re.match(r"torch ?\(?(==|>=) ?([\d.]+)\S*\)?$", line)
+        if match:
             theirs, ours = numbers(match[2], 2), numbers(torch.version, 2)
             return ours == theirs if match[1] == "==" else ours >= theirs
     return None

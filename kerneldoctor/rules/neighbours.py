@@ -129,7 +129,8 @@ def _trust_variables(env: Environment) -> list[Finding]:
             "for attention and for GGUF's and Nunchaku's kernels too"
         )
         return [note("hub-untrusted", message, "Trust one repository instead, with `kerneldoctor trust REPO`.")]
-    if grants := env.variables.get("KERNELDOCTOR_TRUST"):
+    grants = env.variables.get("KERNELDOCTOR_TRUST")
+    if grants:
         return [
             note("hub-untrusted", f"KERNELDOCTOR_TRUST is set: it allows each well-formed REPO@COMMIT in {grants!r}")
         ]

@@ -59,6 +59,7 @@ def allows(specifier: SpecifierSet | str, text: str) -> bool:
 
 
 def too_old_for(specifier: SpecifierSet, text: str) -> bool:
+    """Is this version below a lower bound, and not merely outside the range?"""
     return any(not allows(f">={item.version}", text) for item in specifier if item.operator in (">=", ">", "~="))
 
 

@@ -35,7 +35,8 @@ def open_faults(env: Environment, findings: Sequence[Finding]) -> list[Finding]:
 
 def after_check(env: Environment, findings: Sequence[Finding], *, named: bool) -> tuple[str, ...] | None:
     """Mend what is wrong, else add the best kernel."""
-    if faults := open_faults(env, findings):
+    faults = open_faults(env, findings)
+    if faults:
         return _unattended(faults[0])
     if (not named or errors(findings)) and best.to_install(env):
         return advice.own(env, "install").argv

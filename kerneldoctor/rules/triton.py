@@ -24,7 +24,8 @@ def _declared(env: Environment) -> tuple[str, str, str] | None:
 
 
 def _paired_minor(env: Environment) -> str | None:
-    if declared := _declared(env):
+    declared = _declared(env)
+    if declared:
         return minor(declared[2])
     released = env.torch and not re.search(r"dev|a0", env.torch.version)  # a nightly may pair with either neighbour
     release = catalogue.torch_releases().get(minor(env.torch.version)) if env.torch and released else None
@@ -33,7 +34,8 @@ def _paired_minor(env: Environment) -> str | None:
 
 def requirement(env: Environment) -> str:
     """The triton to install beside this torch."""
-    if declared := _declared(env):
+    declared = _declared(env)
+    if declared:
         return "".join(declared)
     name = "triton-windows" if env.python.os == "windows" else "triton"
     paired = _paired_minor(env)

@@ -62,6 +62,11 @@ class PipIndex:
         elif not match and "No matching distribution" not in result.stderr:
             problem = _unreachable(f"pip {result.failure}")
         versions = match[1].strip().split(", ") if match else []
+        # An older pip lists source releases here in spite of --only-binary; its log tells them apart.
+        links = re.findall(r"(?m)Found link (\S+) .*?version: (\S+)$", log)
+        wheels = {parse(version) for url, version in links if ".whl" in url}
+        if links:
+            versions = [text for text in versions if parse(text) in wheels]
         # As in pip itself, pre-releases count only for a project that has nothing else.
         return [text for text in versions if not parse(text).is_prerelease] or versions, problem
 

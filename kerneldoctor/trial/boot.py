@@ -12,6 +12,7 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 
 def main() -> None:
+    """Lend this package to the interpreter, and run the task that the first argument names."""
     if sys.platform == "linux":  # die with the app, which has no chance to stop this child if it is killed
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, 9)
     here = os.path.dirname(os.path.abspath(__file__))

@@ -24,7 +24,9 @@ _PASSED_OVER_SECONDS = 3600
 def setting(env: Environment) -> str:
     """The conditions of a measurement. An assumed GPU is never the same as a real one."""
     gpu, torch = env.gpu, env.torch
-    device = f"{'assumed ' if gpu.assumed else ''}{gpu.label}" if gpu else f"CPU ({env.python.machine})"
+    device = f"CPU ({env.python.machine})"
+    if gpu:
+        device = f"assumed {gpu.label}" if gpu.assumed else gpu.label
     parts = {
         "driver": env.hardware.driver,
         "torch": torch.version if torch else None,
@@ -67,6 +69,7 @@ def editing(name: str, env: Environment) -> Iterator[dict[str, Any]]:
 
 
 def failed_trials(env: Environment) -> dict[str, Finding]:
+    """By trial key, for this GPU, driver and torch."""
     try:
         return {name: from_json(Finding, row) for name, row in read(TRIALS, env).items()}
     except ValueError:

@@ -25,10 +25,12 @@ _CASES = ((333, 333, 64), (203, 459, 128))
 
 
 def device() -> str:
+    """Where trials run: the GPU if torch finds one."""
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def tolerance(backend: str, dtype: str) -> float:
+    """The relative error that this backend may have."""
     spec = catalogue.backends().get(backend)
     if spec and spec.exact:
         return EXACT[dtype]
@@ -58,6 +60,7 @@ def routes(backend: str) -> list[Callable[[Call], Any]]:
 
 
 def reference(query: Any, key: Any, value: Any, mask: Any = None) -> Any:
+    """Attention by its definition, in float64."""
     query, key, value = (tensor.double().transpose(1, 2) for tensor in (query, key, value))
     key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1) for tensor in (key, value))
     scores = query @ key.transpose(-1, -2) / query.shape[-1] ** 0.5
@@ -67,6 +70,7 @@ def reference(query: Any, key: Any, value: Any, mask: Any = None) -> Any:
 
 
 def relative_error(output: Any, expected: Any) -> float:
+    """The norm of the difference over the norm of the reference."""
     return float((output.double() - expected).norm() / expected.norm())
 
 
@@ -83,7 +87,8 @@ def check(backend: str, emit: Callable[[dict[str, Any]], None]) -> float:
             del poison
             with torch.no_grad():
                 output = run(copy)
-            if fault := _fault(output, expected, tolerance(backend, dtype)):
+            fault = _fault(output, expected, tolerance(backend, dtype))
+            if fault:
                 raise KernelDoctorError("wrong-output", f"{backend} returned {fault} ({case})")
             worst = max(worst, relative_error(output, expected))
     return worst
@@ -110,7 +115,8 @@ def _fault(output: Any, expected: Any, allowed: float) -> str | None:
         return f"something other than a tensor of shape {tuple(expected.shape)}"
     if not bool(output.isfinite().all()):
         return "NaN, infinity or memory that it never wrote"
-    if (error := relative_error(output, expected)) > allowed:
+    error = relative_error(output, expected)
+    if error > allowed:
         return f"wrong values: the relative error is {error:.3g}, and {allowed:g} is allowed"
     # A few unwritten rows at the end of a tile hardly move the overall error.
     rows = (output.double() - expected).norm(dim=-1) / expected.norm(dim=-1)

@@ -24,7 +24,8 @@ Emit = Callable[[dict[str, Any]], None]
 def prepare(job: dict[str, Any], emit: Emit) -> None:
     """Raises KernelDoctorError."""
     name = job["backend"]
-    if package := catalogue.package_of(name):
+    package = catalogue.package_of(name)
+    if package:
         _import_package(package, emit)
         if catalogue.is_ours(name):
             module, _, function = catalogue.backends()[name].function.partition(":")
@@ -58,7 +59,8 @@ def _import_package(package: PackageSpec, emit: Emit) -> None:
     loaded = import_module(module)
     for path in (*package.calls, *(item.attr for item in package.bindings if item.module == module and item.attr)):
         resolve(loaded, path)
-    if expected := package.signature:
+    expected = package.signature
+    if expected:
         function = resolve(loaded, expected.name)
         try:
             inspect.signature(function).bind(*[None] * expected.positional, **dict.fromkeys(expected.keywords))
@@ -86,4 +88,5 @@ def _load_extension(path: str, *, assumed_gpu: bool) -> None:
 
 
 def needs_driver(message: str) -> bool:
+    """Does this error of the loader's or torch's mean only that no GPU driver is here?"""
     return "libcuda.so" in message or "no NVIDIA driver" in message

@@ -22,6 +22,7 @@ _CHECKED_QUERIES = 32
 
 
 def main(payload: dict[str, Any], emit: Emit) -> None:
+    """Load every backend, then time them on each shape."""
     for job in payload["jobs"]:
         emit({"backend": job["backend"], "doing": "loading it"})
         prepare(job, emit)

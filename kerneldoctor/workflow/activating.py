@@ -26,6 +26,7 @@ def activate(backend: Backend) -> None:
 
 
 def still_works(backend: Backend) -> bool:
+    """Can a backend that was ready before be activated now?"""
     try:
         activate(backend)
     except KernelDoctorError:

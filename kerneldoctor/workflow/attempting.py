@@ -83,7 +83,8 @@ def without_work(machine: Machine, names: Sequence[str]) -> InstallReport | None
 
 def attempt(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner) -> InstallReport:
     """Plan and, unless it is a dry run, carry out. The caller holds the lock."""
-    if report := without_work(machine, names):
+    report = without_work(machine, names)
+    if report:
         return report
     env = machine.env
     if not manner.unattended:  # asked for by a person, a build that once failed gets another trial

@@ -67,7 +67,8 @@ def select(typed: Sequence[str], options: Settings, key: str, *, strict: bool, e
     findings: list[Finding] = []
     with _turn:
         try:
-            if backend := _Search(names, options, key, findings, exact=exact).run():
+            backend = _Search(names, options, key, findings, exact=exact).run()
+            if backend:
                 backend.strict = strict
                 return backend
         except KernelDoctorError as exc:
@@ -87,7 +88,8 @@ class _Search:
         self.names, self.options, self.key, self.findings, self.exact = names, options, key, findings, exact
         hardware = probe_gpus(options.gpu)
         value = os.environ.get("KERNELDOCTOR_INSTALL", "")
-        if (gate := settings.install_gate(value)) is None:
+        gate = settings.install_gate(value)
+        if gate is None:
             message = f"KERNELDOCTOR_INSTALL={shorten(value, 40)!r} is not a known value, so nothing is installed"
             findings.append(warning("bad-input", message, "Set it to auto, 1 or 0."))
             log.warning("%s", message)

@@ -18,6 +18,7 @@ from kerneldoctor.trial.runner import Outcome
 
 
 def run_checks(env: Environment, names: Sequence[str]) -> CheckReport:
+    """Judge afresh, forgetting earlier failures, and run what is ready."""
     fresh = env._replace(failed_trials={})
     verdicts = [verdict(fresh, name) for name in names] or all_verdicts(fresh)
     tried, _, problems = run_trials(env, verdicts)
@@ -60,12 +61,14 @@ def remember(env: Environment, outcomes: dict[str, tuple[str, Outcome]]) -> list
 
 
 def with_fix(failure: Finding) -> Finding:
+    """A failed trial with the advice that goes with it."""
     if failure.code == "triton-toolchain":
         return failure
     return failure._replace(fix="Use another backend, or another build of this one.")
 
 
 def after_trial(env: Environment, before: Verdict, outcome: Outcome) -> Verdict:
+    """The verdict, now that the backend has been tested."""
     evidence: Evidence = "ran-on-assumed-gpu" if env.gpu and env.gpu.assumed else "ran"
     if outcome.failure:
         found = (with_fix(outcome.failure), *before.findings)

@@ -167,7 +167,7 @@ def test_qwens_shortcut_is_not_taken_on_a_release_that_was_not_checked(monkeypat
     """There the same names could build another mask, such as one that hides some of the image."""
     model, inputs = models.tiny_qwen()
     inputs["encoder_hidden_states_mask"] = inputs["encoder_hidden_states_mask"].bool()
-    native, layers, ones = copy.deepcopy(model), itertools.cycle([1, 3]), torch.ones
+    native, layers, ones = copy.deepcopy(model), itertools.cycle([1, 3, 2]), torch.ones
 
     def later_ones(*shape, **options):
         made = ones(*shape, **options)

@@ -65,6 +65,8 @@ def cli(*args, env=None, **options):
         result.doc = json.loads(result.stdout)
         jsonschema.Draft202012Validator(SCHEMA).validate(result.doc)
         result.codes = [finding["code"] for finding in result.doc["findings"]]
+        argv = result.doc.get("next") or ["kerneldoctor"]
+        result.next = argv[argv.index("kerneldoctor") + 1 :]  # however it is started here
         result.status = {backend["name"]: backend["status"] for backend in result.doc.get("backends", ())}
     return result
 
