@@ -27,6 +27,7 @@ class Layers(NamedTuple):
 
 
 def is_pipeline(target: object) -> bool:
+    """Classic or modular, told without importing diffusers."""
     if isinstance(target, (torch.nn.Module, type)) or not hasattr(target, "__dict__"):
         return False
     return hasattr(type(target), "components") or "components" in vars(target)
@@ -48,7 +49,8 @@ def models(target: Any, names: Iterable[str] | None) -> dict[str, Any]:
     if names is None:
         return {name: model for name, model in found.items() if _is_denoiser(name, model)}
     names = [names] if isinstance(names, str) else list(names)
-    if missing := [name for name in names if name not in found]:
+    missing = [name for name in names if name not in found]
+    if missing:
         raise bad_input(f"the pipeline has no loaded model named {missing[0]!r}; it has {', '.join(found) or 'none'}")
     return {name: found[name] for name in names}
 
@@ -66,7 +68,15 @@ def _is_denoiser(name: str, model: Any) -> bool:
     return bool(_BY_NAME.search(name)) or any(_BY_CLASS.search(kind.__name__) for kind in classes)
 
 
+def entries(model: Any) -> list[Any]:
+    """The modules through which it is run. Pipelines call a VAE's encode() and decode(), and never the VAE itself."""
+    halves = {"encode": "encoder", "decode": "decoder"}
+    inner = [model._modules.get(part) for method, part in halves.items() if hasattr(model, method)]
+    return [model, *(_unwrap(module) for module in inner if module is not None)]
+
+
 def layers(model: Any) -> Layers:
+    """Count a model's attention layers, by the names that their code uses."""
     holders: dict[int, Any] = {}
     passing = silent = direct = 0
     processors = {id(getattr(module, "processor", None)) for module in model.modules()}
@@ -79,7 +89,8 @@ def layers(model: Any) -> Layers:
         if isinstance(getattr(kind, "_attention_backend", None), str):
             continue  # its class insists on one backend, as those that build flex attention's masks do
         names = _names_used(kind)
-        if settable := hasattr(layer, "_attention_backend"):
+        settable = hasattr(layer, "_attention_backend")
+        if settable:
             holders[id(layer)] = layer
         if settable and "_attention_backend" in names:
             passing += 1

@@ -30,6 +30,8 @@ def pip_command(machine: Machine) -> list[str]:
 
 
 class PipIndex:
+    """The index that pip is configured with, or `mirror` in its place."""
+
     def __init__(self, machine: Machine, mirror: str) -> None:
         self._pip = pip_command(machine)
         self._env = {**os.environ, "PYTHONDONTWRITEBYTECODE": "1", "PIP_QUIET": "0", "PIP_REQUIRE_HASHES": "0"}
@@ -60,6 +62,11 @@ class PipIndex:
         elif not match and "No matching distribution" not in result.stderr:
             problem = _unreachable(f"pip {result.failure}")
         versions = match[1].strip().split(", ") if match else []
+        # An older pip lists source releases here in spite of --only-binary; its log tells them apart.
+        links = re.findall(r"(?m)Found link (\S+) .*?version: (\S+)$", log)
+        wheels = {parse(version) for url, version in links if ".whl" in url}
+        if links:
+            versions = [text for text in versions if parse(text) in wheels]
         # As in pip itself, pre-releases count only for a project that has nothing else.
         return [text for text in versions if not parse(text).is_prerelease] or versions, problem
 
@@ -75,18 +82,20 @@ class PipIndex:
             if re.search("ResolutionImpossible|conflicting dependencies", log):
                 raise KernelDoctorError("dependency-conflict", "a constraint in your pip configuration rules it out")
             raise _unreachable(f"pip {result.failure}")
-        urls = [
-            url
-            for url in re.findall(r"(?:https?|file)://[^\s#'\"]+\.whl", log)
-            if unquote(url).endswith(f"/{files[0]}")
-        ]
-        local = re.search(r"(?m) Processing (.+\.whl)$", log)
-        if local and any(url.startswith("file:") for url in urls):
-            urls = [url for url in urls if url.startswith("file:")]
-        url = urls[-1] if urls else ""
+        url = _url_in_log(log, files[0])
         # The log shows the hash in an HTML page's link, and nothing of a JSON page, which always has one.
         unhashed = re.search(r"Fetched page http\S+ as \S*html", log) and f"{url}#" not in log
         return os.path.join(folder, files[0]), redact(url), not unhashed
+
+
+def _url_in_log(log: str, filename: str) -> str:
+    """Where pip got this file, or "" if its log does not say."""
+    mentioned: list[str] = re.findall(r"(?:https?|file)://[^\s#'\"]+\.whl", log)
+    urls = [url for url in mentioned if unquote(url).endswith(f"/{filename}")]
+    local = [url for url in urls if url.startswith("file:")]
+    if local and re.search(r"(?m) Processing (.+\.whl)$", log):
+        return local[-1]
+    return urls[-1] if urls else ""
 
 
 def _unreachable(why: str) -> KernelDoctorError:
