@@ -68,8 +68,7 @@ def _rivals(clue: Clue, best: Clue) -> bool:
 
 def _lesser(clue: Clue, best: Clue) -> Finding:
     if _rivals(clue, best) or clue.weight == Weight.POSSIBLE:
-        code, _, wording, fix = clue.finding
-        return note(code, f"less likely: {wording}", fix)
+        return clue.finding._replace(severity="note", message=f"less likely: {clue.finding.message}")
     return clue.finding._replace(severity="warning")
 
 
