@@ -25,8 +25,11 @@ def pytest_configure(config):
         compileall.compile_dir(ROOT / "kerneldoctor", quiet=1)
 
 
+@pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
+        if "venv_291" in item.fixturenames or "venv_291" in item.name:
+            item.add_marker(pytest.mark.slow)
         if item.get_closest_marker("torch") and not HAS_TORCH:
             item.add_marker(pytest.mark.skip(reason="torch is not installed"))
         elif item.get_closest_marker("gpu") and not os.path.exists("/dev/nvidiactl"):

@@ -118,6 +118,7 @@ def test_flash_attention_2_against_4_and_against_xformers(venv_291, tmp_path):
 
 
 @pytest.mark.parametrize(("version", "imports"), [("0.0.33.post2", False), ("0.0.35", True)])
+@pytest.mark.slow
 def test_whether_a_wrong_xformers_takes_diffusers_down(tmp_path, version, imports):
     venv = Venv.over_tests(tmp_path / "venv", layer(f"xformers=={version}"))
     found = faults(venv)

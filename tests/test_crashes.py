@@ -28,6 +28,7 @@ def upgrade(light, house, tmp_path):
     return light
 
 
+@pytest.mark.slow
 def test_a_kill_before_any_rename_is_taken_back(upgrade):
     old, seen = upgrade.snapshot(), set()
     for moment in range(1, 99):
@@ -45,6 +46,7 @@ def test_a_kill_before_any_rename_is_taken_back(upgrade):
     assert (killing.importable_version(upgrade), killing.litter(upgrade)) == ("2.2.0", [])
 
 
+@pytest.mark.slow
 def test_kills_at_seeded_moments_and_the_next_install_finishes(upgrade):
     chance = random.Random(4)
     for _ in range(4):
@@ -170,6 +172,7 @@ def cramped(request, tmp_path, house, monkeypatch):
         yield venv
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_up_to_and_during_staging(cramped, house):
     wheels.light_sage(house)
     before, disk, failures = cramped.snapshot(), cramped.path.parent, 0

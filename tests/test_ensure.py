@@ -189,6 +189,7 @@ def test_sixteen_threads_and_a_slow_driver(app, server, tmp_path, monkeypatch):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_eight_ranks_of_torchrun(server, tmp_path, monkeypatch):
     venv = Venv.over_tests(tmp_path / "venv")
     serve(server, wheels.sage(tmp_path), monkeypatch)

@@ -48,6 +48,7 @@ def cached(tmp_path, name="__init__.py"):
     return next(tmp_path.glob(f"hf/hub/*/snapshots/*/build/*/{name}"))
 
 
+@pytest.mark.slow
 def test_from_no_kernels_to_a_forward_pass_and_then_with_no_hub(venv, hub):
     hub.publish(FLASH3, "v1", variants=(CUDA_BUILD, "torch29-cxx11-cu128-x86_64-linux"), python_depends=["einops"])
     off = venv.script(REFUSAL.format("flash3"), env={"KERNELDOCTOR_INSTALL": "0"})
@@ -62,6 +63,7 @@ def test_from_no_kernels_to_a_forward_pass_and_then_with_no_hub(venv, hub):
     assert venv.script(FORWARD.format("flash3")) == ["_flash_3_hub", 2, []]
 
 
+@pytest.mark.slow
 def test_an_untrusted_kernel_runs_only_under_its_grant(with_kernels, hub, tmp_path):
     venv, refused = with_kernels, ["native", "hub-untrusted"]
     first = hub.publish(SAGE, "v3")
@@ -97,6 +99,7 @@ def test_a_publisher_that_the_hub_trusts_stays_trusted_offline(with_kernels, hub
     assert "the last install only downloaded" in with_kernels.cli("undo").stdout
 
 
+@pytest.mark.slow
 def test_tampering_is_refused_and_install_repairs_it(with_kernels, hub, tmp_path):
     venv = with_kernels
     hub.publish(FLASH3, "v1", digest=False)
@@ -174,6 +177,7 @@ def test_what_cannot_be_installed_says_why(with_kernels, hub, published, code, s
         (("transformers", "diffusers"), None),
     ],
 )
+@pytest.mark.slow
 def test_pipelines_still_import_beside_each_transformers(hub, tmp_path, stack, kernels):
     # The newest transformers brings `kernels` along; it is left out so that there is something to choose.
     base = tmp_path / "base"

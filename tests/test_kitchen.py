@@ -50,6 +50,7 @@ def test_an_old_driver_is_judged_before_any_download(request, which, tmp_path, s
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_run_and_bench_call_it(tmp_path):
     venv = Venv.over_tests(tmp_path / "venv", kitchen.real())
     assert venv.cli("check", "ck", "--run", *GPU, "--json").codes == ["no-gpu"]  # the real launch needs one
@@ -67,6 +68,7 @@ def test_run_and_bench_call_it(tmp_path):
     [("0.2.28", (), "package-too-old"), ("0.2.44", ("--platform", "macosx_14_0_arm64"), "arch-missing")],
     ids=["before attention came", "the pure-Python build"],
 )
+@pytest.mark.slow
 def test_wheels_that_have_no_kernel(venv, release, options, code):
     result = venv.cli("inspect", registry_wheel(f"comfy-kitchen=={release}", *options), *GPU, "--json")
     assert (result.returncode, result.codes) == (1, [code])

@@ -34,6 +34,7 @@ def test_only_the_extensions_that_this_gpu_uses_must_load(light, house, gpu, sta
 @pytest.mark.torch
 @pytest.mark.parametrize("which", ["venv", "venv_291"])
 @pytest.mark.parametrize("release", [kitchen.RELEASE, "bitsandbytes==0.51.0", "torchao==0.18.0"])
+@pytest.mark.slow
 def test_a_wheel_that_chooses_its_libraries_is_judged_by_those_it_would_load(request, which, release):
     result = request.getfixturevalue(which).cli("inspect", registry_wheel(release), "--gpu", "4090", "--json")
     assert result.returncode == 0, result.doc["findings"]

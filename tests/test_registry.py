@@ -23,6 +23,7 @@ def test_xformers_for_torch_2_9_1(venv_291):
     assert (again.returncode, again.doc["steps"], venv_291.snapshot()) == (0, [], files)
 
 
+@pytest.mark.slow
 def test_nothing_fits_torch_2_14_1(venv):
     before = venv.snapshot()
     result = venv.cli("install", "xformers", *OPTIONS)
@@ -56,6 +57,7 @@ def test_sageattention_1_is_broken(venv):
         ),
     ],
 )
+@pytest.mark.slow
 def test_inspect_agrees_with_the_dynamic_loader(request, tmp_path, which, expected):
     venv = request.getfixturevalue(which)
     for version, codes in expected.items():

@@ -30,6 +30,7 @@ def test_the_cpu_backends_pass(venv):
     assert (result.returncode, ran) == (0, {"native", "_native_math", "_native_flash", "flex"})
 
 
+@pytest.mark.slow
 def test_each_fault_is_caught_and_remembered_and_stops_no_other_backend(venv, tmp_path, monkeypatch):
     monkeypatch.setenv("KERNELDOCTOR_GPU", "sm_89")
     venv.add(wheels.sage(tmp_path, then=FAULTS), wheels.flash(tmp_path))
@@ -75,6 +76,7 @@ def test_a_missing_compiler_is_not_held_against_the_build(venv, tmp_path):
     assert venv.cli("check", "sage", "--gpu", "8.6").returncode == 0
 
 
+@pytest.mark.slow
 def test_auto_follows_bench_until_torch_or_the_gpu_changes(venv, tmp_path):
     result = venv.cli("bench", "--repeats", "3", "--shape", "sdxl", "--shape", "1,77,2,64", "--json")
     rows = {(row["backend"], row["shape"]): row for row in result.doc["results"]}

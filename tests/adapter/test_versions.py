@@ -11,7 +11,7 @@ import pytest
 
 from tests.support import envs
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.slow]
 
 
 def passes(layer, *arguments):
