@@ -187,6 +187,7 @@ def test_a_disk_that_fills_up_to_and_during_staging(cramped, house):
     assert failures > 2
 
 
+@pytest.mark.slow
 def test_a_disk_that_fills_before_the_journal_or_between_renames(cramped, house):
     before, disk = cramped.snapshot(), cramped.path.parent
     wheels.light_sage(house, then=f"{FILL}\nfill({str(disk)!r})")

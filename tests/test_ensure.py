@@ -33,6 +33,7 @@ def test_a_model_that_is_already_built_calls_the_kernel_after_a_late_install(ven
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_after_a_bare_import_of_diffusers(venv, house):
     wheels.sage(house)
     program = """

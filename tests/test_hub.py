@@ -92,6 +92,7 @@ def test_an_untrusted_kernel_runs_only_under_its_grant(with_kernels, hub, tmp_pa
     assert (venv.script(REFUSAL.format("sage_hub")), len(hub.ran())) == (refused, runs)
 
 
+@pytest.mark.slow
 def test_a_publisher_that_the_hub_trusts_stays_trusted_offline(with_kernels, hub):
     hub.publish(SAGE, "v3", trusted=True)
     assert with_kernels.cli("install", "sage_hub", "--yes").returncode == 0
@@ -131,6 +132,7 @@ def test_tampering_is_refused_and_install_repairs_it(with_kernels, hub, tmp_path
     assert (module.read_text(), venv.cli("check", "flash3", "--run").returncode) == (original, 0)
 
 
+@pytest.mark.slow
 def test_a_dependency_is_judged_too(with_kernels, hub):
     files = kernel_files(FLASH3)
     files["__init__.py"] += "import kernels\nassert kernels.get_kernel_dep('stranger/helper').ANSWER == 42\n"

@@ -118,6 +118,7 @@ def cutlass(house, version, *, works):
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_flash4_gets_the_newest_cutlass_that_it_works_with(tmp_path, house, hub):
     venv = Venv.over_tests(tmp_path / "venv", layer("kernels==0.19.3", "tomlkit"))
     for version in ("4.9.0", "4.6.1", "4.6.0", "4.5.3", "4.5.2"):
@@ -147,6 +148,7 @@ def test_an_older_patch_is_tried_once_no_older_series_is_left(light, house, use,
 
 
 @pytest.mark.parametrize(("then", "tests"), [("from helper import gone", retry.MAX_RETRIES + 1), ("1 / 0", 1)])
+@pytest.mark.slow
 def test_retries_are_bounded_and_only_for_a_dependency_that_had_a_part(light, house, then, tests):
     wheels.light_sage(house, then=f"import helper; {then}", requires=["helper"])
     for minor in range(retry.MAX_RETRIES + 3):
@@ -171,6 +173,7 @@ def test_a_dependency_that_links_torch_without_saying_so_is_read(light, house, n
 
 
 @pytest.mark.torch
+@pytest.mark.slow
 def test_a_trusted_publishers_kernel_loads_offline_without_us_and_a_granted_one_does_not(tmp_path, hub, monkeypatch):
     monkeypatch.setenv("KERNELDOCTOR_GPU", "H100")
     venv = Venv.over_tests(tmp_path / "venv", layer("kernels==0.19.3", "tomlkit"))

@@ -62,6 +62,7 @@ def test_each_fault_is_caught_and_remembered_and_stops_no_other_backend(venv, tm
     assert venv.script(ASK.format("'sage', 'flash'")) == "sage"
 
 
+@pytest.mark.slow
 def test_a_few_unwritten_rows_are_caught_and_another_build_is_not_blamed(venv, house):
     venv.add(wheels.sage(house.parent, then=FAULTS.replace('lambda out: out * float("nan")', "_tail")))
     result = venv.cli("check", "sage", "--run", "--json", "--gpu", "8.6", env={"FAULTY": "1"})
@@ -100,6 +101,7 @@ def test_auto_follows_bench_until_torch_or_the_gpu_changes(venv, tmp_path):
     assert venv.script(ASK.format("")) == "native"
 
 
+@pytest.mark.slow
 def test_bench_prints_bars_and_labels_an_assumed_gpu(venv, tmp_path):
     venv.add(wheels.sage(tmp_path))
     text = venv.cli("bench", "sage", "--repeats", "3", "--gpu", "8.6").stdout

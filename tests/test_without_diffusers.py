@@ -31,6 +31,7 @@ print(json.dumps(calls))
 """
 
 
+@pytest.mark.slow
 def test_every_kind_of_kernel_installs_runs_and_applies(tmp_path, house, hub, monkeypatch):
     monkeypatch.setenv("KERNELDOCTOR_GPU", "sm_86")
     rest = tmp_path / "rest"

@@ -43,6 +43,7 @@ def rank_main(rank, store):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
+@pytest.mark.slow
 def test_two_ranks_match_one_process(tmp_path):
     env = {**os.environ, "PYTHONPATH": str(STANDINS), "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     options = {"env": env, "cwd": envs.ROOT, "stdout": subprocess.PIPE, "text": True}
