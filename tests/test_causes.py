@@ -117,6 +117,13 @@ def test_flash_attention_2_against_4_and_against_xformers(venv_291, tmp_path):
     assert "accepts flash-attn 2.7.1 to 2.8.4" in faults(venv_291)["package-clash"]["message"]
 
 
+@pytest.mark.parametrize(("version", "imports"), [("0.0.29.post3", True), ("0.0.30", False), ("0.0.35", False)])
+def test_whether_a_wrong_xformers_takes_diffusers_down_on_an_older_torch(venv_291, version, imports):
+    (venv_291.site / "xformers.pth").write_text(str(layer(f"xformers=={version}")))
+    assert venv_291.cli("check", "cudnn", "--gpu", "8.6").returncode == (not imports)
+    assert flux_imports(venv_291) == imports
+
+
 @pytest.mark.parametrize(("version", "imports"), [("0.0.33.post2", False), ("0.0.35", True)])
 @pytest.mark.slow
 def test_whether_a_wrong_xformers_takes_diffusers_down(tmp_path, version, imports):

@@ -7,7 +7,7 @@ from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error, errors, note, warning
 from kerneldoctor.model.settings import is_true
 from kerneldoctor.model.versions import older
-from kerneldoctor.rules import advice, builds, dependencies, triton
+from kerneldoctor.rules import advice, builds, dependencies, requirements, triton
 from kerneldoctor.rules.backends import own_verdict
 from kerneldoctor.rules.extensions import load_findings
 from kerneldoctor.rules.subject import Subject
@@ -58,13 +58,23 @@ def _failing_imports(env: Environment) -> list[Finding]:
 def _is_unguarded(env: Environment, package: Package) -> bool:
     """Would a failure to load this package reach the model that is being imported?"""
     xformers = env.packages.get("xformers")
-    if package == xformers:  # it survives a _C that cannot load, but not a bundled FlashAttention
-        return any("flash" in extension.path for extension in package.extensions)
+    if package == xformers:
+        # It survives a _C that cannot load, and in early releases a bundled FlashAttention too.
+        bundles_flash = any("flash" in extension.path for extension in package.extensions)
+        guarded = older(package.version, catalogue.floor("xformers-unguarded-flash"))
+        return (bundles_flash and not guarded) or _needs_newer_torch(env, package)
     if package.name == "flash-attn" and xformers and dependencies.uses_outside_flash(xformers):
         return True
     backend = next(spec.name for spec in catalogue.backends().values() if spec.package == package.name)
     ignored = builds.too_old(env, backend, package.name, package.version)
     return older(env.versions.get("diffusers"), catalogue.floor("diffusers-guards-imports")) and not ignored
+
+
+def _needs_newer_torch(env: Environment, package: Package) -> bool:
+    """Then its Python code imports names that this torch lacks, whatever its binaries do."""
+    unmet = requirements.unmet(env, package, env.versions.get)
+    about_torch = [item.requirement.specifier for item in unmet if env.torch and item.requirement.name == "torch"]
+    return any(rule.operator == ">=" for specifier in about_torch for rule in specifier)
 
 
 def _cannot_load(env: Environment, package: Package) -> bool:
@@ -88,7 +98,7 @@ def _misspelt_default(env: Environment) -> Finding | None:
     name = env.variables.get(_DEFAULT_BACKEND, "native")
     if name == "native" or name in env.dispatcher.names:
         return None
-    message = f"{_DEFAULT_BACKEND}={name!r} is not a backend's exact, lower-case name, so importing any model fails"
+    message = f"{_DEFAULT_BACKEND}={name!r} is not diffusers' exact, lower-case name of a backend, so no model imports"
     return error("import-failed", message, advice.unset(env.python, _DEFAULT_BACKEND)).about(stage="models")
 
 
