@@ -26,6 +26,8 @@ class Backend:
         gpu: Gpu | None = None,
         strict: bool = False,
         best: bool = False,
+        dispatched: bool = True,
+        attn_implementation: str = "sdpa",
     ) -> None:
         self.name = name  # the dispatcher's name, or "kitchen"; "native" after a fallback
         self.ok = ok  # False after a fallback
@@ -33,6 +35,8 @@ class Backend:
         self.gpu = gpu  # the GPU that it was judged for
         self.strict = strict  # raise KernelDoctorError instead of falling back
         self.best = best  # asked for as "best", so it also serves models outside diffusers' dispatcher
+        self.dispatched = dispatched  # it was judged for diffusers, whose dispatcher then accepts it
+        self.attn_implementation = attn_implementation  # for transformers; "sdpa" where that cannot call it
 
     def apply(self, target: object, *, components: Iterable[str] | None = None) -> Report:
         """Switch a model, or every denoiser of a pipeline, to this backend.

@@ -19,24 +19,24 @@ def ensure_backend(
     find_links: settings.Many = None,
     no_index: bool = False,
     gpu: str | None = None,
+    app: str | None = None,
 ) -> Backend:
     """The first of these backends that can work here, installing it as far as KERNELDOCTOR_INSTALL allows.
 
     With no argument, "auto"; "best" may install, and may be an 8-bit kernel unless `exact` is set. Falls back to
-    native, with the reasons in `.findings`. Raises ValueError for an unknown name, and otherwise only with `strict`,
-    which raises KernelDoctorError instead of falling back.
+    native, with the reasons in `.findings`. Raises ValueError for an unknown backend or app, and otherwise only
+    with `strict`, which raises KernelDoctorError instead of falling back.
     """
     names = backends or ("auto",)
     best = any(str(name).strip().lower() == "best" for name in names)
     options = settings.load(None, gpu, sources, find_links, no_index)
     try:
-        key = ready.key(names, exact, probe_gpus(None) if options.gpu is None else options.gpu)
+        key = ready.key(names, exact, app, probe_gpus(None) if options.gpu is None else options.gpu)
     except UsageError:  # a malformed variable, which the full path meets too, and reports
         key = ""
-    known = ready.recall(key)
-    if known:
-        name, first_gpu, findings = known
-        backend = Backend(name, True, findings, gpu=first_gpu, strict=strict, best=best)
+    backend = ready.recall(key)
+    if backend:
+        backend.strict, backend.best = strict, best
         if "diffusers" not in sys.modules:
             return backend
         from kerneldoctor.workflow.activating import still_works
@@ -45,6 +45,6 @@ def ensure_backend(
             return backend
     from kerneldoctor.workflow.selecting import select
 
-    backend = select(names, options, key, strict=strict, exact=exact)
+    backend = select(names, options, app, key, strict=strict, exact=exact)
     backend.best = best
     return backend

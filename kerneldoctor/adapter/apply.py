@@ -105,7 +105,10 @@ class _Application:
                     missed.append(name)
                 elif not count and not isinstance(model, State):
                     message = f"no layer of {name} was seen to call torch.nn.functional.scaled_dot_product_attention"
-                    unsure.append(warning("no-effect", message, "Run it, and see whether report.kernel_calls grows."))
+                    fix = "Run it, and see whether report.kernel_calls grows."
+                    if targets.implementation(model) not in (None, "sdpa"):
+                        fix = 'Load it with attn_implementation="sdpa", if transformers offers that for this model.'
+                    unsure.append(warning("no-effect", message, fix))
             if not isinstance(model, State):
                 self.layers[name] = count
         if self.tallies and len(missed) == len(self.models):
@@ -130,7 +133,8 @@ class _Application:
         slots = [_Slot(holder, "_attention_backend") for holder in layers.holders] if count else []
         if layers.silent:
             slots += [_Slot(entry, scope.DISPATCH, scope.sync) for entry in targets.entries(model)]
-        if self.patch or (self.patch_if_needed and (layers.direct or not slots)):
+        # transformers has no other way in, and a text encoder is here only because it was named.
+        if self.patch or layers.by_config or (self.patch_if_needed and (layers.direct or not slots)):
             slots += [_Slot(entry, scope.SDPA, scope.sync) for entry in targets.entries(model)]
             count += layers.direct
         return slots, count
@@ -140,7 +144,7 @@ class _Application:
             return
         # Where nothing has imported diffusers' dispatcher, it need not be installed.
         routed = (
-            binding.DISPATCH in sys.modules
+            (binding.DISPATCH in sys.modules and all(backend.dispatched for backend in self.backends))
             or any(slot.name != sdpa.ATTRIBUTE for slot in slots)
             or not all(kernels.has_caller(backend.name) for backend in self.backends)
         )

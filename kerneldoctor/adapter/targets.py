@@ -24,6 +24,7 @@ class Layers(NamedTuple):
     passing: int  # they pass it to the dispatcher
     silent: int  # they call the dispatcher and name no backend
     direct: int  # they call SDPA themselves
+    by_config: bool  # some of those are transformers', whose configuration chooses the function
 
 
 def is_pipeline(target: object) -> bool:
@@ -79,6 +80,7 @@ def layers(model: Any) -> Layers:
     """Count a model's attention layers, by the names that their code uses."""
     holders: dict[int, Any] = {}
     passing = silent = direct = 0
+    by_config = False
     processors = {id(getattr(module, "processor", None)) for module in model.modules()}
     for module in model.modules():
         if id(module) in processors or "_orig_mod" in module._modules:  # a compile wrapper mirrors what it wraps
@@ -96,9 +98,19 @@ def layers(model: Any) -> Layers:
             passing += 1
         elif "dispatch_attention_fn" in names:
             silent += "AttentionBackendName" not in names  # else its code names a backend itself
-        elif "scaled_dot_product_attention" in names:
+        elif "scaled_dot_product_attention" in names or _takes_sdpa_from_table(layer, names):
             direct += 1
-    return Layers(list(holders.values()), passing, silent, direct)
+            by_config |= kind.__module__.startswith("transformers.") or "ALL_ATTENTION_FUNCTIONS" in names
+    return Layers(list(holders.values()), passing, silent, direct, by_config)
+
+
+def implementation(module: Any) -> str | None:
+    """The attention that a transformers model or layer is configured for."""
+    return getattr(getattr(module, "config", None), "_attn_implementation", None)
+
+
+def _takes_sdpa_from_table(layer: Any, names: frozenset[str]) -> bool:
+    return "ALL_ATTENTION_FUNCTIONS" in names and implementation(layer) == "sdpa"
 
 
 @cache

@@ -38,13 +38,14 @@ def bench(
     repeats: int = 15,
     python: settings.StrPath | None = None,
     gpu: str | None = None,
+    app: str | None = None,
     progress: Progress | None = None,
 ) -> BenchReport:
     """Time these backends, or all that are ready, beside native, and store the result for `auto`."""
     sizes = dict(map(_shape, [shapes] if isinstance(shapes, str) else shapes))
     if dtype not in ("float16", "bfloat16") or not 3 <= repeats <= 1000 or not sizes:
         raise bad_input("bench needs a shape, float16 or bfloat16, and 3 to 1000 repeats")
-    env = look(settings.load(python, gpu)).env
+    env = look(settings.load(python, gpu), app).env
     names, fresh = resolve(env, backends), env._replace(failed_trials={})
     # What `auto` would be without results always runs too, as the one to beat.
     baselines = ["native", auto.choose(fresh, ())]

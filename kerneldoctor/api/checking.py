@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 
+from kerneldoctor.catalogue.names import app_name
 from kerneldoctor.errors import bad_input
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.report import CheckReport
+from kerneldoctor.rules import apps
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.system import settings
 from kerneldoctor.workflow.looking import look, resolve
@@ -17,15 +19,16 @@ def check(
     run: bool = False,
     python: settings.StrPath | None = None,
     gpu: str | None = None,
+    app: str | None = None,
     replay: settings.StrPath | None = None,
 ) -> CheckReport:
     """Judge these backends, or all of them. `run` also executes each ready one; `replay` judges a saved report."""
     if replay is not None:
         if run or python is not None:
             raise bad_input("a saved report is another machine: it cannot be combined with --run or --python")
-        env = _saved(os.fspath(replay), gpu)
+        env = _saved(os.fspath(replay), gpu, app)
     else:
-        env = look(settings.load(python, gpu)).env
+        env = look(settings.load(python, gpu), app).env
     if run:
         from kerneldoctor.workflow.trials import run_checks
 
@@ -33,7 +36,7 @@ def check(
     return diagnose(env, resolve(env, backends))
 
 
-def _saved(path: str, gpu: str | None) -> Environment:
+def _saved(path: str, gpu: str | None, app: str | None) -> Environment:
     from kerneldoctor.explainer import source
     from kerneldoctor.explainer.facts.saved import find_saved
     from kerneldoctor.probe.gpus import probe_gpus
@@ -41,4 +44,5 @@ def _saved(path: str, gpu: str | None) -> Environment:
     saved = find_saved(source.decode(source.read(path)), last_try=True)
     if saved is None:
         raise bad_input(f"{path} is not the output of `check --json`")
-    return saved.env._replace(hardware=probe_gpus(gpu)) if gpu else saved.env
+    env = saved.env._replace(hardware=probe_gpus(gpu)) if gpu else saved.env
+    return apps.as_named(env, None if app is None else app_name(app))

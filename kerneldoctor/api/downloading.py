@@ -34,6 +34,7 @@ def download(
     exact: bool = False,
     python: settings.StrPath | None = None,
     gpu: str | None = None,
+    app: str | None = None,
     sources: settings.Many = None,
     find_links: settings.Many = None,
     no_index: bool = False,
@@ -50,8 +51,8 @@ def download(
     if os.path.exists(requirements) and not read_text(requirements).startswith(_HEADER):
         raise bad_input(f"{requirements} exists and is not kerneldoctor's; choose another --dest")
     options = settings.load(python, gpu, sources, find_links, no_index)
-    machine = look(options)
-    names = None if wants_best(machine.env, backends, exact=exact) else resolve(machine.env, backends)
+    machine = look(options, app)
+    names = None if wants_best(machine.env, backends, exact=exact) else resolve(machine.env, backends, to_fetch=True)
     built_in = [name for name in names or () if catalogue.package_of(name) is None]
     if built_in:
         raise bad_input(f"{built_in[0]} is part of torch, so there is nothing to download")

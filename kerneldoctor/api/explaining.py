@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from kerneldoctor.catalogue.names import assumed_gpu
+from kerneldoctor.catalogue.names import app_name, assumed_gpu
 from kerneldoctor.explainer import source
 from kerneldoctor.explainer.case import Case
 from kerneldoctor.explainer.cleaning import clean
@@ -16,6 +16,7 @@ from kerneldoctor.explainer.ranking import out_of_memory, rank
 from kerneldoctor.explainer.search import Text
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, note
+from kerneldoctor.rules import apps
 from kerneldoctor.system import settings
 from kerneldoctor.system.settings import StrPath
 
@@ -29,12 +30,17 @@ class ExplainReport(NamedTuple):
 
 
 def explain(
-    text: str | bytes, *, local: bool = False, python: StrPath | None = None, gpu: str | None = None
+    text: str | bytes,
+    *,
+    local: bool = False,
+    python: StrPath | None = None,
+    gpu: str | None = None,
+    app: str | None = None,
 ) -> ExplainReport:
     """Name the cause in a traceback, log or bug report.
 
     The facts come from the text, unless `local` or `python` says that it is about this machine.
-    `gpu` replaces the GPU of either. Raises UsageError for binary input and for more than 32 MiB.
+    `gpu` and `app` replace those of either. Raises UsageError for binary input and for more than 32 MiB.
     """
     decoded = source.decode(text)
     saved = find_saved(decoded)
@@ -44,28 +50,30 @@ def explain(
         cleaned = saved.rest if saved else cleaned
     searchable = Text(cleaned)
     if local or python is not None:
-        facts = Facts(_this_machine(python, gpu))
+        facts = Facts(_this_machine(python, gpu, app))
     else:
         facts = Facts(saved.env, wanted=saved.named) if saved else gather(searchable)
         if gpu is not None:
             hardware = facts.env.hardware._replace(gpus=(assumed_gpu(gpu),))
             facts = facts._replace(env=facts.env._replace(hardware=hardware))
+        if app is not None:
+            facts = facts._replace(env=apps.as_named(facts.env, app_name(app)))
     case = Case(searchable, facts)
     findings = rank(case, read_clues(case), rule_findings(facts))
     return ExplainReport(bool(findings), findings or (_no_cause(case),), facts.env)
 
 
 def explain_file(
-    path: StrPath, *, local: bool = False, python: StrPath | None = None, gpu: str | None = None
+    path: StrPath, *, local: bool = False, python: StrPath | None = None, gpu: str | None = None, app: str | None = None
 ) -> ExplainReport:
     """`explain` for a file, or for standard input when `path` is "-"."""
-    return explain(source.read(path), local=local, python=python, gpu=gpu)
+    return explain(source.read(path), local=local, python=python, gpu=gpu, app=app)
 
 
-def _this_machine(python: StrPath | None, gpu: str | None) -> Environment:
+def _this_machine(python: StrPath | None, gpu: str | None, app: str | None) -> Environment:
     from kerneldoctor.workflow.looking import look
 
-    return look(settings.load(python=python, gpu=gpu)).env
+    return look(settings.load(python=python, gpu=gpu), app).env
 
 
 def _no_cause(case: Case) -> Finding:

@@ -16,13 +16,13 @@ from kerneldoctor.workflow.looking import look
 
 
 def inspect(
-    wheel: settings.StrPath, *, python: settings.StrPath | None = None, gpu: str | None = None
+    wheel: settings.StrPath, *, python: settings.StrPath | None = None, gpu: str | None = None, app: str | None = None
 ) -> InspectReport:
     """Judge any wheel by its content, without installing or loading it."""
     path = os.fspath(wheel)
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         raise bad_input(f"there is no readable file at {path!r}")
-    machine = look(settings.load(python, gpu))
+    machine = look(settings.load(python, gpu), app)
     env, filename = machine.env, os.path.basename(path)
     try:
         package, requires_python = read_wheel(path, machine, always_binaries=True)

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError, UsageError
 from kerneldoctor.installer.recovery import recover
+from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import unique
 from kerneldoctor.model.plan import Progress
 from kerneldoctor.model.report import InstallReport
 from kerneldoctor.planner import ways
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import best, steps
+from kerneldoctor.rules import best, steps, use
+from kerneldoctor.rules.diagnosis import better_releases
 from kerneldoctor.sources.supply import Sources
 from kerneldoctor.system import settings
 from kerneldoctor.trial import memory
@@ -27,6 +30,7 @@ def install(
     dry_run: bool = False,
     python: settings.StrPath | None = None,
     gpu: str | None = None,
+    app: str | None = None,
     sources: settings.Many = None,
     find_links: settings.Many = None,
     no_index: bool = False,
@@ -39,8 +43,8 @@ def install(
     `confirm` may veto the plan; `consent` allows publishers.
     """
     options = settings.load(python, gpu, sources, find_links, no_index)
-    machine = look(options)
-    names = None if wants_best(machine.env, backends, exact=exact) else resolve(machine.env, backends)
+    machine = look(options, app)
+    names = None if wants_best(machine.env, backends, exact=exact) else resolve(machine.env, backends, to_fetch=True)
     manner = Manner(dry_run, confirm, None if options.sources or options.no_index else consent, progress)
     try:
         with Sources(machine, options, progress, unattended=False) as supply, as_findings():
@@ -51,6 +55,8 @@ def install(
                 report = _best(machine, supply, manner, exact=exact)
             else:
                 report = _named(machine, names, supply, manner)
+            if report.ok:
+                report = _with_use(again(machine).env if report.changed else machine.env, report, names, exact=exact)
             return report._replace(findings=(*report.findings, *settled), next=steps.after_install(report.findings))
     except UsageError:
         raise
@@ -69,8 +75,16 @@ def _named(machine: Machine, names: Sequence[str], supply: Sources, manner: Mann
         if judged.status == "unsupported":
             others = ways.other_kernels(machine.env, judged.name, request)
             report = report._replace(findings=unique([*report.findings, *others]))
-    use = steps.use_line(machine.env, names) if report.ok else None
-    return report._replace(use=use, use_needs=steps.use_needs(machine.env, use))
+    return report
+
+
+def _with_use(env: Environment, report: InstallReport, names: Sequence[str] | None, *, exact: bool) -> InstallReport:
+    chosen = names or [report.best or "native"]
+    switch = use.of(env, chosen, as_best=names is None, exact=exact)
+    packages = [spec.name for spec in map(catalogue.package_of, chosen) if spec]
+    better = [finding for finding in better_releases(env) if finding.facts.package in packages]
+    findings = unique([*report.findings, *use.out_of_reach(env, chosen), *better])
+    return report._replace(findings=findings, use=switch.line, use_needs=switch.needs)
 
 
 def _best(machine: Machine, supply: Sources, manner: Manner, *, exact: bool) -> InstallReport:

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import importlib
+import importlib.metadata
 import operator
 from typing import Any
 
+from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.text import shorten
 
@@ -19,6 +21,17 @@ def import_module(name: str) -> Any:
     except (Exception, SystemExit) as exc:
         message = f"importing {name} failed: {type(exc).__name__}: {shorten(str(exc), 500)}"
         raise KernelDoctorError("import-failed", message, "kerneldoctor check") from exc
+
+
+def legacy_version(backend: str) -> str | None:
+    """The installed version of its package, where that has an old generation to be told apart."""
+    package = catalogue.package_of(backend)
+    if package is None or package.legacy is None:
+        return None
+    try:
+        return importlib.metadata.version(package.name)
+    except importlib.metadata.PackageNotFoundError:
+        return None
 
 
 def resolve(module: Any, path: str) -> Any:

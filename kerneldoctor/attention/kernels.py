@@ -23,9 +23,12 @@ class DirectKernel(NamedTuple):
     takes: tuple[str, ...] = ("attn_mask", "dropout_p", "is_causal", "scale")
     extras: tuple[str, ...] = ()
     parallel: bool = False
+    copies_key: bool = False  # the function writes into the one that it is given
 
     def run(self, call: Call) -> Any:
         """Call the function as it is now."""
+        if self.copies_key:
+            call = call._replace(key=call.key.clone())
         return self.caller(getattr(self.home, self.attribute), call)
 
 
@@ -39,7 +42,8 @@ def found_at(backend: str, home: Any, attribute: str) -> DirectKernel:
     """The backend's kernel, whose function is this attribute."""
     caller = catalogue.backends()[backend].caller
     assert caller
-    return DirectKernel(getattr(callers, caller), home, attribute)
+    legacy = catalogue.legacy_of(backend, importing.legacy_version(backend))
+    return DirectKernel(getattr(callers, caller), home, attribute, copies_key=bool(legacy and legacy.overwrites_key))
 
 
 def load(backend: str) -> DirectKernel:

@@ -9,6 +9,7 @@ import torch
 
 from kerneldoctor import catalogue
 from kerneldoctor.attention.call import Call, Kernel
+from kerneldoctor.attention.importing import legacy_version
 from kerneldoctor.catalogue import limits_of
 from kerneldoctor.catalogue.types import CallLimits
 from kerneldoctor.model.gpu import Gpu
@@ -82,8 +83,7 @@ def _options(limits: CallLimits, kernel: Kernel, call: Call) -> Refusal | None:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def runs_on(backend: str, assumed: str | None, device: Any) -> bool:
     """Can the backend run on this device? An assumed GPU counts only on a machine that has no real one."""
-    spec = catalogue.backends().get(backend)
-    hardware = catalogue.hardware()[spec.hardware] if spec else None
+    hardware = catalogue.hardware_of(backend, legacy_version(backend)) if backend in catalogue.backends() else None
     if device.type == "cpu" and hardware and hardware.cpu:
         return True
     if device.type == "cuda":

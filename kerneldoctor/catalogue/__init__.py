@@ -9,12 +9,15 @@ from functools import cache
 from typing import Any, TypeVar
 
 from kerneldoctor.catalogue.types import (
+    AppSpec,
     Architecture,
     BackendSpec,
     BadBuild,
     CallLimits,
     Choice,
+    ComfyLayout,
     HardwareSpec,
+    Legacy,
     Mark,
     PackageSpec,
     Ranking,
@@ -24,11 +27,13 @@ from kerneldoctor.catalogue.types import (
 from kerneldoctor.model.environment import Dispatcher, HubRef
 from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.model.serial import from_json
+from kerneldoctor.model.versions import older
 
 T = TypeVar("T")
 
 
 _KEYS = {
+    "apps": ("apps", "comfyui"),
     "backends": (
         "source",
         "backends",
@@ -98,6 +103,23 @@ def package_of(backend: str) -> PackageSpec | None:
     return packages()[spec.package] if spec.package else None
 
 
+def usual_backend(package: str) -> str | None:
+    """The one that most people want of a kernel package. `kernels` holds no kernel."""
+    users = (spec.name for spec in backends().values() if spec.package == package)
+    return None if package == "kernels" else next(users, None)
+
+
+def legacy_of(backend: str, version: str | None) -> Legacy | None:
+    """The old generation of the backend's package, if this version belongs to it."""
+    package = package_of(backend)
+    return package.legacy if package and package.legacy and older(version, package.legacy.below) else None
+
+
+def hardware_of(backend: str, version: str | None) -> HardwareSpec:
+    """The devices that a listed backend takes, with this version of its package."""
+    return hardware()[(legacy_of(backend, version) or backends()[backend]).hardware]
+
+
 def is_ours(backend: str) -> bool:
     """Is it kerneldoctor's own, so that no diffusers has a name for it?"""
     return backend in backends() and backends()[backend].ours
@@ -113,6 +135,18 @@ def builtin_dispatcher() -> Dispatcher:
     """The newest diffusers' values, for when the installed one cannot be read."""
     names = tuple(name for name in backends() if name not in _file("backends")["retired"] and not is_ours(name))
     return Dispatcher(names, _table(str, "backends", "floors"), _table(HubRef, "backends", "hub"))
+
+
+@cache
+def apps() -> Mapping[str, AppSpec]:
+    """By name, in the order in which they are detected."""
+    return {spec.name: spec for spec in _rows(AppSpec, "apps", "apps")}
+
+
+@cache
+def comfy_layout() -> ComfyLayout:
+    """How ComfyUI is recognised."""
+    return from_json(ComfyLayout, _file("apps")["comfyui"], "apps.json: comfyui", strict=True)
 
 
 @cache

@@ -19,10 +19,25 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f"; did you mean {close[0]}?" if close else ""
 
 
-def backend_name(typed: str, installed: Iterable[str]) -> str:
-    """The dispatcher's name, "auto" or "best". A backend that only another diffusers has keeps its name."""
+def app_name(typed: str) -> str:
+    """The catalogue's name for an app. Raises UsageError for one that is unknown."""
+    word = str(typed).strip().lower()
+    if word not in catalogue.apps():
+        hint = suggestion(word, catalogue.apps()) or f"; use one of {', '.join(catalogue.apps())}"
+        raise bad_input(f"unknown app {shorten(str(typed), 60)!r}{hint}")
+    return word
+
+
+def backend_name(typed: str, installed: Iterable[str], *, packages: bool = False) -> str:
+    """The dispatcher's name, "auto" or "best". A backend that only another diffusers has keeps its name.
+
+    With `packages`, a package's name stands for that package, even where diffusers takes the kernel from the Hub.
+    """
     word = str(typed).strip().lower().replace("-", "_")
     names = list(installed)
+    own = catalogue.usual_backend(word.replace("_", "-")) if packages else None
+    if own and catalogue.is_ours(own):
+        return own
     choices = catalogue.aliases().get(word)
     if choices:
         return next((name for name in choices if name in names), choices[0])

@@ -53,13 +53,14 @@ class BackendSpec(NamedTuple):
     package: str | None = None
     bits: int | None = None  # what it quantises to; None for an exact one
     floor: str | None = None  # the X of diffusers' _REQUIRED_X_VERSION
-    version_floor: str | None = None  # of its package, where diffusers states none
+    version_floor: str | None = None  # the first release of its package that has it, whatever the app accepts
     dispatch_mark: str | None = None  # the mark that lists the architectures which its function accepts
     extension: str | None = None  # the one GPU-specific extension that it calls; "" for none; None to go by GPU
     caller: str | None = None  # its function in attention/callers.py; without one, only diffusers can call it
     function: str = ""  # module:name; a Hub kernel's is in the `hub` table
     ours: bool = False  # diffusers has no name for it
     twin: str | None = None  # the same kernel from the Hub
+    install_as: str | None = None  # the better-known name by which `install` takes it
 
     @property
     def exact(self) -> bool:
@@ -103,6 +104,15 @@ class Signature(NamedTuple):
     keywords: tuple[str, ...]
 
 
+class Legacy(NamedTuple):
+    """The old generation of a package. It works, and is slower."""
+
+    below: str
+    hardware: str
+    source: str
+    overwrites_key: bool = False
+
+
 class PackageSpec(NamedTuple):
     """A distribution that backends need."""
 
@@ -128,6 +138,7 @@ class PackageSpec(NamedTuple):
     installable: bool = True
     unlabelled_cuda: str | None = None  # the CUDA of those wheels whose version names none
     advice: str = ""  # where its wheels come from
+    legacy: Legacy | None = None
 
 
 class Choice(NamedTuple):
@@ -221,3 +232,51 @@ class CallLimits(NamedTuple):
     devices: tuple[str, ...] = ("cuda",)  # the hardware table decides which GPUs, and whether the CPU
     overwrites_key: bool = False
     traced: bool = False  # fast only when torch.compile sees inside it
+
+
+class Switch(NamedTuple):
+    """How an app is told to use one backend."""
+
+    backend: str
+    value: str = ""  # its flag or argument; {kernel} stands for a Hub repository at its commit
+    since: str | None = None  # the app's first release that has it
+    beside: Mapping[str, str] = {}  # a further flag, by the installed package that would win without it
+    how: str = ""  # in words, where there is no value
+
+
+class AppSpec(NamedTuple):
+    """A program that calls kernels."""
+
+    name: str
+    title: str
+    source: str
+    switched_by: Literal["code", "flag", "argument"]
+    distribution: str | None = None  # it is the app when this is installed, and no earlier entry is
+    traces: tuple[str, ...] = ()  # how it shows in a log, as patterns of `explain`
+    use: str = ""  # the line that switches a kernel on
+    to_native: str = ""  # how to do without any kernel, where that is not a matter of a backend's name
+    calls: tuple[Switch, ...] = ()  # none means any, since kerneldoctor does the calling
+    floors: Mapping[str, str] = {}  # by a backend's `floor`; plain torch's hold for the rest
+    imports: tuple[str, ...] = ()  # the libraries whose models it cannot do without
+    owns: tuple[str, ...] = ()  # kernel packages whose version is its own choice
+
+
+class ComfyLayout(NamedTuple):
+    """Where ComfyUI's three kinds of install keep things."""
+
+    source: str
+    marker: str  # the file that declares its flags
+    flag: str  # a pattern for those that choose the attention, of which it takes only one
+    entry: str
+    requirements: str
+    embedded: tuple[str, ...]
+    venvs: tuple[str, ...]
+    launcher: str
+    start: str  # the launcher's line as shipped
+    desktop_venv: str
+    desktop_marker: str
+    desktop_settings: str
+    desktop_key: str
+    desktop_sources: tuple[str, ...]  # within its program's folder
+    desktop_programs: tuple[str, ...]
+    desktop_configs: tuple[str, ...]  # each names the user's folder as basePath

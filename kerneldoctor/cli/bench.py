@@ -27,6 +27,7 @@ _BAR = 20
 @click.option("--repeats", type=click.IntRange(3, 1000), default=15, show_default=True)
 @options.python
 @options.gpu
+@options.app
 @options.as_json
 def command(
     backends: tuple[str, ...],
@@ -35,12 +36,13 @@ def command(
     repeats: int,
     python: str | None,
     gpu: str | None,
+    app: str | None,
     as_json: bool,
 ) -> None:
     """Measure the speed and accuracy of each ready backend."""
     with terminal.narrating(unit=" rounds") as progress:
         report = bench(
-            *backends, shapes=shapes, dtype=dtype, repeats=repeats, python=python, gpu=gpu, progress=progress
+            *backends, shapes=shapes, dtype=dtype, repeats=repeats, python=python, gpu=gpu, app=app, progress=progress
         )
     output.finish(report, as_json, lambda: _show(report))
 

@@ -17,6 +17,7 @@ from kerneldoctor.errors import bad_input
 @click.option("--replay", metavar="FILE", help="Judge a saved `check --json` instead of this machine.")
 @options.python
 @options.gpu
+@options.app
 @options.as_json
 def command(
     backends: tuple[str, ...],
@@ -26,6 +27,7 @@ def command(
     replay: str | None,
     python: str | None,
     gpu: str | None,
+    app: str | None,
     as_json: bool,
 ) -> None:
     """Say which kernel is best here, what is broken, and what to do next."""
@@ -35,11 +37,12 @@ def command(
         from kerneldoctor.cli.terminal import narrating
 
         with narrating():
-            report = check(*backends, run=True, python=python, gpu=gpu, replay=replay)
+            report = check(*backends, run=True, python=python, gpu=gpu, app=app, replay=replay)
     else:
-        report = check(*backends, python=python, gpu=gpu, replay=replay)
+        report = check(*backends, python=python, gpu=gpu, app=app, replay=replay)
+    shown = overview.for_app(report, named=bool(backends))
     if markdown:
         from kerneldoctor.cli.markdown import render
 
-        output.finish(report, False, lambda: output.say(render(report)))
-    output.finish(report, as_json, lambda: overview.show(report, named=bool(backends), show_all=show_all, run=run))
+        output.finish(report, False, lambda: output.say(render(shown)))
+    output.finish(report, as_json, lambda: overview.show(shown, named=bool(backends), show_all=show_all, run=run))

@@ -20,6 +20,7 @@ from kerneldoctor.rules import advice
 @options.sources
 @options.python
 @options.gpu
+@options.app
 @options.as_json
 def command(
     backends: tuple[str, ...],
@@ -31,6 +32,7 @@ def command(
     no_index: bool,
     python: str | None,
     gpu: str | None,
+    app: str | None,
     as_json: bool,
 ) -> None:
     """Fetch the wheels and a hash-pinned requirements file."""
@@ -41,6 +43,7 @@ def command(
             exact=exact,
             python=python,
             gpu=gpu,
+            app=app,
             sources=sources,
             find_links=find_links,
             no_index=no_index,

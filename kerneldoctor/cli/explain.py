@@ -8,6 +8,7 @@ import click
 
 from kerneldoctor.cli import options, output
 from kerneldoctor.model.environment import Environment
+from kerneldoctor.rules import apps
 
 
 @click.command("explain")
@@ -15,8 +16,9 @@ from kerneldoctor.model.environment import Environment
 @click.option("--local", is_flag=True, help="The text is from this machine: take the facts from here.")
 @options.python
 @options.gpu
+@options.app
 @options.as_json
-def command(file: str, local: bool, python: str | None, gpu: str | None, as_json: bool) -> None:
+def command(file: str, local: bool, python: str | None, gpu: str | None, app: str | None, as_json: bool) -> None:
     """Name the cause behind a pasted error or environment report.
 
     Reads FILE, or standard input. This machine is looked at only with --local or --python.
@@ -26,7 +28,7 @@ def command(file: str, local: bool, python: str | None, gpu: str | None, as_json
     if file == "-" and sys.stdin and sys.stdin.isatty():
         end = "Ctrl-Z and Enter" if sys.platform == "win32" else "Ctrl-D"
         output.say(f"Paste the error and any environment report, then press {end}.", err=True)
-    report = explain_file(file, local=local, python=python, gpu=gpu)
+    report = explain_file(file, local=local, python=python, gpu=gpu, app=app)
 
     def render() -> None:
         output.findings(report.findings)
@@ -40,6 +42,7 @@ def command(file: str, local: bool, python: str | None, gpu: str | None, as_json
 def _facts(env: Environment) -> list[str]:
     python, gpu, driver = env.python, env.gpu, env.hardware.driver
     machine = [
+        None if apps.dispatches(env) else apps.spec(env).title,
         python.os,
         python.version and f"Python {python.version}",
         gpu and gpu.label,

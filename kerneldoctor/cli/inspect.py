@@ -14,10 +14,11 @@ from kerneldoctor.model.report import InspectReport
 @click.argument("wheel", type=click.Path())
 @options.python
 @options.gpu
+@options.app
 @options.as_json
-def command(wheel: str, python: str | None, gpu: str | None, as_json: bool) -> None:
+def command(wheel: str, python: str | None, gpu: str | None, app: str | None, as_json: bool) -> None:
     """Say whether a wheel file will work here."""
-    report = inspect(wheel, python=python, gpu=gpu)
+    report = inspect(wheel, python=python, gpu=gpu, app=app)
     output.finish(report, as_json, lambda: _show(report))
 
 

@@ -10,8 +10,13 @@ import click
 F = TypeVar("F", bound=Callable[..., Any])
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-python = click.option("--python", metavar="PATH", help="The interpreter or virtual environment to work on.")
+python = click.option(
+    "--python", metavar="PATH", help="The interpreter, virtual environment or ComfyUI folder to work on."
+)
 gpu = click.option("--gpu", metavar="SPEC", help="Assume this GPU: sm_89, 8.9, gfx942, 'RTX 4090'.")
+app = click.option(
+    "--app", metavar="NAME", help="Who calls the kernel: diffusers, comfyui, transformers or torch. Default: detected."
+)
 yes = click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
 exact = click.option("--exact", is_flag=True, help="Rule out kernels that quantise to 8 or 4 bits.")
 

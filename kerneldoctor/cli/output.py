@@ -60,7 +60,7 @@ def findings(found: Iterable[Finding], *, indent: str = "", err: bool = False) -
             say(f"{indent}    {line}", err=err)
         if finding.fix and finding.fix not in fixes:
             fixes.add(finding.fix)
-            say(f"{indent}    fix: ", (finding.fix, "bold"), err=err)
+            say(f"{indent}    fix: ", (finding.fix.replace("\n", f"\n{indent}         "), "bold"), err=err)
 
 
 def use(report: CheckReport | InstallReport) -> None:

@@ -9,9 +9,10 @@ from kerneldoctor.cli.output import COLOURS, findings, say, use
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, Verdict
 from kerneldoctor.model.report import CheckReport
-from kerneldoctor.rules import steps
+from kerneldoctor.rules import apps, steps
 from kerneldoctor.rules.diagnosis import general_findings
-from kerneldoctor.rules.readiness import is_fault
+from kerneldoctor.rules.readiness import concerns_app, is_fault
+from kerneldoctor.rules.use import out_of_reach
 
 _EVIDENCE = {
     "files": "",
@@ -30,14 +31,28 @@ def machine_lines(env: Environment) -> list[tuple[str, str]]:
     if hardware.driver:
         gpus.append(f"driver {hardware.driver}" + (f" (CUDA {hardware.driver_cuda})" if hardware.driver_cuda else ""))
     stack = [f"torch {torch.version}"] if torch else []
-    shown = ("diffusers", *catalogue.triton_names(), "transformers", *catalogue.packages())
+    app = apps.spec(env)
+    kernels = [name for name in catalogue.packages() if name != "kernels" or _calls_hub(env)]
+    shown = (*app.imports[:1], *catalogue.triton_names(), *app.imports[1:], *kernels)
     stack += [f"{name} {env.versions[name]}" for name in shown if name in env.versions]
     system = f"{python.os} {python.machine}" + (f", glibc {python.glibc}" if python.glibc else "")
+    where = f", {env.app.kind}, in {env.app.folder}" if env.app.name == "comfyui" and env.app.folder else ""
     return [
+        *([] if apps.dispatches(env) else [("App", app.title + where)]),
         ("GPU", "; ".join(gpus) or "none"),
         ("Python", f"{python.version}, {system}, {python.executable}"),
         ("Packages", ", ".join(stack) or "none"),
     ]
+
+
+def _calls_hub(env: Environment) -> bool:
+    return any(apps.can_call(env, name) for name in env.dispatcher.hub)
+
+
+def for_app(report: CheckReport, *, named: bool) -> CheckReport:
+    """Without the backends that the app cannot use, unless they were asked about."""
+    env = report.environment
+    return report._replace(backends=tuple(item for item in report.backends if named or concerns_app(env, item)))
 
 
 def show(report: CheckReport, *, named: bool, show_all: bool, run: bool) -> None:
@@ -46,6 +61,8 @@ def show(report: CheckReport, *, named: bool, show_all: bool, run: bool) -> None
     for label, text in [*([] if named else _answer(report)), *machine_lines(env)]:
         say((f"{label:<9}", "bold"), text)
     general = general_findings(env)
+    if named:
+        general += out_of_reach(env, [verdict.name for verdict in report.backends])
     said = {finding.identity for finding in general}
     faults = [finding for finding in report.findings if finding.severity != "note" and finding.identity not in said]
     shown = general if detailed else general + faults

@@ -29,10 +29,10 @@ _SIGNS = {
 }
 _ANY_SIGN = re.compile("|".join(f"({sign})" for sign in _SIGNS.values()))
 _TORCH = r"torch|c10|nvidia/|libcu|diffusers"
-_BACKENDS = {"sageattn3": "sage3", "flash-attn-4": "flash4", "kernels": "flash_hub"}
 ATTENTION = tuple(name for name in _SIGNS if name not in ("kernels", "triton"))
 # Where a text says whose error it is: a package that is installed, built or loaded.
 _OWNER = r"wheel for|\.whl|-packages/|required by|collecting|\.c:\d|[a-z]==\d|depends on|/simple/\w|\.git|package'\w"
+_FROM_THE_HUB = r"packages/kernels/|kernels--|_hub\b"
 _EXCERPT = 1500
 CHECK = "`kerneldoctor check` on that machine"
 
@@ -50,10 +50,9 @@ def in_stack(piece: str) -> bool:
 
 def backend_of(package: str | None) -> str | None:
     """The backend to name when this package is to be installed."""
-    if package is None:
-        return None
-    own = (spec.name for spec in catalogue.backends().values() if spec.package == package)
-    return _BACKENDS.get(package) or next(own, None)
+    if package == "kernels":
+        return "flash_hub"
+    return catalogue.usual_backend(package) if package else None
 
 
 def _vendor(facts: Facts) -> str | None:
@@ -120,14 +119,16 @@ class Case:
         name = backend_of(package)
         if name is None or gpu is None or package == "kernels":
             return "unknown"
-        spec = catalogue.backends()[catalogue.aliases().get(name, [name])[-1]]
-        return accepts(catalogue.hardware()[spec.hardware], gpu, self.env.python.os)
+        return accepts(catalogue.hardware_of(name, None), gpu, self.env.python.os)
 
     def reinstall(self, package: str | None) -> str:
         """The step that gets a build of this package that fits."""
         backend = backend_of(package)
         if backend is None:
             return f"Reinstall {package or 'that package'} from a build made for {self.the_torch}, with --no-deps."
+        twin = catalogue.backends()[backend].twin
+        if twin and catalogue.is_ours(backend) and self.text.first(_FROM_THE_HUB):
+            backend = twin
         spec = catalogue.package_of(backend)
         if spec and spec.guide and not spec.installable:
             return advice.build_guide(self.env, spec.name)

@@ -7,6 +7,7 @@ from kerneldoctor.explainer.case import ATTENTION, backend_of
 from kerneldoctor.explainer.facts.gather import Facts
 from kerneldoctor.model.finding import Finding, unique
 from kerneldoctor.model.versions import older
+from kerneldoctor.rules import apps
 from kerneldoctor.rules.diagnosis import diagnose, general_findings
 from kerneldoctor.rules.readiness import verdict
 
@@ -24,7 +25,8 @@ def rule_findings(facts: Facts) -> tuple[Finding, ...]:
     installed = [backend_of(name) for name in ATTENTION if name in env.packages and name in catalogue.packages()]
     found = general_findings(env)
     # Many pastes come from programs that do not use diffusers' dispatcher, so its floors say nothing of them.
-    dispatches = "diffusers" in env.versions and not older(env.versions["diffusers"], catalogue.floor("diffusers"))
+    diffusers = env.versions.get("diffusers") if apps.dispatches(env) else None
+    dispatches = diffusers and not older(diffusers, catalogue.floor("diffusers"))
     if not dispatches:
         env = env._replace(
             dispatcher=env.dispatcher._replace(floors={}),

@@ -12,8 +12,9 @@ from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, in_stack, packag
 from kerneldoctor.explainer.facts.machine import in_group
 from kerneldoctor.explainer.facts.statements import VERSION
 from kerneldoctor.explainer.search import Hit
+from kerneldoctor.model.environment import App
 from kerneldoctor.model.versions import minor, numbers, older
-from kerneldoctor.rules import advice, builds, dependencies, triton
+from kerneldoctor.rules import advice, apps, builds, dependencies, triton
 from kerneldoctor.rules.hardware import accepts
 from kerneldoctor.rules.machine import paired_torchvision
 
@@ -143,7 +144,7 @@ ABOUT_MATCH: dict[str, Callable[[Case, Hit, str], object]] = {
 ABOUT_CASE: dict[str, Callable[[Case, str], object]] = {
     "is": lambda case, text: text,
     "floor": lambda case, name: catalogue.floor(name),
-    "backend_floor": lambda case, backend: builds.floor(case.env, backend),
+    "backend_floor": lambda case, backend: builds.floor(case.env._replace(app=App()), backend),
     "torch_with": lambda case, name: data.history().torch_names[name],
     "other_build_failed": lambda case, _: _other_build_failed(case),
     "kernels_conflict": lambda case, _: dependencies.kernels_conflict(case.env) is not None,
@@ -181,6 +182,7 @@ ABOUT_CASE: dict[str, Callable[[Case, str], object]] = {
     "instead_of_bad_build": lambda case, mark: getattr(_bad_build(case, mark), "instead", None),
     "check": lambda case, _: CHECK,
     # Fixes
+    "to_native": lambda case, _: apps.spec(case.env).to_native,
     "pip": lambda case, words: advice.pip(case.env, *words.split()),
     "kerneldoctor": lambda case, words: advice.own(case.env, *words.split()),
     "other_torch": lambda case, least: case.other_torch(least or None),

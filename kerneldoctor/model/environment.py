@@ -21,10 +21,24 @@ class Python(NamedTuple):
     platforms: tuple[str, ...] = ()  # wheel platform tags, best first
     installer: str = "pip"  # pip, uv, conda or embedded
     has_pip: bool = True
-    shell: str = "posix"  # posix, cmd or powershell
+    shell: str = "posix"  # or cmd, or in old reports powershell; both get commands that work in either
     launcher: str = "kerneldoctor"  # how to start kerneldoctor here
     foreign: bool = False  # commands need --python to reach it
     has_kerneldoctor: bool = True  # an app there can import it
+    launcher_flags: tuple[str, ...] = ()  # for the interpreter that starts kerneldoctor
+
+
+class App(NamedTuple):
+    """The program that will call the kernel."""
+
+    name: str = "diffusers"
+    option: str | None = None  # what --app must say, where a command would not find it again by itself
+    kind: str | None = None  # of a ComfyUI: portable, checkout or desktop
+    folder: str | None = None
+    flags: tuple[str, ...] | None = None  # the attention flags that this copy declares
+    launcher: str | None = None  # the file in which a flag goes
+    start: str | None = None  # the command in that file
+    pins: Mapping[str, str] = {}  # the range that it holds a kernel package to
 
 
 class Torch(NamedTuple):
@@ -133,6 +147,7 @@ class Environment(NamedTuple):
     interrupted_install: bool = False
     origins: Mapping[str, str] = {}
     passed_over: tuple[str, ...] = ()  # backends that an install could not get a short while ago
+    app: App = App()
 
     @property
     def gpu(self) -> Gpu | None:

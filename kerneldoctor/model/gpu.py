@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
+SOME_AMD = "gfx"  # the architecture of an AMD GPU whose model is unknown
+
 
 class Gpu(NamedTuple):
     """One device, seen or assumed."""
@@ -27,7 +29,7 @@ class Gpu(NamedTuple):
     @property
     def label(self) -> str:
         """As a message names it."""
-        return self.arch if self.name == self.arch else f"{self.name} ({self.arch})"
+        return self.name if self.arch in (self.name, SOME_AMD) else f"{self.name} ({self.arch})"
 
 
 class Hardware(NamedTuple):
@@ -40,3 +42,4 @@ class Hardware(NamedTuple):
     hidden_by: str | None = None  # the variable that hides every GPU
     order_known: bool = True
     origin: str = ""
+    wsl: bool = False

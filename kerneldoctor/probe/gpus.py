@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from kerneldoctor.model.gpu import Hardware
 
 
@@ -15,5 +17,8 @@ def probe_gpus(assume: str | None) -> Hardware:
 
     first, second = nvidia.probe(), amd.probe()
     if first.gpus:
-        return first._replace(gpus=first.gpus + second.gpus)
-    return second if second.gpus or (second.hidden_by and not first.origin) else first
+        first = first._replace(gpus=first.gpus + second.gpus)
+    elif second.gpus or (second.hidden_by and not first.origin):
+        return second
+    # WSL gives a GPU as this device, also to its containers.
+    return first._replace(wsl="WSL_DISTRO_NAME" in os.environ or os.path.exists("/dev/dxg"))

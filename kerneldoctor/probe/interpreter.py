@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 import re
+import site
 import sys
 from typing import NamedTuple
 
@@ -12,7 +14,7 @@ from kerneldoctor.errors import bad_input
 from kerneldoctor.model.environment import Python
 from kerneldoctor.model.serial import from_json
 from kerneldoctor.model.versions import numbers
-from kerneldoctor.probe import self_report
+from kerneldoctor.probe import comfyui, self_report
 from kerneldoctor.system.watch import real_paths
 
 _ANSWER_PREFIX = "kerneldoctor-interpreter "
@@ -49,14 +51,42 @@ def running() -> Interpreter:
 
 
 def find(given: str | None) -> Interpreter:
-    """The one named, else the activated one when this runs from pipx or uvx, else this one."""
+    """The one named, else that of the app whose folder this is, else under pipx or uvx the activated one, else this."""
+    if given is None:
+        given = _of_app_here()
     if given is None and _is_tool_environment():
         given = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX") or None
     if given is not None:
         return _ask(_executable(given), given)
-    # An app's path starts with its own folder, most likely the current one, and not with this script's.
     this = running()
+    if this.user_site and _is_embedded(this.executable):  # this process sees more than the app does
+        return _ask(this.executable, this.executable)._replace(foreign=False)
+    # An app's path starts with its own folder, most likely the current one, and not with this script's.
     return this._replace(path=("", *this.path))
+
+
+def _of_app_here() -> str | None:
+    install = comfyui.here()
+    if install is None or not install.environments or os.path.realpath(sys.prefix) in real_paths(install.environments):
+        return None
+    environment = install.environments[0]
+    # It is about to be run unasked, so it must not be one that another user left in a shared folder.
+    if sys.platform != "win32" and os.lstat(environment).st_uid not in (0, os.geteuid()):
+        return None
+    return environment
+
+
+def _is_embedded(executable: str) -> bool:
+    return bool(glob.glob("python3*._pth", root_dir=os.path.dirname(executable)))
+
+
+def _flags(executable: str) -> tuple[str, ...]:
+    """ComfyUI starts an embedded Python with -s, which hides the user's site."""
+    return ("-s",) if _is_embedded(executable) else ()
+
+
+def _is_in_user_site() -> bool:
+    return bool(site.ENABLE_USER_SITE and site.USER_SITE and __file__.startswith(site.USER_SITE + os.sep))
 
 
 def _is_tool_environment() -> bool:
@@ -70,15 +100,20 @@ def _executable(given: str) -> str:
 
     path = os.path.expanduser(given)
     if os.path.isdir(path):
-        inside = (
-            os.path.join(path, name) for name in ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe")
-        )
-        found = next(filter(os.path.isfile, inside), None)
+        found = comfyui.python_in(path) or _of_app(os.path.abspath(path))
     else:
         found = path if os.path.isfile(path) else shutil.which(path)
     if not found:
         raise bad_input(f"there is no Python at {given!r}")
     return os.path.abspath(found)  # not realpath: a venv's Python is a link, and its place is what makes the venv
+
+
+def _of_app(folder: str) -> str | None:
+    install = comfyui.named(folder)
+    if install and not install.environments:
+        fix = "Activate the environment that runs it, then run kerneldoctor in that folder, without --python."
+        raise bad_input(f"the ComfyUI in {install.folder!r} has no Python in or beside it", fix)
+    return comfyui.python_in(install.environments[0]) if install else None
 
 
 def _ask(executable: str, given: str) -> Interpreter:
@@ -93,7 +128,7 @@ def _ask(executable: str, given: str) -> Interpreter:
         f"print('\\n{_ANSWER_PREFIX}' + json.dumps(facts))"
     )
     try:
-        result = child.run([executable, "-B", "-c", program], timeout=20)
+        result = child.run([executable, *_flags(executable), "-B", "-c", program], timeout=20)
     except OSError as exc:
         raise bad_input(f"{given!r} is not a Python that can be run: {exc.strerror}") from exc
     try:
@@ -112,9 +147,6 @@ def describe(interpreter: Interpreter, *, has_pip: bool) -> Python:
     system, _, rest = interpreter.platform.partition("-")
     machine = rest.rpartition("-")[2]
     os_name = {"win": "windows", "win32": "windows", "macosx": "macos"}.get(system, system)
-    shell = "posix"
-    if os_name == "windows":
-        shell = "cmd" if "PROMPT" in os.environ else "powershell"
     return Python(
         executable=interpreter.executable,
         version=interpreter.version,
@@ -125,9 +157,10 @@ def describe(interpreter: Interpreter, *, has_pip: bool) -> Python:
         platforms=_platforms(interpreter, system, machine),
         installer=_installer(interpreter),
         has_pip=has_pip,
-        shell=shell,
+        shell="cmd" if os_name == "windows" else "posix",
         launcher=_launcher(),
         foreign=interpreter.foreign,
+        launcher_flags=() if _is_in_user_site() else _flags(sys.executable),
     )
 
 
@@ -149,8 +182,7 @@ def _platforms(interpreter: Interpreter, system: str, machine: str) -> tuple[str
 
 
 def _installer(interpreter: Interpreter) -> str:
-    home = os.path.dirname(interpreter.executable)
-    if os.path.exists(os.path.join(home, f"python{interpreter.abi[2:]}._pth")):
+    if _is_embedded(interpreter.executable):
         return "embedded"
     if os.path.isdir(os.path.join(interpreter.prefix, "conda-meta")):
         return "conda"

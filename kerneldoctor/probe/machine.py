@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.gpu import Hardware
+from kerneldoctor.probe.app import Asker, probe_app
 from kerneldoctor.probe.dispatcher import probe_dispatcher
 from kerneldoctor.probe.interpreter import Interpreter, describe
 from kerneldoctor.probe.libraries import probe_libraries
@@ -14,6 +15,8 @@ from kerneldoctor.probe.loader import Loader
 from kerneldoctor.probe.packages import probe_packages, required_versions
 from kerneldoctor.probe.site import Site
 from kerneldoctor.probe.torch_build import probe_torch
+from kerneldoctor.rules import apps
+from kerneldoctor.rules.machine import with_rocm_gpu
 from kerneldoctor.system.watch import Watch
 
 # Only these go into a report: none holds a path, a host or a secret.
@@ -34,11 +37,11 @@ class Machine:
     """One look at an environment: the facts, and the means to judge a wheel against it."""
 
     def __init__(
-        self, interpreter: Interpreter, hardware: Hardware, focus: Collection[str] | None, watch: Watch
+        self, interpreter: Interpreter, hardware: Hardware, focus: Collection[str] | None, watch: Watch, asker: Asker
     ) -> None:
         """`focus` names the kernel packages that will be asked about; None means all."""
         self.interpreter = interpreter
-        self.focus = focus
+        self.focus, self.asker = focus, asker
         self.site = site = Site(interpreter.path, watch)
         self.loader = Loader(interpreter, site)
         torch = probe_torch(site)
@@ -67,6 +70,8 @@ class Machine:
                 "hub": "the Hub cache, receipts and grants",
             },
         )
+        env = with_rocm_gpu(env)
+        env = apps.with_app(env, probe_app(asker, interpreter, site, env))
         self.env = env._replace(libraries=probe_libraries(interpreter, site, self.loader, torch, packages, env.gpu))
 
     def installed_version(self, name: str) -> str | None:

@@ -25,10 +25,11 @@ def probe_packages(site: Site, loader: Loader, focus: Collection[str] | None) ->
         dist = site.dist(name)
         if dist:
             package = _outline(name, dist)
-            wanted = (line for line in package.requires if name == "flash-attn-4" or re.match(_RELEVANT, line))
+            wanted = (line for line in package.requires if re.match(_RELEVANT, line))
             packages[name] = package._replace(requires=tuple(wanted))
     for name, spec in catalogue.packages().items():
-        module = site.module(spec.modules[0])
+        modules = tuple(module.replace(".", os.sep) for module in spec.modules)
+        module = site.module(modules[0])
         copies = site.copies(spec.distribution or name) or site.copies(name)
         if not copies:
             continue
@@ -43,7 +44,7 @@ def probe_packages(site: Site, loader: Loader, focus: Collection[str] | None) ->
             hides=tuple(copy.info for copy in copies if copy != dist),
         )
         if focus is None or name in focus or spec.imported_with_models:
-            packages[name] = _examine(packages[name], dist, root, spec.modules, site, loader)
+            packages[name] = _examine(packages[name], dist, root, modules, site, loader)
     packages.update(_linked_dependencies(packages, site, loader))
     return packages
 

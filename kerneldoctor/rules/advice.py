@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import shlex
 from collections.abc import Sequence
 
@@ -12,38 +11,23 @@ from kerneldoctor.model.finding import Command
 from kerneldoctor.model.plan import BuiltFor
 from kerneldoctor.model.text import printable, redact
 from kerneldoctor.model.versions import channel, minor, numbers, older
+from kerneldoctor.rules import shells
 from kerneldoctor.rules.hardware import driver_lacks
 
 _TORCH_INDEX = "https://download.pytorch.org/whl/"
 
 
 def command(python: Python, *words: str) -> Command:
-    """These words, quoted for this shell, and without anything that must not be shown."""
+    """These words, quoted for this system's shells, and without anything that must not be shown."""
     argv = tuple(redact(printable(word)) for word in words)
-    if python.shell == "posix":
-        text = shlex.join(argv)
-    elif python.shell == "cmd":
-        text = " ".join(map(_for_cmd, argv))
-    else:
-        text = " ".join(map(_for_powershell, argv))
-        if text.startswith("'"):
-            text = f"& {text}"  # else PowerShell takes a quoted program for a string
-    spelled = Command(text)
+    spelled = Command(shlex.join(argv) if python.shell == "posix" else shells.for_windows(argv))
     spelled.argv = argv
     return spelled
 
 
-def _for_cmd(word: str) -> str:
-    return word if re.fullmatch(r"[\w.:/\\+=@-]+", word) else '"{}"'.format(word.replace('"', ""))
-
-
-def _for_powershell(word: str) -> str:
-    return word if re.fullmatch(r"\w[\w.:/\\+=@-]*|-[\w-]+", word) else "'{}'".format(word.replace("'", "''"))
-
-
 def unset(python: Python, name: str) -> str:
     """Removes a variable from this shell."""
-    return {"posix": f"unset {name}", "cmd": f"set {name}="}.get(python.shell, f"Remove-Item Env:{name}")
+    return f"unset {name}" if python.shell == "posix" else shells.for_each(f"set {name}=", f"Remove-Item Env:{name}")
 
 
 def pip(env: Environment, verb: str, *args: str) -> str:
@@ -52,22 +36,30 @@ def pip(env: Environment, verb: str, *args: str) -> str:
     if python.installer == "uv":
         return command(python, "uv", "pip", verb, "--python", python.executable, *args)
     if not python.has_pip:
-        start = ["pip"] if python.launcher == "kerneldoctor" else [python.launcher, "-m", "pip"]
-        return command(python, *start, "--python", python.executable, verb, *args)
+        return command(python, *_beside_us(python, "pip"), "--python", python.executable, verb, *args)
     # ComfyUI starts its embedded Python with -s, so a package in the user's site would stay invisible to it.
     flags = ["-s"] if python.installer == "embedded" else []
     return command(python, python.executable, *flags, "-m", "pip", verb, *args)
 
 
+def _beside_us(python: Python, program: str) -> list[str]:
+    """Starts a program of the environment that holds kerneldoctor."""
+    if python.launcher == "kerneldoctor":
+        return [program]
+    return [python.launcher, *python.launcher_flags, "-m", program]
+
+
 def own(env: Environment, *args: str) -> Command:
-    """A kerneldoctor command that works on this same environment and GPU."""
+    """A kerneldoctor command that works on this same environment, GPU and app."""
     python = env.python
-    words = ["kerneldoctor"] if python.launcher == "kerneldoctor" else [python.launcher, "-m", "kerneldoctor"]
-    words += args
+    words = [*_beside_us(python, "kerneldoctor"), *args]
     if python.foreign:
         words += ["--python", python.executable]
-    if env.gpu and env.gpu.assumed and args[0] not in ("undo", "trust"):
+    judges = args[0] not in ("undo", "trust")
+    if judges and env.gpu and env.gpu.assumed:
         words += ["--gpu", env.gpu.arch]
+    if judges and env.app.option:
+        words += ["--app", env.app.option]
     spelled = command(python, *words)
     spelled.ours = True
     return spelled
@@ -75,7 +67,8 @@ def own(env: Environment, *args: str) -> Command:
 
 def install(env: Environment, backend: str) -> Command:
     """The command that gets this backend."""
-    return own(env, "install", backend)
+    spec = catalogue.backends().get(backend)
+    return own(env, "install", spec.install_as if spec and spec.install_as else backend)
 
 
 def another_torch(

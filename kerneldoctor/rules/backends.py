@@ -9,7 +9,7 @@ from kerneldoctor.model.finding import Finding, Status, Verdict, error, errors, 
 from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.model.text import listing
 from kerneldoctor.model.versions import older
-from kerneldoctor.rules import advice, builds, dependencies, machine, needs, requirements, triton
+from kerneldoctor.rules import advice, apps, builds, dependencies, machine, needs, requirements, triton
 from kerneldoctor.rules.hardware import accepts, least_cuda
 from kerneldoctor.rules.subject import Subject
 
@@ -22,6 +22,8 @@ def own_verdict(env: Environment, name: str) -> Verdict:
     barriers = _diffusers_findings(env, name) or hardware_findings(env, name)
     software = _software_findings(env, name)
     status = _status(errors(barriers), errors(software))
+    if status == "broken" and _came_later(env, name):
+        status = "missing"
     if status == "unsupported":
         # What is absent does not matter where it could not run anyway; what is installed and faulty still does.
         software = [finding for finding in software if finding.code not in (*_ADDABLE, "hub-untrusted")]
@@ -46,19 +48,30 @@ def _status(barriers: list[Finding], faults: list[Finding]) -> Status:
     return "missing" if all(map(is_absence, faults)) else "broken"
 
 
+def _came_later(env: Environment, name: str) -> bool:
+    """Is it a variant that a release which serves the app does not have yet?"""
+    spec = catalogue.package_of(name)
+    package = env.packages.get(spec.name) if spec else None
+    usual = catalogue.usual_backend(package.name) if package else None
+    if package is None or usual is None or builds.too_old(env, usual, package.name, package.version):
+        return False
+    return builds.too_old(env, name, package.name, package.version) is not None
+
+
 def is_absence(finding: Finding) -> bool:
     """Would adding a package cure it? A library that a binary links is not something that an install can add."""
     return finding.code in _ADDABLE and finding.facts.path is None
 
 
 def _diffusers_findings(env: Environment, name: str) -> list[Finding]:
-    if catalogue.is_ours(name):
+    if catalogue.is_ours(name) or not apps.dispatches(env):
         return []
     version = env.versions.get("diffusers")
     upgrade = advice.pip(env, "install", "--upgrade", "diffusers")
     least = catalogue.floor("diffusers")
     if older(version, least) and name != "native":
         message = f"diffusers {version} has no attention backends; they came in {least}"
+        message += ". If your program calls the kernel without diffusers, name it with --app"
         return [error("package-too-old", message, upgrade)]
     if name in env.dispatcher.names:
         return []
@@ -72,7 +85,9 @@ def hardware_findings(env: Environment, name: str) -> list[Finding]:
     spec = catalogue.backends().get(name)
     if spec is None:
         return [note("unknown", f"{name} is newer than this kerneldoctor, so what it needs is unknown")]
-    hardware = catalogue.hardware()[spec.hardware]
+    # An old generation that is refused anyway will be replaced, so it does not decide.
+    version = env.versions.get(spec.package or "")
+    hardware = catalogue.hardware_of(name, None if older(version, builds.floor(env, name)) else version)
     least = builds.floor(env, name)
     if spec.package is None and env.torch and older(env.torch.version, least):
         message = f"{name} needs torch {least} or later, and this is {env.torch.version}"
@@ -169,6 +184,8 @@ def installed_findings(env: Environment, spec: PackageSpec, package: Package, ba
         found += triton.for_kernel(env, package.name)
     if spec.name == "kernels" and (conflict := dependencies.kernels_conflict(env)):
         found.append(conflict._replace(fix=""))
+    if spec.name == "kernels" and env.app.name == "transformers" and (unused := dependencies.kernels_out_of_range(env)):
+        found.append(unused)
     if package.hides:
         predicate = f"in {package.location} hides another copy: {listing(package.hides)}"
         found.append(subject.warning("package-clash", predicate, "Remove the copy that you do not want."))

@@ -9,7 +9,8 @@ from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Ranking
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, errors
-from kerneldoctor.rules import machine, needs
+from kerneldoctor.model.gpu import SOME_AMD
+from kerneldoctor.rules import apps, machine, needs
 from kerneldoctor.rules.readiness import obstacles, verdict
 
 Obtain = Callable[[str], Sequence[Finding]]  # tries to make a backend ready; an error among the findings means no
@@ -31,13 +32,20 @@ def ranking(env: Environment) -> Ranking | None:
     if gpu is None:
         return None
     for row in catalogue.rankings():
-        if gpu.arch in row.amd or any(span.holds(gpu.sm) for span in row.nvidia):
+        # An AMD GPU of unknown model is on Windows or WSL, and so one of the desktop cards, whose row comes first.
+        of_amd = gpu.arch in row.amd or (row.amd and gpu.arch == SOME_AMD)
+        if of_amd or any(span.holds(gpu.sm) for span in row.nvidia):
             return row
     return None
 
 
 def listed(env: Environment, *, exact: bool = False) -> list[str]:
-    """The kernels that are worth having on this GPU, best first. Which name diffusers has for one may depend on it."""
+    """The kernels that are worth having on this GPU and that the app can call, best first."""
+    return [name for name in _ranked(env, exact=exact) if apps.can_call(env, name)]
+
+
+def _ranked(env: Environment, *, exact: bool = False) -> list[str]:
+    """Which name diffusers has for a kernel may depend on its release."""
     row = ranking(env)
     names = [name for name in row.order if not exact or catalogue.backends()[name].exact] if row else []
     current = (*env.dispatcher.names, *catalogue.builtin_dispatcher().names)
@@ -50,6 +58,15 @@ def settled(env: Environment, *, exact: bool = False) -> str | None:
         if catalogue.package_of(name) and verdict(env, name).status == "ready":
             return name
     return None
+
+
+def takes_legacy(env: Environment) -> bool:
+    """May the walk settle for a kernel's old generation? Not while one that fits any torch is still to come."""
+    for name in listed(env):
+        package = catalogue.package_of(name)
+        if package and package.any_torch and _may_be_had(env, name):
+            return False
+    return True
 
 
 def to_install(env: Environment) -> list[str]:
@@ -102,8 +119,10 @@ def walk(env: Environment, obtain: Obtain, *, exact: bool = False, first: str | 
 
 
 def _held_back(env: Environment) -> list[str]:
-    """What a newer driver or torch would add."""
-    return [finding.message for name in listed(env) for finding in needs.unmet(env, name)]
+    """What a newer driver, torch or app would add."""
+    unmet = [finding.message for name in listed(env) for finding in needs.unmet(env, name)]
+    later = [name for name in _ranked(env) if apps.switch(env, name) and not apps.can_call(env, name)]
+    return [*unmet, *(apps.lack(env, name) for name in later)]
 
 
 def precision(backend: str) -> str:
@@ -142,7 +161,9 @@ def _obstacle(env: Environment) -> Finding | None:
 def _why_native(env: Environment, passed: dict[str, Sequence[Finding]], *, exact: bool) -> str:
     assert env.gpu
     if not passed:
-        return f"native is the best here: no faster {'exact ' * exact}kernel is known for the {env.gpu.label}"
+        caller = f" that {apps.spec(env).title} can call" if _ranked(env, exact=exact) else ""
+        answer = f"native is the best here: no faster {'exact ' * exact}kernel{caller} is known for the {env.gpu.label}"
+        return "; ".join([answer, *([] if exact else _held_back(env))])
     causes = {name: errors(found)[0].code for name, found in passed.items()}
     when = "for now" if any(code in _OUTAGES for code in causes.values()) else "here"
     reasons = ", ".join(f"{name} [{code}]" for name, code in causes.items())

@@ -7,6 +7,7 @@ from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding
 from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.model.versions import numbers, older
+from kerneldoctor.rules import apps
 from kerneldoctor.rules.dependencies import clashes
 from kerneldoctor.rules.extensions import arch_findings, load_findings
 from kerneldoctor.rules.loading import mark_values
@@ -15,16 +16,15 @@ from kerneldoctor.rules.subject import Subject
 
 
 def floor(env: Environment, backend: str) -> str | None:
-    """The oldest version of its package, or of torch if it has none, that will do for this backend."""
+    """The oldest version of its package, or of torch if it has none, that will do for this backend in this app."""
     spec, package = catalogue.backends().get(backend), catalogue.package_of(backend)
     needs = needs_of(env, package)
     if needs:
         return needs.version
-    if spec and spec.version_floor:
-        return spec.version_floor
+    floors = [spec.version_floor, apps.floors(env).get(spec.floor or "")] if spec else []
     if package and package.name == "kernels":
-        return catalogue.floor("kernels")
-    return env.dispatcher.floors.get(spec.floor) if spec and spec.floor else None
+        floors.append(catalogue.floor("kernels"))
+    return max(filter(None, floors), key=numbers, default=None)
 
 
 def too_old(env: Environment, backend: str, name: str, version: str) -> Finding | None:
@@ -33,7 +33,7 @@ def too_old(env: Environment, backend: str, name: str, version: str) -> Finding 
     # 2.1.1.dev0 and 2.1.1rc1 come before 2.1.1 for diffusers too.
     early = numbers(version) == numbers(least) and version.lstrip("0123456789.").startswith(("a", "b", "rc", "dev"))
     if least and (older(version, least) or early):
-        who = backend if catalogue.is_ours(backend) else "diffusers"
+        who = "diffusers" if apps.dispatches(env) and not catalogue.is_ours(backend) else backend
         return Subject(name, version).error("package-too-old", f"is too old: {who} needs {least} or later")
     return None
 

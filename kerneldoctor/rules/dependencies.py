@@ -6,7 +6,7 @@ from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error, warning
 from kerneldoctor.model.versions import older
-from kerneldoctor.rules import advice
+from kerneldoctor.rules import advice, apps
 from kerneldoctor.rules.loading import mark_values
 from kerneldoctor.rules.subject import Subject
 
@@ -23,7 +23,28 @@ def kernels_limits(env: Environment) -> list[tuple[str, str]]:
         cap for below, cap in catalogue.version_table("kernels_below").items() if older(transformers.version, below)
     ]
     required = [item for item in applying(transformers.requires, env.python) if item.name == "kernels"]
-    return [*((f"<{cap}", who) for cap in caps[:1]), *((str(item.specifier), who) for item in required)]
+    limits = [*(f"<{cap}" for cap in caps[:1]), *(str(item.specifier) for item in required)]
+    if env.app.name == "transformers" and _bounds_kernels(transformers):
+        limits.append(kernels_preference(env))
+    return [(limit, who) for limit in limits]
+
+
+def _bounds_kernels(transformers: Package) -> bool:
+    return not older(transformers.version, catalogue.floor("transformers-bounds-kernels"))
+
+
+def kernels_out_of_range(env: Environment) -> Finding | None:
+    """The error for a `kernels` with which transformers imports, and loads no Hub kernel."""
+    kernels, transformers = env.packages.get("kernels"), env.packages.get("transformers")
+    if not (kernels and transformers and _bounds_kernels(transformers)):
+        return None
+    from kerneldoctor.rules.ranges import allows
+
+    wanted = kernels_preference(env)
+    if allows(wanted, kernels.version):
+        return None
+    predicate = f"is not used by transformers {transformers.version}, which takes only kernels{wanted}"
+    return Subject.of(kernels).error("dependency-conflict", predicate)
 
 
 def kernels_preference(env: Environment) -> str:
@@ -60,10 +81,9 @@ def flash_attn_clash(env: Environment, xformers: Package | None, flash: Package 
     low, high = (mark_values(xformers, f"flash-attn-{end}-") for end in ("from", "to"))
     if not (low and high and (older(flash.version, low[0]) or older(high[0], flash.version))):
         return None
-    predicate = (
-        f"accepts flash-attn {low[0]} to {high[0]} and fails to import beside "
-        f"{flash.version}, taking diffusers' models with it"
-    )
+    predicate = f"accepts flash-attn {low[0]} to {high[0]} and fails to import beside {flash.version}"
+    if apps.dispatches(env):
+        predicate += ", taking diffusers' models with it"
     fix = advice.pip(env, "uninstall", "xformers")
     return Subject.of(xformers).error("package-clash", predicate, fix).about(stage="models")
 
@@ -79,14 +99,18 @@ def clashes(env: Environment, package: Package) -> list[Finding]:
     xformers, flash, fa4 = packages.get("xformers"), packages.get("flash-attn"), packages.get("flash-attn-4")
     found = []
     if package in (xformers, flash) and (clash := flash_attn_clash(env, xformers, flash)):
-        found.append(clash)
-    if package == flash and fa4:
+        unharmed = package == flash and package.location and not apps.dispatches(env)
+        found.append(clash._replace(severity="warning") if unharmed else clash)
+    if flash and fa4 and package in (flash, fa4):
         message = (
-            f"flash-attn {package.version} and flash-attn-4 {fa4.version} share the flash_attn folder, "
+            f"flash-attn {flash.version} and flash-attn-4 {fa4.version} share the flash_attn folder, "
             "so one overwrites or hides the other's flash_attn.cute"
         )
-        if "ships-cute" in package.marks or package.location not in ("", fa4.location):
-            found.append(warning("package-clash", message, advice.pip(env, "uninstall", "flash-attn-4")))
+        apart = flash.location and fa4.location and flash.location != fa4.location
+        if "ships-cute" in flash.marks or apart:
+            other = fa4 if package == flash else flash
+            say = error if package == fa4 and not fa4.location else warning
+            found.append(say("package-clash", message, advice.pip(env, "uninstall", other.name)))
     if xformers and "flash-attn-3" in packages and package.name in ("xformers", "flash-attn-3"):
         bundled = any("flash_attn_3" in extension.path for extension in xformers.extensions)
         if bundled:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, Verdict
+from kerneldoctor.model.finding import Finding, Verdict, errors
 from kerneldoctor.model.report import CheckReport
-from kerneldoctor.rules import best, steps
+from kerneldoctor.rules import advice, apps, best, steps, use
+from kerneldoctor.rules.backends import hardware_findings
 from kerneldoctor.rules.machine import gpu_blocker, machine_findings
 from kerneldoctor.rules.neighbours import neighbour_findings
-from kerneldoctor.rules.readiness import all_verdicts, is_fault, verdict
+from kerneldoctor.rules.readiness import all_verdicts, concerns_app, is_fault, verdict
+from kerneldoctor.rules.subject import Subject
 from kerneldoctor.rules.triton import triton_findings
 
 _GRAVEST_FIRST = ("error", "warning", "note")
@@ -18,7 +21,24 @@ _GRAVEST_FIRST = ("error", "warning", "note")
 
 def general_findings(env: Environment) -> list[Finding]:
     """What does not belong to one backend, root causes first."""
-    return machine_findings(env) + triton_findings(env) + neighbour_findings(env)
+    return machine_findings(env) + triton_findings(env) + neighbour_findings(env) + better_releases(env)
+
+
+def better_releases(env: Environment) -> list[Finding]:
+    """A note for each kernel that works in its old generation, on a GPU that the new one takes too."""
+    found = []
+    for name, package in env.packages.items():
+        backend = catalogue.usual_backend(name) or ""
+        legacy = catalogue.legacy_of(backend, package.version)
+        if legacy is None or not apps.can_call(env, backend) or verdict(env, backend).status != "ready":
+            continue
+        without = env._replace(versions={other: version for other, version in env.versions.items() if other != name})
+        if not errors(hardware_findings(without, backend)):
+            predicate = f"works, and the releases from {legacy.below} are faster"
+            found.append(
+                Subject.of(package).note("advice", predicate, advice.own(env, "install", backend, "--upgrade"))
+            )
+    return found
 
 
 def diagnose(env: Environment, names: Sequence[str] = ()) -> CheckReport:
@@ -31,13 +51,17 @@ def summarise(env: Environment, verdicts: Sequence[Verdict], *, named: bool) -> 
     general, pick = general_findings(env), best.current(env)
     if named:
         ok = all(item.status == "ready" for item in verdicts)
-        use = steps.use_line(env, [item.name for item in verdicts if item.status == "ready"])
+        switch = use.of(env, [item.name for item in verdicts if item.status == "ready"])
+        general += use.out_of_reach(env, [item.name for item in verdicts])
+        relevant = verdicts
     else:
-        cannot_use_gpu = gpu_blocker(env) or (env.torch and env.hardware.driver_fault)
-        ok = not cannot_use_gpu and not any(map(is_fault, verdicts))
         verdicts = [_unasked(item, general) for item in verdicts]
-        use = None if pick.backend == "native" else steps.use_line(env, ["best"])
-    findings = _each_cause_once(general, verdicts, named=named)
+        relevant = [item for item in verdicts if concerns_app(env, item)]
+        cannot_use_gpu = gpu_blocker(env) or (env.torch and env.hardware.driver_fault)
+        ok = not cannot_use_gpu and not any(map(is_fault, relevant))
+        works = verdict(env, pick.backend).status == "ready"
+        switch = use.of(env, [pick.backend] if works else [], as_best=True)
+    findings = _each_cause_once(general, relevant, named=named)
     return CheckReport(
         ok,
         findings,
@@ -45,8 +69,8 @@ def summarise(env: Environment, verdicts: Sequence[Verdict], *, named: bool) -> 
         env,
         best=pick.backend,
         why=pick.why,
-        use=use,
-        use_needs=steps.use_needs(env, use),
+        use=switch.line,
+        use_needs=switch.needs,
         next=steps.after_check(env, findings, named=named),
     )
 

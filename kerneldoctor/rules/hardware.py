@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Answer, HardwareSpec, Span
-from kerneldoctor.model.gpu import Gpu, Hardware
+from kerneldoctor.model.gpu import SOME_AMD, Gpu, Hardware
 from kerneldoctor.model.versions import numbers, older
 
 
@@ -19,7 +19,8 @@ def span_for(spec: HardwareSpec, gpu: Gpu, os: str | None) -> Span | None:
 def accepts(spec: HardwareSpec, gpu: Gpu, os: str | None) -> Answer:
     """Does the backend's own dispatch take this GPU?"""
     if gpu.vendor == "amd":
-        return spec.amd.get(gpu.arch, spec.amd.get("*", "no"))
+        unlisted: Answer = "unknown" if spec.amd and gpu.arch == SOME_AMD else "no"
+        return spec.amd.get(gpu.arch, spec.amd.get("*", unlisted))
     span = span_for(spec, gpu, os)
     return span.answer if span else "no"
 
@@ -36,7 +37,7 @@ def code_runs(code: Iterable[str] | None, gpu: Gpu, *, jit: bool = True, oldest:
 
 
 def _one_runs(item: str, gpu: Gpu, jit: bool, oldest: int) -> Answer:
-    if item.startswith("gfx") and "generic" not in item:
+    if item.startswith("gfx") and "generic" not in item and gpu.arch != SOME_AMD:
         return "yes" if item == gpu.arch else "no"
     match = re.fullmatch(r"(sm|compute)_([0-9]{2,3})([af]?)", item)
     if not match:

@@ -7,10 +7,10 @@ import re
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment, Package, Torch
 from kerneldoctor.model.finding import Finding, error, note, warning
-from kerneldoctor.model.gpu import Gpu
+from kerneldoctor.model.gpu import SOME_AMD, Gpu, Hardware
 from kerneldoctor.model.text import listing
 from kerneldoctor.model.versions import minor, numbers, older
-from kerneldoctor.rules import advice
+from kerneldoctor.rules import advice, apps
 from kerneldoctor.rules.hardware import code_runs, driver_floor, driver_lacks
 
 _ASSUME = "To judge for another machine, name its GPU with --gpu or KERNELDOCTOR_GPU."
@@ -24,7 +24,26 @@ def no_gpu(env: Environment) -> Finding:
         return error("no-gpu", message, "Reboot or reinstall the driver; nvidia-smi must work first.")
     if hardware.hidden_by:
         return error("no-gpu", f"{hardware.hidden_by} hides every GPU", advice.unset(env.python, hardware.hidden_by))
+    if _lacks_kfd(env):
+        message = "no NVIDIA GPU is visible; whether there is an AMD one is unknown, as only a ROCm torch shows it here"
+        return error("no-gpu", message, "If there is one, name it with --gpu or KERNELDOCTOR_GPU.")
     return error("no-gpu", "no NVIDIA or AMD GPU is visible", _ASSUME)
+
+
+def _lacks_kfd(env: Environment) -> bool:
+    return env.python.os == "windows" or env.hardware.wsl
+
+
+def with_rocm_gpu(env: Environment) -> Environment:
+    """Windows and WSL have no KFD to ask, so there a ROCm torch is the sign of an AMD GPU."""
+    torch, hardware = env.torch, env.hardware
+    seen = any(gpu.assumed or gpu.vendor == "amd" for gpu in hardware.gpus)
+    if seen or hardware.hidden_by or not (torch and torch.hip and _lacks_kfd(env)):
+        return env
+    gpu = Gpu("AMD GPU of unknown model", SOME_AMD)
+    if torch.archs and len(torch.archs) == 1:
+        gpu = Gpu(torch.archs[0], torch.archs[0])
+    return env._replace(hardware=Hardware((gpu,), origin="the ROCm torch", wsl=hardware.wsl))
 
 
 def torch_missing(env: Environment) -> Finding:
@@ -122,6 +141,9 @@ def machine_findings(env: Environment) -> list[Finding]:
         found.append(torch_missing(env))
     if env.gpu is None:
         found.append(no_gpu(env) if env.hardware.driver_fault else no_gpu(env)._replace(severity="note"))
+    elif env.gpu.arch == SOME_AMD:
+        message = "torch is built for ROCm, and which AMD GPU it will find is unknown: only torch itself can tell here"
+        found.append(note("unknown", message, "Name it with --gpu or KERNELDOCTOR_GPU, such as 'RX 7900 XTX'."))
     blocker = gpu_blocker(env)
     if blocker:
         found.append(blocker)
@@ -141,7 +163,7 @@ def machine_findings(env: Environment) -> list[Finding]:
 
 def _torch_findings(env: Environment, torch: Torch) -> list[Finding]:
     found = []
-    if older(torch.version, catalogue.floor("torch")):
+    if apps.dispatches(env) and older(torch.version, catalogue.floor("torch")):
         message = f"diffusers' attention dispatcher uses torch.library.custom_op, which torch {torch.version} lacks"
         found.append(warning("torch-too-old", message, advice.another_torch(env, at_least=catalogue.floor("torch"))))
     if env.libraries.missing:

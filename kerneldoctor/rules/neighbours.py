@@ -1,4 +1,4 @@
-"""Packages and variables that break diffusers although nobody asked for their backend."""
+"""Packages and variables that break an app although nobody asked for their backend."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error, errors, note, warning
 from kerneldoctor.model.settings import is_true
 from kerneldoctor.model.versions import older
-from kerneldoctor.rules import advice, builds, dependencies, requirements, triton
+from kerneldoctor.rules import advice, apps, builds, dependencies, requirements, triton
 from kerneldoctor.rules.backends import own_verdict
 from kerneldoctor.rules.extensions import load_findings
 from kerneldoctor.rules.subject import Subject
@@ -17,22 +17,33 @@ _DEFAULT_BACKEND = "DIFFUSERS_ATTN_BACKEND"
 
 def neighbour_findings(env: Environment) -> list[Finding]:
     """What stops every model comes first."""
-    found = [*model_blockers(env), _crippled_xformers(env), _default_backend(env), _xfuser(env), *_trust_variables(env)]
-    if env.torch and "diffusers" not in env.packages and env.dispatcher.origin == "built-in":
-        message = "diffusers is not installed, so the newest release's backends and floors are assumed"
-        found.append(note("package-missing", message, advice.pip(env, "install", "diffusers")))
+    found: list[Finding | None] = [*model_blockers(env)]
+    if apps.dispatches(env):
+        found += [_crippled_xformers(env), _default_backend(env), _xfuser(env), _absent_diffusers(env)]
+    conflict = dependencies.kernels_conflict(env)
+    if conflict and conflict not in found:  # the app starts, but any part of it may load one of those models
+        found.append(conflict._replace(severity="warning"))
+    if any(apps.can_call(env, name) for name in env.dispatcher.hub):
+        found += _trust_variables(env)
     return [finding for finding in found if finding]
 
 
 def model_blockers(env: Environment) -> list[Finding]:
-    """Why no model can be imported here, whichever backend it would use."""
-    found = [
-        dependencies.kernels_conflict(env),
-        dependencies.flash_attn_clash(env, env.packages.get("xformers"), env.packages.get("flash-attn")),
-        *_failing_imports(env),
-        _misspelt_default(env),
-    ]
+    """Why no model of this app can be imported here, whichever backend it would use."""
+    libraries, found = apps.spec(env).imports, []
+    if "transformers" in libraries:
+        found.append(dependencies.kernels_conflict(env))
+    if "diffusers" in libraries:
+        found.append(dependencies.flash_attn_clash(env, env.packages.get("xformers"), env.packages.get("flash-attn")))
+        found += [*_failing_imports(env), _misspelt_default(env)]
     return [finding for finding in found if finding]
+
+
+def _absent_diffusers(env: Environment) -> Finding | None:
+    if not env.torch or "diffusers" in env.packages or env.dispatcher.origin != "built-in":
+        return None
+    message = "diffusers is not installed, so the newest release's backends and floors are assumed"
+    return note("package-missing", message, advice.pip(env, "install", "diffusers"))
 
 
 def _failing_imports(env: Environment) -> list[Finding]:
@@ -65,8 +76,7 @@ def _is_unguarded(env: Environment, package: Package) -> bool:
         return (bundles_flash and not guarded) or _needs_newer_torch(env, package)
     if package.name == "flash-attn" and xformers and dependencies.uses_outside_flash(xformers):
         return True
-    backend = next(spec.name for spec in catalogue.backends().values() if spec.package == package.name)
-    ignored = builds.too_old(env, backend, package.name, package.version)
+    ignored = builds.too_old(env, catalogue.usual_backend(package.name) or "", package.name, package.version)
     return older(env.versions.get("diffusers"), catalogue.floor("diffusers-guards-imports")) and not ignored
 
 

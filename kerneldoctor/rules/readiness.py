@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, Verdict, error, errors, unique
-from kerneldoctor.rules import backends, neighbours, triton
+from kerneldoctor.rules import apps, backends, neighbours, triton
 
 
 def verdict(env: Environment, name: str) -> Verdict:
@@ -54,6 +54,9 @@ def _own_obstacles(env: Environment, own: Verdict) -> list[Finding]:
         return [error("no-wheel", message, faults[0].fix), *faults]
     package = env.packages.get(spec.name)
     incurable = ["torch-missing"]
+    if package and spec.name in env.app.pins and faults[0].code == "package-too-old":
+        message = f"{faults[0].message}. ComfyUI chooses its version, so kerneldoctor leaves it alone"
+        return [error("package-too-old", message, "Update ComfyUI, with its requirements.")]
     if package and package.shadowed_by:
         incurable.append("package-clash")
     found = [finding for finding in faults if finding.code in incurable]
@@ -78,6 +81,16 @@ def needs_replacing(env: Environment, name: str) -> bool:
     """Would an install have to take away something that is here?"""
     faults = errors(backends.own_verdict(env, name).findings)
     return any(not backends.is_absence(fault) and fault.code != "hub-untrusted" for fault in faults)
+
+
+def concerns_app(env: Environment, judged: Verdict) -> bool:
+    """Can the app call it? A broken wheel counts too, as something was installed to import it."""
+    if apps.can_call(env, judged.name):
+        return True
+    spec = catalogue.package_of(judged.name)
+    if spec is None or catalogue.usual_backend(spec.name) != judged.name:
+        return False
+    return is_fault(backends.own_verdict(env, judged.name))
 
 
 def is_fault(judged: Verdict) -> bool:

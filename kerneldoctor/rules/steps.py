@@ -1,4 +1,4 @@
-"""What to do after a command: the next one to run, and the line that switches the kernel on."""
+"""What to do after a command: the next one to run."""
 
 from __future__ import annotations
 
@@ -8,23 +8,6 @@ from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Command, Finding, errors
 from kerneldoctor.model.report import CheckReport
 from kerneldoctor.rules import advice, best
-
-
-def use_line(env: Environment, backends: Sequence[str], *, exact: bool = False) -> str | None:
-    """The code that switches the first of these on. Native attention needs none."""
-    names = [f'"{name}"' for name in backends if name != "native"]
-    if not names:
-        return None
-    arguments = ", ".join([*names, *(["exact=True"] if exact else [])])
-    action = "apply(pipe)" if "diffusers" in env.versions else "patch_sdpa(model)"
-    return f"import kerneldoctor; kerneldoctor.ensure_backend({arguments}).{action}"
-
-
-def use_needs(env: Environment, line: str | None) -> str | None:
-    """What that line lacks in this environment."""
-    if line is None or env.python.has_kerneldoctor:
-        return None
-    return f"To switch it on, kerneldoctor itself must be installed for {env.python.executable}; it brings no torch."
 
 
 def open_faults(env: Environment, findings: Sequence[Finding]) -> list[Finding]:

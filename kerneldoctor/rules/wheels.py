@@ -12,7 +12,7 @@ from kerneldoctor.rules.machine import gpu_blocker, torch_missing
 
 def wheel_findings(env: Environment, package: Package, versions: requirements.Versions) -> list[Finding]:
     """About the machine, the build and its requirements."""
-    backend = _usual_backend(package)
+    backend = catalogue.usual_backend(package.name)
     found = _machine_findings(env, package, backend) + builds.build_findings(env, package, backend)
     if (
         package.name in catalogue.packages()
@@ -29,19 +29,12 @@ def wheel_findings(env: Environment, package: Package, versions: requirements.Ve
 
 def another_build(env: Environment, package: Package) -> str:
     """The fix for a wheel that does not fit."""
-    backend = _usual_backend(package)
+    backend = catalogue.usual_backend(package.name)
     if backend is None:
         return "Use a build for this torch, CUDA and GPU."
     if env.gpu and errors(hardware_findings(env, backend)):  # no build of it would do
         return advice.own(env, "install")
     return advice.install(env, backend)
-
-
-def _usual_backend(package: Package) -> str | None:
-    """A kernel's wheel is judged for the backend that most people want of it. `kernels` holds no kernel."""
-    if package.name == "kernels":
-        return None
-    return next((spec.name for spec in catalogue.backends().values() if spec.package == package.name), None)
 
 
 def _machine_findings(env: Environment, package: Package, backend: str | None) -> list[Finding]:

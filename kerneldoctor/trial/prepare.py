@@ -6,6 +6,7 @@ import ctypes
 import importlib.util
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -25,11 +26,10 @@ def prepare(job: dict[str, Any], emit: Emit) -> None:
     """Raises KernelDoctorError."""
     name = job["backend"]
     package = catalogue.package_of(name)
+    if not job.get("diffusers", True):  # one that is installed is no concern of this app
+        sys.modules["diffusers"] = None  # type: ignore[assignment]
     if package:
-        _import_package(package, emit)
-        if catalogue.is_ours(name):
-            module, _, function = catalogue.backends()[name].function.partition(":")
-            resolve(import_module(module), function)
+        _import_package(package, name, emit)
         for path in job["extensions"]:
             emit({"doing": f"loading {os.path.basename(path)}"})
             _load_extension(path, assumed_gpu=job["assumed_gpu"])
@@ -53,12 +53,16 @@ def through_diffusers(backend: str) -> bool:
     return not catalogue.is_ours(backend) and importlib.util.find_spec("diffusers") is not None
 
 
-def _import_package(package: PackageSpec, emit: Emit) -> None:
+def _import_package(package: PackageSpec, backend: str, emit: Emit) -> None:
     module = package.bindings[0].module if package.bindings else package.modules[0]
     emit({"doing": f"importing {module}"})
     loaded = import_module(module)
-    for path in (*package.calls, *(item.attr for item in package.bindings if item.module == module and item.attr)):
-        resolve(loaded, path)
+    if through_diffusers(backend):  # it imports them all, whichever is used
+        for path in (*package.calls, *(item.attr for item in package.bindings if item.module == module and item.attr)):
+            resolve(loaded, path)
+    spec = catalogue.backends().get(backend)
+    if spec and spec.function:
+        resolve(loaded, spec.function.partition(":")[2])
     expected = package.signature
     if expected:
         function = resolve(loaded, expected.name)

@@ -13,7 +13,7 @@ from kerneldoctor.errors import KernelDoctorError
 def activate(backend: Backend) -> None:
     """Tell a diffusers that is already imported about the package. One imported later finds it by itself."""
     package = catalogue.package_of(backend.name)
-    if package is None:
+    if package is None or not backend.dispatched:
         return
     torch = sys.modules.get("torch")
     real_gpu = backend.gpu is not None and not backend.gpu.assumed

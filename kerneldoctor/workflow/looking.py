@@ -13,27 +13,31 @@ from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.gpu import Hardware
 from kerneldoctor.model.settings import Settings
 from kerneldoctor.probe import interpreter
+from kerneldoctor.probe.app import Asker
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import auto, best
+from kerneldoctor.rules import apps, auto, best
 from kerneldoctor.system import storage
 from kerneldoctor.system.watch import Watch
 from kerneldoctor.trial import memory
 
 
-def look(settings: Settings) -> Machine:
-    """The environment and GPU that these options name."""
-    return examine(interpreter.find(settings.python), probe_gpus(settings.gpu))
+def look(settings: Settings, app: str | None = None) -> Machine:
+    """The environment, GPU and app that these options name."""
+    asker = Asker.of(app)
+    return examine(interpreter.find(settings.python), probe_gpus(settings.gpu), asker)
 
 
-def examine(python: interpreter.Interpreter, hardware: Hardware, focus: Collection[str] | None = None) -> Machine:
+def examine(
+    python: interpreter.Interpreter, hardware: Hardware, asker: Asker, focus: Collection[str] | None = None
+) -> Machine:
     """The probed facts, with what the journal, the Hub's cache and earlier trials add to them."""
     watch = Watch()
     # Before the packages are read: an install that starts meanwhile then shows as a change.
     interrupted = any(watch.exists(path) for path in journal_paths(python))
     for name in (memory.TRIALS, memory.BENCH):
         watch.exists(storage.data_path(name))
-    machine = Machine(python, hardware, focus, watch)
+    machine = Machine(python, hardware, focus, watch, asker)
     env = machine.env
     machine.env = env._replace(
         interrupted_install=interrupted,
@@ -46,12 +50,15 @@ def examine(python: interpreter.Interpreter, hardware: Hardware, focus: Collecti
 
 def again(machine: Machine) -> Machine:
     """A fresh look, for after something changed."""
-    return examine(machine.interpreter, machine.env.hardware, machine.focus)
+    return examine(machine.interpreter, machine.env.hardware, machine.asker, machine.focus)
 
 
-def resolve(env: Environment, typed: Iterable[str]) -> list[str]:
-    """The dispatcher's names, each once. Raises UsageError for one that is unknown."""
-    names = [backend_name(word, env.dispatcher.names) for word in typed]
+def resolve(env: Environment, typed: Iterable[str], *, to_fetch: bool = False) -> list[str]:
+    """The backends' names, each once. Raises UsageError for one that is unknown.
+
+    A package's name means that package when it is `to_fetch`, and in any app but diffusers.
+    """
+    names = [backend_name(word, env.dispatcher.names, packages=to_fetch or not apps.dispatches(env)) for word in typed]
     return list(dict.fromkeys(_meaning(env, name) for name in names))
 
 
@@ -63,7 +70,7 @@ def _meaning(env: Environment, name: str) -> str:
 
 def wants_best(env: Environment, typed: Sequence[str], *, exact: bool) -> bool:
     """Is a command that fetches kernels to walk the list? Raises UsageError for a mixture that means nothing."""
-    names = {backend_name(word, env.dispatcher.names) for word in typed}
+    names = {backend_name(word, env.dispatcher.names, packages=True) for word in typed}
     if "best" in names and len(names) > 1:
         raise bad_input("best chooses one kernel by itself, so it cannot be named beside another")
     for name in sorted(names):

@@ -12,13 +12,23 @@ import time
 import zlib
 
 from kerneldoctor import __version__
+from kerneldoctor.backend import Backend
 from kerneldoctor.model.finding import Finding
 from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.system import storage
 from kerneldoctor.system.watch import Watch, real_paths
 
-_PREFIXES = ("DIFFUSERS_", "XFORMERS_", "TRITON_", "KERNELDOCTOR_HOME", "KERNELDOCTOR_INSTALL", "LD_LIBRARY_PATH", "CC")
-_RULES = 2  # an answer that other rules gave does not count
+_PREFIXES = (
+    "DIFFUSERS_",
+    "XFORMERS_",
+    "TRITON_",
+    "KERNELDOCTOR_APP",
+    "KERNELDOCTOR_HOME",
+    "KERNELDOCTOR_INSTALL",
+    "LD_LIBRARY_PATH",
+    "CC",
+)
+_RULES = 3  # an answer that other rules gave does not count
 
 
 def key(*question: object) -> str:
@@ -35,20 +45,24 @@ def _entry(key: str) -> str:
     return f"ready/{zlib.crc32(key.encode()) & 0xFF:02x}.json"
 
 
-def recall(key: str) -> tuple[str, Gpu | None, list[Finding]] | None:
-    """The backend, its GPU and its findings, if no file has changed since they were stored."""
+def recall(key: str) -> Backend | None:
+    """The backend, if no file has changed since it was stored."""
     entry = storage.recall(_entry(key))
     try:
         if entry["key"] == key and entry["files"] and not Watch(entry["files"]).changed():
-            return str(entry["name"]), entry["gpu"] and Gpu(*entry["gpu"]), [Finding(*row) for row in entry["findings"]]
+            findings, gpu = [Finding(*row) for row in entry["findings"]], entry["gpu"] and Gpu(*entry["gpu"])
+            return Backend(str(entry["name"]), True, findings, gpu=gpu, **entry["options"])
     except (KeyError, TypeError, AttributeError):
         return None
     return None
 
 
-def remember(key: str, watch: Watch, name: str, gpu: Gpu | None, findings: list[Finding]) -> None:
+def remember(key: str, watch: Watch, backend: Backend) -> None:
     """Store a ready answer, with the files that it rests on."""
     # Where timestamps are whole seconds, a change within the same tick would not show.
     recent = time.time_ns() - 3_000_000_000
-    if not any(was and was[0] > recent and was[0] % 1_000_000_000 == 0 for was in watch.seen.values()):
-        storage.remember(_entry(key), {"key": key, "files": watch.seen, "name": name, "gpu": gpu, "findings": findings})
+    if any(was and was[0] > recent and was[0] % 1_000_000_000 == 0 for was in watch.seen.values()):
+        return
+    options = {"dispatched": backend.dispatched, "attn_implementation": backend.attn_implementation}
+    answer = {"name": backend.name, "gpu": backend.gpu, "findings": backend.findings, "options": options}
+    storage.remember(_entry(key), {"key": key, "files": watch.seen, **answer})

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.backend import Backend
-from kerneldoctor.catalogue.names import backend_name
+from kerneldoctor.catalogue.names import app_name, backend_name
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.installer.recovery import recover
 from kerneldoctor.model.environment import Environment
@@ -18,10 +18,11 @@ from kerneldoctor.model.finding import Finding, error, errors, note, unique, war
 from kerneldoctor.model.settings import Settings
 from kerneldoctor.model.text import shorten
 from kerneldoctor.probe import interpreter
+from kerneldoctor.probe.app import Asker
 from kerneldoctor.probe.dispatcher import probe_dispatcher
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.site import Site
-from kerneldoctor.rules import advice, best
+from kerneldoctor.rules import advice, apps, best, use
 from kerneldoctor.rules.readiness import verdict
 from kerneldoctor.system import settings, storage
 from kerneldoctor.trial import memory
@@ -43,10 +44,11 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_after_fork)
 
 
-def _known_names(typed: Sequence[str]) -> list[str]:
+def _check_names(typed: Sequence[str]) -> None:
     """Raises UsageError, which is a ValueError."""
     installed = probe_dispatcher(Site(interpreter.running().path)).names
-    return [backend_name(word, installed) for word in typed]
+    for word in typed:
+        backend_name(word, installed)
 
 
 def _with_fixes(findings: Sequence[Finding]) -> str:
@@ -61,13 +63,15 @@ def _fall_back(typed: Sequence[str], findings: list[Finding], *, strict: bool) -
     return Backend("native", False, unique(findings))
 
 
-def select(typed: Sequence[str], options: Settings, key: str, *, strict: bool, exact: bool) -> Backend:
+def select(typed: Sequence[str], options: Settings, app: str | None, key: str, *, strict: bool, exact: bool) -> Backend:
     """The first of these that works, else native. A ready answer is stored under `key`."""
-    names = _known_names(typed)
+    _check_names(typed)
+    if app is not None:
+        app_name(app)
     findings: list[Finding] = []
     with _turn:
         try:
-            backend = _Search(names, options, key, findings, exact=exact).run()
+            backend = _Search(typed, options, Asker.of(app, in_process=True), key, findings, exact=exact).run()
             if backend:
                 backend.strict = strict
                 return backend
@@ -79,13 +83,22 @@ def select(typed: Sequence[str], options: Settings, key: str, *, strict: bool, e
     return _fall_back(typed, findings, strict=strict)
 
 
+def _packages(typed: Sequence[str]) -> set[str]:
+    """Those that these names may stand for, in any app and beside any diffusers."""
+    words = [word.replace("-", "_") for word in typed]
+    names = [name for word in words for name in (word, f"_{word}", *catalogue.aliases().get(word, ()))]
+    packages = {spec.name for spec in map(catalogue.package_of, names) if spec}
+    return packages | {word.replace("_", "-") for word in words}
+
+
 class _Search:
     """Looks for the first backend that works. `findings` collects why the others do not."""
 
     def __init__(
-        self, names: Sequence[str], options: Settings, key: str, findings: list[Finding], *, exact: bool
+        self, typed: Sequence[str], options: Settings, asker: Asker, key: str, findings: list[Finding], *, exact: bool
     ) -> None:
-        self.names, self.options, self.key, self.findings, self.exact = names, options, key, findings, exact
+        self.names = names = [str(word).strip().lower() for word in typed]
+        self.options, self.key, self.findings, self.exact = options, key, findings, exact
         hardware = probe_gpus(options.gpu)
         value = os.environ.get("KERNELDOCTOR_INSTALL", "")
         gate = settings.install_gate(value)
@@ -103,8 +116,7 @@ class _Search:
             self.settled = [exc.finding._replace(severity="warning")]
         # `auto` may stand for any package, but only by a stored bench.
         benched = "auto" in names and os.path.exists(storage.data_path(memory.BENCH))
-        focus = {spec.name for name in names if (spec := catalogue.package_of(name))}
-        self.machine = examine(python, hardware, None if benched or "best" in names else focus)
+        self.machine = examine(python, hardware, asker, None if benched or "best" in names else _packages(names))
 
     def run(self) -> Backend | None:
         for place, typed in enumerate(self.names, 1):
@@ -150,7 +162,7 @@ class _Search:
         env = self.machine.env
         if not errors(found):
             try:
-                _activate(env, Backend(name, gpu=env.gpu))
+                _activate(env, Backend(name, gpu=env.gpu, dispatched=apps.dispatches(env)))
             except KernelDoctorError as exc:
                 found = list(exc.findings)
         if errors(found):
@@ -160,9 +172,15 @@ class _Search:
     def _chosen(self, name: str, found: list[Finding]) -> Backend:
         env = self.machine.env
         passed_over = [f._replace(severity="note") if f.severity == "error" else f for f in self.findings]
-        backend = Backend(name, True, unique([*found, *passed_over, *self.settled]), gpu=env.gpu)
+        backend = Backend(
+            name,
+            findings=unique([*found, *passed_over, *self.settled]),
+            gpu=env.gpu,
+            dispatched=apps.dispatches(env),
+            attn_implementation=use.attn_implementation(env, name),
+        )
         if self.repeatable and name not in env.dispatcher.hub and not (self.settled or env.interrupted_install):
-            ready.remember(self.key, self.machine.site.watch, name, env.gpu, list(backend.findings))
+            ready.remember(self.key, self.machine.site.watch, backend)
         log.info("Using the %s attention backend", name)
         return backend
 

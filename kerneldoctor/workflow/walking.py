@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, errors, unique
 from kerneldoctor.model.report import InstallReport
-from kerneldoctor.rules import best, steps
+from kerneldoctor.rules import best
 from kerneldoctor.rules.readiness import verdict
 
 # No other kernel would fare better, so ending at native after one of these is a failure.
@@ -41,11 +41,4 @@ def install_best(env: Environment, attempt: Callable[[str, str], InstallReport],
             return InstallReport(False, unique(faults), rejected=rejected)
         return InstallReport(True, pick.findings, (), rejected, (verdict(env, "native"),), best="native", why=pick.why)
     report = reports[pick.backend]
-    use = steps.use_line(env, ["best"], exact=exact) if report.ok else None
-    return report._replace(
-        findings=unique([*report.findings, *pick.findings]),
-        rejected=rejected,
-        best=pick.backend,
-        use=use,
-        use_needs=steps.use_needs(env, use),
-    )
+    return report._replace(findings=unique([*report.findings, *pick.findings]), rejected=rejected, best=pick.backend)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from kerneldoctor import catalogue
@@ -10,7 +11,7 @@ from kerneldoctor.explainer.facts import machine, software
 from kerneldoctor.explainer.facts.printed import find_printed
 from kerneldoctor.explainer.facts.statements import statements
 from kerneldoctor.explainer.search import Text
-from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.environment import App, Environment
 from kerneldoctor.model.finding import Finding
 
 _ORIGIN = {"facts": "pasted text; whatever it leaves out is unknown"}
@@ -51,6 +52,7 @@ def gather(text: Text) -> Facts:
         {name: software.package(name, version, python) for name, version in versions.items()},
         versions,
         origins=_ORIGIN,
+        app=_app(text, versions),
     )
     absent = software.read_absent(said) - set(versions)
     toolkit = machine.stated(said, "cuda", r"v?(1\d\.\d)")
@@ -59,6 +61,14 @@ def gather(text: Text) -> Facts:
     cudnn = next(wheels, None) or machine.stated(said, "cudnn", r"v?([789])")
     reported = printed.findings if printed else None
     return Facts(env, absent, toolkit, wanted, machine.read_vendor(said), reported, cudnn)
+
+
+def _app(text: Text, versions: Mapping[str, str]) -> App:
+    """A text shows only a part of what is installed, so one that shows no app is not taken for plain torch."""
+    for spec in catalogue.apps().values():
+        if spec.distribution in versions or (spec.traces and text.first(*spec.traces)):
+            return App(spec.name)
+    return App()
 
 
 def _backends(values: list[str]) -> tuple[str, ...]:

@@ -19,7 +19,9 @@ _ROW = re.compile(
     rf"\n(?:\| `| {{0,8}})\w{{3,40}}(?: \+\d{{1,2}})?(?:` \| | {{2,40}})(?:{_STATUS})\b[^\n]{{0,400}}{_FIX}"
 )
 _LABEL = re.compile(r"\n {0,8}(?:- \*\*)?(GPU|Python|Packages)(?::\*\*)? {1,8}")
-_ANSWER = re.compile(r"\n {0,8}(?:(?:Best|Ready|Broken) {3,5}|Use: import kerneldoctor)[^\n]{0,600}")
+_ANSWER = re.compile(
+    r"\n {0,8}(?:(?:Best|Ready|Broken) {3,5}|Use: (?:import kerneldoctor|--use-|no flag|model = ))[^\n]{0,600}"
+)
 _SIGNS = (
     "backend status evidence cause",
     r"ready \((?:read from files|\d{1,3} really ran)",

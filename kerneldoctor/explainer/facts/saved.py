@@ -8,10 +8,12 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from kerneldoctor.errors import bad_input
-from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.environment import App, Environment
 from kerneldoctor.model.report import SCHEMA
 from kerneldoctor.model.serial import from_json
 from kerneldoctor.model.text import shorten
+from kerneldoctor.rules import apps
+from kerneldoctor.rules.machine import with_rocm_gpu
 
 _START = re.compile(r'\{\s{0,200}"(?:schema|ok|findings|backends|environment)"\s{0,9}:')
 _LARGEST = 2**21
@@ -42,7 +44,11 @@ def find_saved(text: str, *, last_try: bool = False) -> Saved | None:
             if document.get("schema", SCHEMA) != SCHEMA:
                 message = f"the saved report has schema {shorten(repr(document['schema']), 20)}, not {SCHEMA}"
                 raise bad_input(message, "Upgrade kerneldoctor.")
-            env = _environment(document["environment"])
+            env = with_rocm_gpu(_environment(document["environment"]))
+            if "app" not in document["environment"]:  # 0.1.0 knew only diffusers
+                env = apps.with_app(
+                    env, App("comfyui" if env.python.installer == "embedded" else apps.detect(env.versions))
+                )
             rest = text[: start.start()] + "\n" + text[start.start() + _with_breaks(window, size) :]
             return Saved(env, _named(document, env), rest)
     if last_try and _START.search(text):
