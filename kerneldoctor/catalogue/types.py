@@ -151,6 +151,7 @@ class Choice(NamedTuple):
     gpus: tuple[Span, ...] = ()  # none means any
     required: bool = False  # without one of these it has no kernel for that torch
     torch_from: str | None = None  # the mark that holds the oldest torch for which it loads them
+    by_release: bool = False  # the group is torch's release instead, without its dot, and only that one is loaded
 
 
 class Mark(NamedTuple):

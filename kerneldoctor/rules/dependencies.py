@@ -109,7 +109,8 @@ def clashes(env: Environment, package: Package) -> list[Finding]:
         apart = flash.location and fa4.location and flash.location != fa4.location
         if "ships-cute" in flash.marks or apart:
             other = fa4 if package == flash else flash
-            say = error if package == fa4 and not fa4.location else warning
+            # Apart, FlashAttention 2's package hides the bare folder. Together, an install would overwrite its files.
+            say = error if package == fa4 and (apart or not fa4.location) else warning
             found.append(say("package-clash", message, advice.pip(env, "uninstall", other.name)))
     if xformers and "flash-attn-3" in packages and package.name in ("xformers", "flash-attn-3"):
         bundled = any("flash_attn_3" in extension.path for extension in xformers.extensions)

@@ -8,7 +8,7 @@ from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Choice, ExtensionUse
 from kerneldoctor.model.environment import Environment, Extension, Package
 from kerneldoctor.model.gpu import Gpu
-from kerneldoctor.model.versions import numbers, older
+from kerneldoctor.model.versions import minor, numbers, older
 
 
 def loaded(env: Environment, package: Package, backend: str | None) -> list[Extension]:
@@ -98,6 +98,8 @@ def _is_chosen(env: Environment, package: Package, extension: Extension) -> bool
     floors = mark_values(package, choice.torch_from) if choice.torch_from else []
     if env.torch and any(older(env.torch.version, floor) for floor in floors):
         return False
+    if choice.by_release and env.torch:
+        return minor(env.torch.version).replace(".", "") in re.findall(choice.path, extension.path)
     toolkit = _toolkit(choice, extension)
     ours = (env.torch.cuda or env.torch.hip) if env.torch else None
     return toolkit is None or ours is None or toolkit == _nearest_toolkit(package, choice, numbers(ours, 2))

@@ -6,6 +6,7 @@ import ctypes
 import importlib.util
 import inspect
 import os
+import pkgutil
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -56,6 +57,9 @@ def through_diffusers(backend: str) -> bool:
 def _import_package(package: PackageSpec, backend: str, emit: Emit) -> None:
     module = package.bindings[0].module if package.bindings else package.modules[0]
     emit({"doing": f"importing {module}"})
+    if "." in package.modules[0]:  # while staged, it is not yet inside the folder that it shares with another package
+        parent = import_module(module.partition(".")[0])
+        parent.__path__ = pkgutil.extend_path(list(parent.__path__), parent.__name__)
     loaded = import_module(module)
     if through_diffusers(backend):  # it imports them all, whichever is used
         for path in (*package.calls, *(item.attr for item in package.bindings if item.module == module and item.attr)):

@@ -1,0 +1,44 @@
+"""Commands for Windows, in a real PowerShell where there is one. tests/windows pastes them into cmd."""
+
+import json
+import shutil
+import sys
+
+import pytest
+
+from kerneldoctor.rules import advice
+from kerneldoctor.rules.shells import for_windows
+from tests.support.envs import run
+from tests.support.facts import WINDOWS
+
+ARGUMENTS = ["triton-windows>=3.5,<3.6", "torch==2.9.*", r"D:\R&D (new)\李", "it's", "a;b", "@x", "#x", "100%", "--gpu"]
+ECHO = "import sys,json;print(json.dumps(sys.argv[1:]))"
+
+
+@pytest.mark.parametrize(
+    ("argv", "line"),
+    [
+        ([r"C:\py\python.exe", "-m", "pip"], r"C:\py\python.exe -m pip"),
+        ([r"C:\My Apps\python.exe", "a>=1"], r'C:\"My Apps\python.exe" "a>=1"'),
+        ([r"\\nas\my share\python.exe", "D:\\my wheels\\"], r'\\"nas\my share\python.exe" "D:\my wheels\\"'),
+        ([r"C:\$x\python.exe", "a"], "In cmd: \"C:\\$x\\python.exe\" a\nIn PowerShell: & 'C:\\$x\\python.exe' 'a'"),
+    ],
+)
+def test_one_line_serves_both_shells_or_each_has_its_own(argv, line):
+    assert for_windows(argv) == line
+    assert advice.command(WINDOWS._replace(shell="powershell"), *argv) == line
+
+
+def test_a_variable_is_unset_in_either():
+    assert advice.unset(WINDOWS, "X") == "In cmd: set X=\nIn PowerShell: Remove-Item Env:X"
+
+
+@pytest.mark.skipif(not shutil.which("pwsh"), reason="PowerShell is not installed")
+@pytest.mark.parametrize("more", [[], ["$HOME", "a`b", "%PATH%"]], ids=["one line", "one for each"])
+def test_powershell_runs_it(tmp_path, more):
+    (tmp_path / "My Apps (x86)").mkdir()
+    (tmp_path / "My Apps (x86)/python").symlink_to(sys.executable)
+    line = for_windows([r".\My Apps (x86)\python", "-c", ECHO, *ARGUMENTS, *more]).rpartition("In PowerShell: ")[2]
+    quiet = {"POWERSHELL_TELEMETRY_OPTOUT": "1", "POWERSHELL_UPDATECHECK": "Off"}
+    result = run("pwsh", "-NoProfile", "-Command", line, cwd=tmp_path, env=quiet)
+    assert json.loads(result.stdout) == [*ARGUMENTS, *more], result.stderr
