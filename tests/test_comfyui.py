@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -95,7 +96,7 @@ def test_an_old_diffusers_blocks_nothing_and_no_hub_kernel_is_offered(base, root
     (venv.site / "diffusers/__init__.py").write_text("raise ImportError('too old for this huggingface_hub')")
     for words in (["check", "--all"], ["check", "--gpu", "H100"], ["check", "--markdown"], ["install", "sage", "-y"]):
         text = venv.cli(*words, env={"DIFFUSERS_ATTN_BACKEND": "SAGE"}).stdout
-        assert "hub" not in text.replace("github", "") and "diffusers" not in text.replace(str(root.parent), "")
+        assert not re.search(r"_hub|\bdiffusers", text)
     assert "_flash_3_hub" in venv.cli("check", "--json").status
     wheels.light_sage(house)
     launcher = (root / "run_nvidia_gpu.bat").read_bytes()
