@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import re
-
 from kerneldoctor import catalogue
-from kerneldoctor.model.environment import Environment, Package, Torch
+from kerneldoctor.model.environment import Environment, Torch
 from kerneldoctor.model.finding import Finding, error, note, warning
 from kerneldoctor.model.gpu import SOME_AMD, Gpu, Hardware
 from kerneldoctor.model.text import listing
@@ -176,35 +174,9 @@ def _torch_findings(env: Environment, torch: Torch) -> list[Finding]:
             "so which builds of it are published is unknown"
         )
         found.append(note("unknown", message, "Upgrade kerneldoctor."))
-    return found + _torchvision_findings(env, torch)
+    return found
 
 
 def paired_torchvision(torch_version: str) -> str | None:
     """The series of torchvision that was released for this torch, where that is known."""
     return catalogue.version_table("torchvision").get(minor(torch_version))
-
-
-def _torchvision_findings(env: Environment, torch: Torch) -> list[Finding]:
-    vision, paired = env.packages.get("torchvision"), paired_torchvision(torch.version)
-    if vision is None:
-        return []
-    fits = _declares(vision, torch)
-    if fits is None:
-        fits = paired is None or minor(vision.version) == paired
-    if fits:
-        return []
-    message = f"torchvision {vision.version} was built for another torch than {torch.version}"
-    # --upgrade, as 0.29.0 is for one torch and 0.29.1 for later ones too.
-    options = ["--upgrade"] if paired is None or minor(vision.version) == paired else []
-    wanted = f"torchvision=={paired}.*" if paired else "torchvision"
-    return [warning("torch-mismatch", message, advice.pip(env, "install", *options, "--no-deps", wanted))]
-
-
-def _declares(package: Package, torch: Torch) -> bool | None:
-    """Does its own metadata take this torch's release? None if it names none."""
-    for line in package.requires:
-        match = re.match(r"torch ?\(?(==|>=) ?([\d.]+)\S*\)?$", line)
-        if match:
-            theirs, ours = numbers(match[2], 2), numbers(torch.version, 2)
-            return ours == theirs if match[1] == "==" else ours >= theirs
-    return None

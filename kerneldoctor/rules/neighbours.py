@@ -7,7 +7,7 @@ from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error, errors, note, warning
 from kerneldoctor.model.settings import is_true
 from kerneldoctor.model.versions import older
-from kerneldoctor.rules import advice, apps, builds, dependencies, requirements, triton
+from kerneldoctor.rules import advice, apps, builds, companions, dependencies, requirements, triton
 from kerneldoctor.rules.backends import own_verdict
 from kerneldoctor.rules.extensions import load_findings
 from kerneldoctor.rules.subject import Subject
@@ -18,6 +18,8 @@ _DEFAULT_BACKEND = "DIFFUSERS_ATTN_BACKEND"
 def neighbour_findings(env: Environment) -> list[Finding]:
     """What stops every model comes first."""
     found: list[Finding | None] = [*model_blockers(env)]
+    if env.torch:
+        found += companions.torchvision_findings(env, env.torch)
     if apps.dispatches(env):
         found += [_crippled_xformers(env), _default_backend(env), _xfuser(env), _absent_diffusers(env)]
     conflict = dependencies.kernels_conflict(env)
