@@ -170,7 +170,7 @@ class SourceSpec(NamedTuple):
 
     name: str
     publisher: str
-    reader: Literal["pip", "simple", "github", "links"]
+    reader: Literal["pip", "simple", "github", "links", "nuget"]
     url: str = ""  # {channel} stands for torch's build, such as cu128
     packages: tuple[str, ...] = ()  # none means any
     systems: tuple[str, ...] = ()  # none means any

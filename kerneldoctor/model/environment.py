@@ -115,6 +115,8 @@ class Libraries(NamedTuple):
     python_headers: bool | None = None
     ptxas_cuda: str | None = None
     msvc_runtime: str | None = None
+    base_python: str | None = None  # where a venv's headers belong, if they are absent
+    python_packager: tuple[str, ...] | None = None  # starts the package manager that has them, if they are absent
 
 
 class Environment(NamedTuple):
