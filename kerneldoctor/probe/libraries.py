@@ -13,6 +13,7 @@ from kerneldoctor.binary import BadBinary, Elf, open_binary
 from kerneldoctor.model.environment import Libraries, Package, Torch
 from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.model.versions import numbers
+from kerneldoctor.probe.headers import with_headers
 from kerneldoctor.probe.interpreter import Interpreter
 from kerneldoctor.probe.loader import Loader, entries, library_path
 from kerneldoctor.probe.site import Site
@@ -35,17 +36,13 @@ def probe_libraries(
         libraries = _with_shadow(libraries, loader, site)
     triton = site.module("triton")
     if triton:
-        headers = [os.path.join(interpreter.include, "Python.h")]
-        if interpreter.platform.startswith("win"):
-            headers.append(os.path.join(interpreter.base_prefix, "libs"))
         libraries = libraries._replace(
             compiler=_has_compiler(triton),
-            python_headers=all(map(site.watch.exists, headers)),
             ptxas_cuda=_ptxas(triton) if gpu and catalogue.architecture(gpu).cuda else None,
         )
     if interpreter.platform.startswith("win"):
         libraries = libraries._replace(msvc_runtime=_msvc_runtime(interpreter))
-    return libraries
+    return with_headers(libraries, interpreter, site)
 
 
 def _missing(loader: Loader) -> tuple[str, ...]:

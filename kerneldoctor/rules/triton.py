@@ -8,7 +8,7 @@ from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error, warning
 from kerneldoctor.model.versions import minor, numbers, older
-from kerneldoctor.rules import advice
+from kerneldoctor.rules import advice, headers
 
 
 def installed(env: Environment) -> list[Package]:
@@ -90,16 +90,14 @@ def triton_findings(env: Environment) -> list[Finding]:
 
 def _toolchain(env: Environment) -> list[Finding]:
     libraries, python, found = env.libraries, env.python, []
-    release = minor(python.version or "3")
     if libraries.compiler is False:
         fix = "sudo apt-get install gcc" if python.os == "linux" else "Install a C compiler, or name one in CC."
         fix = "conda install -c conda-forge c-compiler" if python.installer == "conda" else fix
         found.append(warning("triton-toolchain", "triton compiles C on first use, and no compiler is on PATH", fix))
     if libraries.python_headers is False:
-        fix = f"sudo apt-get install python{release}-dev"
-        if python.os == "windows":
-            fix = f"Copy the include and libs folders of a full Python {release} beside python.exe."
-        found.append(warning("triton-toolchain", "triton compiles C on first use, and Python.h is missing", fix))
+        installed_backends = [spec.name for spec in catalogue.backends().values() if spec.package in env.packages]
+        user = next(iter(headers.users(env, installed_backends)), None)
+        found.append(headers.missing(env, user)._replace(severity="warning"))
     needed = catalogue.architecture(env.gpu).cuda if env.gpu else None
     if older(libraries.ptxas_cuda, needed):
         message = f"triton's assembler is from CUDA {libraries.ptxas_cuda}, and this GPU needs {needed} or later"
