@@ -9,12 +9,12 @@ from kerneldoctor.model.finding import Finding, Status, Verdict, error, errors, 
 from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.model.text import listing
 from kerneldoctor.model.versions import older
-from kerneldoctor.rules import advice, builds, dependencies, machine, needs, requirements, triton
+from kerneldoctor.rules import advice, builds, dependencies, headers, machine, needs, requirements, triton
 from kerneldoctor.rules.hardware import accepts, least_cuda
 from kerneldoctor.rules.subject import Subject
 
 # What an install cures by adding something. Any other error in an installed package makes it broken.
-_ADDABLE = ("package-missing", "dependency-missing", "triton-missing", "torch-missing")
+_ADDABLE = ("package-missing", "dependency-missing", "triton-missing", "triton-toolchain", "torch-missing")
 
 
 def own_verdict(env: Environment, name: str) -> Verdict:
@@ -142,6 +142,7 @@ def _software_findings(env: Environment, name: str) -> list[Finding]:
         fix = advice.install(env, name)
     elif spec.guide:
         fix = advice.build_guide(env, spec.name)
+    found += headers.lacking(env, [name])
     package = env.packages.get(spec.name)
     if package is None:
         found.append(error("package-missing", f"{spec.name} is not installed"))
