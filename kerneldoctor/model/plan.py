@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from kerneldoctor.model.environment import Package
 from kerneldoctor.model.finding import Finding
 
 Progress = Callable[[str, int, int | None], None]  # what, how far, and of how much
+HEADERS = "python-headers"  # the name of the step that adds them
 
 
 class Candidate(NamedTuple):
@@ -41,7 +42,7 @@ class Wheel(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One distribution that an install adds or replaces."""
+    """One distribution that an install adds or replaces, or Python's headers."""
 
     name: str
     version: str
@@ -49,6 +50,13 @@ class Step(NamedTuple):
     sha256: str
     source: str = ""
     replaces: str | None = None  # the installed version that it takes the place of
+
+
+class Headers(NamedTuple):
+    """Python's headers and import libraries, checked and ready on disk."""
+
+    step: Step
+    folders: Mapping[str, str]  # where each belongs, and where it lies now
 
 
 class BuiltFor(NamedTuple):
@@ -74,4 +82,5 @@ class Plan(NamedTuple):
     wheels: tuple[Wheel, ...] = ()  # dependencies first
     rejected: tuple[Rejection, ...] = ()
     findings: tuple[Finding, ...] = ()
-    failed: str | None = None  # the kernel package for which there is no plan
+    failed: str | None = None  # the kernel package for which there is no plan, or HEADERS
+    headers: Headers | None = None

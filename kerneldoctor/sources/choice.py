@@ -86,6 +86,8 @@ def _mirrored(original: str, mirror: str) -> str:
 
 def serves(source: SourceSpec, name: str, env: Environment) -> bool:
     """Might this source have a wheel of this package for this machine?"""
+    if source.reader == "nuget":
+        return False
     right_system = not source.systems or env.python.os in source.systems
     right_gpu = not source.cuda_only or bool(env.torch and env.torch.cuda)
     return right_system and right_gpu and (not source.packages or name in source.packages)

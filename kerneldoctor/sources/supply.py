@@ -39,7 +39,7 @@ class Sources(contextlib.ExitStack):
         super().__init__()
         self._machine, self._progress, self._unattended = machine, progress, unattended
         self.settings = settings
-        self._wheelhouses = choice.wheelhouses(settings)
+        self.wheelhouses = choice.wheelhouses(settings)
         self.indexes = choice.indexes(settings)
         self._listed: dict[tuple[SourceSpec, str], Listing] = {}
         self._fetched: dict[Candidate, Wheel] = {}
@@ -51,7 +51,7 @@ class Sources(contextlib.ExitStack):
 
     def tiers(self, name: str) -> Iterator[Listing]:
         """A package's candidates in the wheelhouses, then on the indexes, which are asked only if that is needed."""
-        yield self._tier(name, [(source, 0) for source in self._wheelhouses])
+        yield self._tier(name, [(source, 0) for source in self.wheelhouses])
         yield self._tier(name, [(source, rank) for rank, source in enumerate(self.indexes, 1)])
 
     def _tier(self, name: str, ranked: list[tuple[SourceSpec, int]]) -> Listing:
@@ -87,15 +87,7 @@ class Sources(contextlib.ExitStack):
             versions, problem = PipIndex(self._machine, source.url).versions(name)
             found = [problem.finding._replace(severity="warning")] if problem else []
             return Listing([Candidate(name, version, source.name, rank=rank) for version in versions], found)
-        url = choice.address(source, self._machine.env)
-        try:
-            if "://" in url:
-                links, found = _remote_links(source, url, name)
-            else:
-                links, found = readers.local_links(url), []
-        except (OSError, *readers.MALFORMED) as exc:
-            why = exc.strerror if isinstance(exc, OSError) else "its answer is not a list of wheels"
-            return Listing((), [warning("source-unreachable", f"{source.publisher} ({url}) cannot be read: {why}")])
+        links, found = self.links(source, name)
         needs_hash = self._unattended and source.default
         candidates = []
         for link in links:
@@ -104,13 +96,24 @@ class Sources(contextlib.ExitStack):
                 candidates.append(Candidate(name, str(parsed.version), source.name, *link, rank, needs_hash))
         return Listing(candidates, found)
 
+    def links(self, source: SourceSpec, name: str) -> tuple[list[Link], list[Finding]]:
+        """The files that a source other than pip lists when asked for this package, or why it lists none."""
+        url = choice.address(source, self._machine.env)
+        try:
+            if "://" in url:
+                return _remote_links(source, url, name)
+            return readers.local_links(url), []
+        except (OSError, *readers.MALFORMED) as exc:
+            why = exc.strerror if isinstance(exc, OSError) else "its answer is not a list of wheels"
+            return [], [warning("source-unreachable", f"{source.publisher} ({url}) cannot be read: {why}")]
+
     def fetch(self, candidate: Candidate) -> Wheel:
         """Download, check and read a wheel, once. Raises KernelDoctorError for one that cannot be had or used."""
         if candidate not in self._fetched:
             if candidate.source in self._down and not candidate.url.startswith("file:"):
                 raise self._down[candidate.source]
             check_size(candidate.size or 0)
-            self._fetched[candidate] = self._read(*self._obtain(candidate))
+            self._fetched[candidate] = self._read(*self.obtain(candidate))
         return self._fetched[candidate]
 
     def _read(self, candidate: Candidate, path: str, sha256: str) -> Wheel:
@@ -122,7 +125,8 @@ class Sources(contextlib.ExitStack):
             raise KernelDoctorError.of([fault])
         return Wheel(candidate, path, sha256, package)
 
-    def _obtain(self, candidate: Candidate) -> tuple[Candidate, str, str]:
+    def obtain(self, candidate: Candidate) -> tuple[Candidate, str, str]:
+        """What is now known of it, its file on disk, and that file's sha256. Raises KernelDoctorError."""
         if candidate.url.startswith("file:"):
             path = local_path(candidate.url)
             try:

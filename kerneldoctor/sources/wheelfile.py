@@ -23,6 +23,8 @@ from kerneldoctor.probe import contents
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import headers, record_rows
 
+Members = dict[str, zipfile.ZipInfo]
+
 MAX_WHEEL = 4 << 30
 MAX_UNPACKED = 16 << 30
 MAX_FILES = 100_000
@@ -43,11 +45,18 @@ def check_size(size: int) -> None:
 
 def read_wheel(path: str, machine: Machine, *, always_binaries: bool = False) -> tuple[Package, str | None]:
     """The package and its Requires-Python. A dependency's binaries are judged if they link torch, or if asked for."""
+    with checked_archive(path) as (archive, members):
+        return _read(archive, members, machine, always_binaries)
+
+
+@contextlib.contextmanager
+def checked_archive(path: str) -> Iterator[tuple[zipfile.ZipFile, Members]]:
+    """A zip file that is within the limits and has only safe paths. A failure to read it raises `bad-wheel`."""
     try:
         check_size(os.path.getsize(path))
         _check_directory(path)
         with zipfile.ZipFile(path) as archive:
-            return _read(archive, machine, always_binaries)
+            yield archive, _members(archive)
     except _UNREADABLE as exc:
         if getattr(exc, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
             raise
@@ -70,7 +79,7 @@ def _check_directory(path: str) -> None:
         raise bad_wheel(f"it lists more than the limit of {MAX_FILES:,} files")
 
 
-def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+def _members(archive: zipfile.ZipFile) -> Members:
     """By the path that each will have under site-packages."""
     infos = archive.infolist()
     if len(infos) > MAX_FILES:
@@ -92,8 +101,9 @@ def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     return members
 
 
-def _read(archive: zipfile.ZipFile, machine: Machine, always_binaries: bool) -> tuple[Package, str | None]:
-    members = _members(archive)
+def _read(
+    archive: zipfile.ZipFile, members: Members, machine: Machine, always_binaries: bool
+) -> tuple[Package, str | None]:
     folders = {path.partition("/")[0] for path in members if re.match(r"[^/]+\.dist-info/", path)}
     if len(folders) != 1:
         raise bad_wheel(f"it has {len(folders)} dist-info folders, and a wheel has one")
