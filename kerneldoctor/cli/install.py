@@ -9,7 +9,7 @@ import click
 from kerneldoctor.api.installing import install
 from kerneldoctor.cli import options, output, terminal
 from kerneldoctor.cli.output import say
-from kerneldoctor.model.plan import Step
+from kerneldoctor.model.plan import HEADERS, Step
 from kerneldoctor.model.report import InstallReport
 from kerneldoctor.workflow.planning import Proposal
 
@@ -66,6 +66,11 @@ def _show_plan(steps: Sequence[Step], hub: Sequence[str], why: str | None, *, er
     for step in steps:
         change = f"replace {step.name} {step.replaces} with" if step.replaces else f"add {step.name}"
         say(f"  {change} {step.version}, from {step.source}\n    {step.url}\n    sha256 {step.sha256}", err=err)
+        if step.name == HEADERS:
+            say(
+                "    Python's own include and libs folders, which triton compiles with; they go beside python.exe",
+                err=err,
+            )
     for build in hub:
         say(f"  download {build}", err=err)
 

@@ -11,7 +11,7 @@ from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, note
 from kerneldoctor.model.plan import Rejection
 from kerneldoctor.model.settings import Settings
-from kerneldoctor.rules import advice, best
+from kerneldoctor.rules import advice, best, headers
 from kerneldoctor.rules.readiness import verdict
 
 
@@ -26,14 +26,23 @@ class Request(NamedTuple):
         """The same command for this backend, with these further publishers."""
         sources = list(self.options.sources)
         if sources or publishers:
-            named = {source.partition("=")[0] for source in sources}
-            # pip is in the list, since dependencies come from there.
-            sources += [name for name in ("pip", *(source.name for source in publishers)) if name not in named]
+            named = {source.partition("=")[0].lower() for source in sources}
+            if "pip" not in named:  # dependencies come from there
+                sources.append("pip")
+            further = list(publishers)
+            if self.verb == "install" and headers.users(env, [backend]) and headers.addable(env):
+                further.append(headers_source())
+            sources += dict.fromkeys(item.name for item in further if named.isdisjoint([item.name, *item.aliases]))
         words = [word for source in sources for word in ("--source", source)]
         words += [word for place in self.options.find_links for word in ("--find-links", place)]
         if self.options.no_index and not publishers:
             words.append("--no-index")
         return advice.own(env, self.verb, backend, *self.words, *words)
+
+
+def headers_source() -> SourceSpec:
+    """The source that has Python's headers."""
+    return next(source for source in catalogue.sources() if source.reader == "nuget")
 
 
 def ways_out(

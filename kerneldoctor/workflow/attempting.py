@@ -22,11 +22,12 @@ from kerneldoctor.planner.plan import Want
 from kerneldoctor.planner.wants import wants
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.machine import Machine
+from kerneldoctor.rules import headers
 from kerneldoctor.rules.readiness import obstacles, verdict
 from kerneldoctor.sources.supply import Sources
 from kerneldoctor.system import lock
 from kerneldoctor.trial import memory
-from kerneldoctor.workflow import executing, planning
+from kerneldoctor.workflow import executing, planning, provisioning
 from kerneldoctor.workflow.looking import again
 from kerneldoctor.workflow.planning import Consent, Proposal
 
@@ -74,6 +75,8 @@ def without_work(machine: Machine, names: Sequence[str]) -> InstallReport | None
     env = machine.env
     verdicts = tuple(verdict(env, name) for name in names)
     blocked = obstacles(env, names)
+    if not blocked and not headers.addable(env):  # no obstacle to `download`, whose wheels may be for another machine
+        blocked = headers.lacking(env, names)
     if blocked:
         return InstallReport(False, unique(blocked), backends=verdicts)
     if all(item.status == "ready" and item.name not in env.dispatcher.hub for item in verdicts):
@@ -99,6 +102,8 @@ def attempt(machine: Machine, names: Sequence[str], supply: Sources, manner: Man
     needed = planning.with_hub_needs(env, wants(env, names), remotes)
     if any(not want.keep for want in needed):
         writable_layout(machine.interpreter)  # refuse before downloading anything
+    if headers.users(env, names):
+        provisioning.check_writable(machine)
     report = _Attempt(machine, env, names, needed, remotes, supply, manner, request).run()
     if report.ok and not manner.dry_run:
         report = report._replace(findings=(*report.findings, *_share(remotes)))
@@ -140,6 +145,9 @@ class _Attempt(NamedTuple):
     def _propose(self, failed: Sequence[Package]) -> Proposal:
         machine, manner = self.machine, self.manner
         plan = planning.make_plan(machine, self.env, self.needed, self.supply, manner.consent, self.request, failed)
+        users = headers.users(self.env, self.names)
+        if users and not plan.failed:
+            plan = provisioning.with_headers(machine, plan, users[0], self.supply, self.request)
         remotes = (remote for chain in self.remotes.values() for remote in chain)
         downloads = dict.fromkeys(_describe(remote) for remote in remotes if remote.entries)
         return Proposal(planning.steps_of(machine, plan), tuple(downloads), plan, manner.why)

@@ -88,7 +88,7 @@ def with_hub_needs(env: Environment, wants: list[Want], remotes: Mapping[str, Se
 
 def steps_of(machine: Machine, result: Plan) -> tuple[Step, ...]:
     """The plan as reports and the journal hold it."""
-    return tuple(
+    steps = tuple(
         Step(
             wheel.package.name,
             wheel.package.version,
@@ -99,6 +99,7 @@ def steps_of(machine: Machine, result: Plan) -> tuple[Step, ...]:
         )
         for wheel in result.wheels
     )
+    return (result.headers.step, *steps) if result.headers else steps
 
 
 def _replaced(machine: Machine, name: str) -> str | None:

@@ -15,7 +15,7 @@ from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error, errors, note
 from kerneldoctor.model.settings import Settings
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import advice
+from kerneldoctor.rules import advice, headers
 from kerneldoctor.rules.readiness import needs_replacing, obstacles, verdict
 from kerneldoctor.sources import choice
 from kerneldoctor.system import settings, storage
@@ -36,7 +36,7 @@ def make_ready(machine: Machine, name: str, options: Settings, gate: settings.Ga
     if judged.status in ("ready", "unsupported") or catalogue.package_of(name) is None:
         return machine, list(judged.findings)
     env = machine.env
-    blocked = obstacles(env, [name])
+    blocked = obstacles(env, [name]) or headers.lacking(env, [name])  # only a person can consent to adding those
     if blocked:
         return machine, [*blocked, *judged.findings]
     subject = env.dispatcher.hub[name].repo if name in env.dispatcher.hub else _package(name)
@@ -77,6 +77,8 @@ def _install(machine: Machine, name: str, subject: str, options: Settings, gate:
             env = machine.env
             if verdict(env, name).status == "ready":
                 return []
+            if headers.users(env, [name]):  # they went while this process waited for the lock
+                return headers.lacking(env, [name])
             if needs_replacing(env, name) and gate != "replace":
                 return _why_not(env, name, gate)
             entry = _failure_entry(machine, name, subject, options)
