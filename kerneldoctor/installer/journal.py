@@ -13,8 +13,7 @@ import shutil
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from kerneldoctor.installer.layout import Layout
-from kerneldoctor.installer.swap import inside
+from kerneldoctor.installer.layout import Layout, inside
 from kerneldoctor.model.finding import Finding, note, warning
 from kerneldoctor.model.plan import Step
 from kerneldoctor.model.serial import from_json, to_json
@@ -213,7 +212,7 @@ def litter(layout: Layout) -> list[str]:
         return [layout.state]
     found = [folder for folder in folders if folder not in kept]
     for folder in kept:
-        found += [os.path.join(folder, name) for name in os.listdir(folder) if name.startswith("stage")]
+        found += [os.path.join(folder, name) for name in os.listdir(folder) if name not in (RECORD, _ABANDONED, "old")]
     found += [os.path.join(layout.state, name) for name in os.listdir(layout.state) if name.endswith(".tmp")]
     return found
 

@@ -31,6 +31,24 @@ class Layout(NamedTuple):
         """In a venv, this is the file that uv locks too."""
         return os.path.join(os.path.dirname(self.state), ".lock")
 
+    def relative(self, path: str) -> str:
+        """The path as a journal names it: from the root, or in full where a link leads to another drive."""
+        try:
+            return os.path.relpath(path, self.root)
+        except ValueError:
+            return path
+
+
+def inside(path: str, folder: str) -> bool:
+    """Is the path below the folder? It compares text, so both must be normalised."""
+    return path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def resolved(path: str) -> str:
+    """Links in the folders are followed (lib64 is often one); a link at the end is itself the file."""
+    folder, name = os.path.split(os.path.normpath(path))
+    return os.path.join(os.path.realpath(folder), name)
+
 
 def layouts(interpreter: Interpreter) -> list[Layout]:
     """Every place that an install for this interpreter may have used, best first."""

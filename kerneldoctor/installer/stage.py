@@ -1,4 +1,4 @@
-"""Has pip install wheels into a staging folder that mirrors the environment's own paths."""
+"""Has pip install wheels into a staging folder, and says where in the environment each part of it belongs."""
 
 from __future__ import annotations
 
@@ -6,62 +6,131 @@ import contextlib
 import csv
 import json
 import os
-from collections.abc import Sequence
+import re
+import shutil
+import sys
+import tempfile
+import zipfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.installer.folders import stage_folders
 from kerneldoctor.installer.layout import Layout
 from kerneldoctor.model.plan import Wheel
 from kerneldoctor.model.text import redact
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import Dist, dists_in, record_rows
 from kerneldoctor.sources.pip import pip_command
-from kerneldoctor.system import child
+from kerneldoctor.system import child, storage
+
+_WINDOWS_SITE = os.path.join("Lib", "site-packages")
+_MAX_PATH = 259
+_BYTECODE_ROOM = 45  # what __pycache__, the interpreter's tag and a temporary suffix add to a module's path
 
 
 class Staged(NamedTuple):
-    """Distributions that pip has unpacked, and that are not in the environment yet."""
+    """Distributions and plain folders that are unpacked, and not in the environment yet.
 
-    folder: str  # stands for the root of the file system
+    To test them, call `runner.try_backends` with `staged=` the roots of `dists`, and `folders=staged.folders`.
+    """
+
+    trees: Mapping[str, str]  # each staging folder, and the live folder that its content goes into
     dists: tuple[Dist, ...]
+    folders: Mapping[str, str]  # each plain folder's live path, and a copy of it as it will be after the swap
 
 
-def site_folders(machine: Machine, layout: Layout, folder: str) -> list[str]:
-    """Where packages will lie inside the staging folder."""
+def stage(machine: Machine, layout: Layout, wheels: Sequence[Wheel], folders: Mapping[str, str], home: str) -> Staged:
+    """Unpack all in the transaction's folder `home`, leaving the environment alone. Raises `install-failed`."""
+    # A name of its own: the pip of a killed install may still be writing to the last one.
+    folder = os.path.join(home, f"stage-{os.urandom(3).hex()}")
+    os.mkdir(folder)
+    if sys.platform == "win32":
+        # As short as Lib\site-packages, so that whatever fits MAX_PATH there can be tested here.
+        site = os.path.join(home, "s")
+        root, sites, trees = folder, [site], {folder: layout.root}
+        if wheels:
+            _unpack_for_windows(machine, wheels, folder, site)
+            trees[site] = layout.site
+    else:
+        # Schemes differ between distributors here, so the folder stands for the root of the file system.
+        root, *sites = (folder + path for path in _given_paths(machine, layout))
+        trees = {folder: os.sep}
+        if wheels:
+            _pip(machine, wheels, "--root", folder, *(["--user"] if layout.user else []))
+    dists = {dist.name: dist for site in sites for dist in dists_in(site)}
+    for wheel in wheels:
+        if wheel.package.name not in dists:
+            raise KernelDoctorError("install-failed", f"pip put {wheel.package.name} somewhere unexpected")
+        _mend_record(dists[wheel.package.name], wheel, layout)
+    previews = stage_folders(layout, folders, root, os.path.join(home, "p"))
+    return Staged(trees, tuple(dists[wheel.package.name] for wheel in wheels), previews)
+
+
+def _given_paths(machine: Machine, layout: Layout) -> list[str]:
+    """The root and then the sites, as the interpreter spells them."""
     interpreter = machine.interpreter
-    sites = [interpreter.user_site or ""] if layout.user else [interpreter.site, interpreter.purelib]
-    return [folder + os.path.splitdrive(site)[1] for site in dict.fromkeys(sites)]
+    if layout.user and interpreter.user_site:
+        return [os.path.dirname(interpreter.user_site), interpreter.user_site]
+    return [interpreter.prefix, interpreter.site, interpreter.purelib]
 
 
-def stage(machine: Machine, layout: Layout, wheels: Sequence[Wheel], folder: str) -> Staged:
-    """Install the wheels under `folder`, leaving the environment alone. Raises `install-failed`."""
+def _unpack_for_windows(machine: Machine, wheels: Sequence[Wheel], folder: str, site: str) -> None:
+    """Packages go to `site`; scripts, headers and data go to `folder`, which stands for the environment's root."""
+    deep_site = os.path.join(folder, _WINDOWS_SITE)
+    if len(deep_site) + 1 + max(map(_longest_name, wheels)) + _BYTECODE_ROOM <= _MAX_PATH:
+        _pip(machine, wheels, "--prefix", folder)
+        storage.rename(deep_site, site)
+        with contextlib.suppress(OSError):  # a wheel's data may lie in it too
+            os.rmdir(os.path.dirname(deep_site))
+        return
+    # pip has no room here. Its files are copied in, since moved ones would keep the temporary folder's private rights.
+    with tempfile.TemporaryDirectory(prefix="kd", ignore_cleanup_errors=True) as temporary:
+        _pip(machine, wheels, "--prefix", temporary)
+        deep_site = os.path.join(temporary, _WINDOWS_SITE)
+        shutil.copytree(deep_site, site, copy_function=_copy_what_fits)
+        shutil.rmtree(deep_site)
+        with contextlib.suppress(OSError):
+            os.rmdir(os.path.dirname(deep_site))
+        shutil.copytree(temporary, folder, dirs_exist_ok=True)
+
+
+def _longest_name(wheel: Wheel) -> int:
+    with zipfile.ZipFile(wheel.path) as archive:
+        return max(map(len, archive.namelist()))
+
+
+def _copy_what_fits(source: str, target: str) -> None:
+    """Like pip, do without bytecode whose path is too long."""
+    try:
+        shutil.copy2(source, target)
+    except OSError:
+        if not target.endswith(".pyc"):
+            raise
+
+
+def _pip(machine: Machine, wheels: Sequence[Wheel], *where: str) -> None:
     # No configuration applies: a `target` or `user` in it would send the files elsewhere.
     env = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
     env.update(PIP_CONFIG_FILE=os.devnull, PYTHONDONTWRITEBYTECODE="1")
     options = "--no-deps --no-index --only-binary :all: --ignore-installed --no-cache-dir --no-warn-script-location"
-    argv = [*pip_command(machine), "install", *options.split(), "--disable-pip-version-check", "--root", folder]
-    if layout.user:
-        argv.append("--user")
+    argv = [*pip_command(machine), "install", *options.split(), "--disable-pip-version-check", *where]
     # With the hash in the URL, pip refuses a file that has changed since it was judged.
     argv += [f"{Path(wheel.path).as_uri()}#sha256={wheel.sha256}" for wheel in wheels]
     result = child.run(argv, timeout=1800, env=env)
     if result.status or result.timed_out_after:
-        full = "No space left" in result.stderr or "quota" in result.stderr
+        full = any(words in result.stderr for words in ("No space left", "quota", "WinError 112"))
         fix = "Free some disk space, then try again." if full else "Try again, or use another wheel."
         raise KernelDoctorError("install-failed", f"nothing was installed: pip {result.failure}", fix)
-    dists = {dist.name: dist for site in site_folders(machine, layout, folder) for dist in dists_in(site)}
-    for wheel in wheels:
-        if wheel.package.name not in dists:
-            raise KernelDoctorError("install-failed", f"pip put {wheel.package.name} somewhere unexpected")
-        _record_origin(dists[wheel.package.name], wheel)
-    return Staged(folder, tuple(dists[wheel.package.name] for wheel in wheels))
 
 
-def _record_origin(dist: Dist, wheel: Wheel) -> None:
+def _mend_record(dist: Dist, wheel: Wheel, layout: Layout) -> None:
     """Make `pip freeze` name the publisher's file, or for the user's own index just the version, not the cache."""
     origin = os.path.join(dist.info, "direct_url.json")
     rows = [row for row in record_rows(dist.record()) if not row[0].endswith(".dist-info/direct_url.json")]
+    if sys.platform == "win32" and layout.user:  # the user's site has no Lib between it and Scripts
+        rows = [[re.sub(r"^\.\./\.\./", "../", path), *rest] for path, *rest in rows]
     with contextlib.suppress(FileNotFoundError):
         os.unlink(origin)
     if wheel.candidate.source != "pip":

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.installer.layout import STATE, Layout
+from kerneldoctor.installer.layout import STATE, Layout, inside, resolved
 from kerneldoctor.installer.stage import Staged
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import Dist, dists_in, read_text, record_rows
@@ -25,21 +25,10 @@ class Swap(NamedTuple):
     replaced: list[str]  # names and versions
 
 
-def inside(path: str, folder: str) -> bool:
-    """Is the path below the folder? It compares text, so both must be normalised."""
-    return path.startswith(folder.rstrip(os.sep) + os.sep)
-
-
-def _resolved(path: str) -> str:
-    """Links in the folders are followed (lib64 is often one); a link at the end is itself the file."""
-    folder, name = os.path.split(os.path.normpath(path))
-    return os.path.join(os.path.realpath(folder), name)
-
-
 def _files(dist: Dist) -> Iterator[str]:
     for path, _, _ in record_rows(dist.record()):
         full = os.path.normpath(os.path.join(dist.root, path))
-        yield full if inside(full, dist.root) else _resolved(full)
+        yield full if inside(full, dist.root) else resolved(full)
 
 
 def _walk(folder: str) -> Iterator[str]:
@@ -104,7 +93,8 @@ class _Swapper:
                 unit = self._leaves_with(path)
                 if unit != path or inside(path, self.layout.site) or not os.path.isdir(path):
                     self.leaving[unit] = None
-        self._merge(self.staged.folder, os.path.splitdrive(self.layout.site)[0] + os.sep)
+        for staged, live in self.staged.trees.items():
+            self._merge(staged, live)
         return Swap(
             sorted(self.leaving, key=self._importance, reverse=True),
             sorted(self.arriving, key=lambda move: self._importance(move[1])),
@@ -160,7 +150,7 @@ class _Swapper:
 
     def _merge(self, staged: str, live: str) -> None:
         for name in sorted(os.listdir(staged)):
-            source, target = os.path.join(staged, name), _resolved(os.path.join(live, name))
+            source, target = os.path.join(staged, name), resolved(os.path.join(live, name))
             if name == STATE:
                 raise KernelDoctorError("bad-wheel", f"the wheel would write into {STATE}")
             if target in self.owners:

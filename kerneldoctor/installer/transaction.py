@@ -5,8 +5,9 @@ from __future__ import annotations
 import errno
 import os
 import re
+import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.installer import journal
@@ -28,22 +29,36 @@ def explained(exc: OSError) -> KernelDoctorError:
     if exc.errno in (errno.ENOSPC, errno.EDQUOT):
         fix = "Free some disk space, then try again."
     elif isinstance(exc, PermissionError):
-        fix = "Check that you may write there. On Windows, close every program that has loaded the package."
+        fix = (
+            "Close the app; on Windows, close every program that has loaded the package or has its folder open. "
+            "Check that you may write there, then try again."
+        )
     else:
         fix = "Check that the folder exists and is writable, then try again."
     where = f" ({exc.filename})" if exc.filename else ""
     return KernelDoctorError("install-failed", f"nothing was changed: {exc.strerror or exc}{where}", fix)
 
 
-def install(machine: Machine, layout: Layout, wheels: Sequence[Wheel], steps: Sequence[Step], prove: Prover) -> None:
-    """Stage the wheels, let `prove` test them there, and only then rename them into place."""
+def install(
+    machine: Machine,
+    layout: Layout,
+    wheels: Sequence[Wheel],
+    steps: Sequence[Step],
+    prove: Prover,
+    folders: Mapping[str, str] = {},
+) -> None:
+    """Stage the wheels, let `prove` test them there, and only then rename them into place.
+
+    `folders` maps a path in the environment to a folder whose files are added there too; none is overwritten.
+    `steps` names all of it for the user, and must not be empty.
+    """
     try:
-        os.makedirs(layout.site, exist_ok=True)
+        if wheels:
+            os.makedirs(layout.site, exist_ok=True)
         folder = journal.new_folder(layout)
-        # A name of its own: the pip of a killed install may still be writing to the last one.
-        staged = stage(machine, layout, wheels, os.path.join(folder, f"stage-{os.urandom(3).hex()}"))
+        staged = stage(machine, layout, wheels, folders, folder)
         swap = plan_swap(machine, layout, staged)  # a clash is found before any of the new code runs
-        flusher = threading.Thread(target=_flush, args=(staged.folder,), daemon=True)
+        flusher = threading.Thread(target=_flush, args=(staged.trees,), daemon=True)
         flusher.start()
         prove(staged, _departing_modules(layout, swap))
         flusher.join()
@@ -76,10 +91,13 @@ def record_download(layout: Layout, builds: Sequence[str]) -> None:
         journal.tidy(layout)
 
 
-def _flush(folder: str) -> None:
-    for parent, _, names in os.walk(folder):
-        for name in (*names, "."):
-            storage.sync(os.path.join(parent, name))
+def _flush(folders: Iterable[str]) -> None:
+    if sys.platform == "win32":
+        return  # there a handle that can flush would stop the test from loading the file
+    for folder in folders:
+        for parent, _, names in os.walk(folder):
+            for name in (*names, "."):
+                storage.sync(os.path.join(parent, name))
 
 
 def _pieces(path: str) -> Iterator[str]:
@@ -93,18 +111,18 @@ def _pieces(path: str) -> Iterator[str]:
 
 
 def _moves_to_backup(layout: Layout, folder: str, paths: Sequence[str]) -> list[Move]:
-    backup = os.path.relpath(os.path.join(folder, "old"), layout.root)
+    backup = layout.relative(os.path.join(folder, "old"))
     moves = []
     for number, path in enumerate(paths):
         emptied_folder = path.endswith(os.sep)
         target = "" if emptied_folder else os.path.join(backup, str(number))
-        moves.append(Move(os.path.relpath(path, layout.root), target))
+        moves.append(Move(layout.relative(path), target))
     return moves
 
 
 def _journal(layout: Layout, folder: str, swap: Swap, steps: Sequence[Step], leaving: Sequence[str]) -> Journal:
     arriving = [
-        Move(os.path.relpath(source, layout.root), os.path.relpath(target, layout.root), journal.fingerprint(source))
+        Move(layout.relative(source), layout.relative(target), journal.fingerprint(source))
         for source, target in swap.arriving
     ]
     moves = (*_moves_to_backup(layout, folder, leaving), *arriving)

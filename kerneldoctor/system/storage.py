@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kerneldoctor.errors import KernelDoctorError
+
+_PATIENCE = 5.0  # seconds; a virus scanner needs a few for a large library
 
 
 def data_path(*parts: str) -> str:
@@ -29,6 +33,34 @@ def _folder(kind: str, variable: str, default: str) -> str:
     import platformdirs
 
     return str(getattr(platformdirs, f"user_{kind}_dir")("kerneldoctor", appauthor=False))
+
+
+def patiently(change: Callable[..., object], *paths: str, seconds: float = _PATIENCE) -> None:
+    """Call `change(*paths)`, and again for a while if another program seems to hold one of them.
+
+    Windows refuses to rename or delete what a scanner has open, also on a drive that is mounted in Linux.
+    """
+    deadline, pause = time.monotonic() + seconds, 0.01
+    while True:
+        try:
+            change(*paths)
+            return
+        except PermissionError as exc:
+            # Python gives a sharing violation and "access is denied" this same number.
+            if exc.errno != errno.EACCES or time.monotonic() >= deadline:
+                raise
+        time.sleep(pause)
+        pause = min(2 * pause, 0.25)
+
+
+def rename(source: str, target: str) -> None:
+    """`os.rename` that outwaits a virus scanner."""
+    patiently(os.rename, source, target)
+
+
+def replace(source: str, target: str) -> None:
+    """`os.replace` that outwaits a virus scanner."""
+    patiently(os.replace, source, target)
 
 
 def read_document(path: str, version: int) -> dict[str, Any] | None:

@@ -7,6 +7,7 @@ import os
 import re
 import site
 import sys
+import sysconfig
 from typing import Any, NamedTuple
 
 import torch  # before the payload arrives, while the parent is still busy
@@ -16,6 +17,7 @@ from kerneldoctor.attention.importing import import_module
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.finding import Finding, error, note
 from kerneldoctor.model.text import shorten
+from kerneldoctor.probe.site import read_text
 from kerneldoctor.trial.blame import files_behind
 from kerneldoctor.trial.prepare import Emit, needs_driver, prepare, through_diffusers
 
@@ -37,6 +39,9 @@ def main(payload: dict[str, Any], emit: Emit) -> None:
     for folder in filter(os.path.isdir, payload["staged"]):
         sys.path.insert(0, folder)
         site.addsitedir(folder)
+    if "triton_cache" in payload:
+        os.environ["TRITON_CACHE_DIR"] = payload["triton_cache"]
+        _show_to_triton(payload["staged"], payload["folders"])
     for name in payload["hidden"]:
         sys.modules[name] = None  # type: ignore[assignment]  # makes its import fail
     for job in payload["jobs"]:
@@ -45,6 +50,37 @@ def main(payload: dict[str, Any], emit: Emit) -> None:
         emit({"done": job["backend"], "finding": finding, "error": worst, "files": files_behind(cause)})
         if finding and finding.severity == "error":
             return
+
+
+def _show_to_triton(sites: list[str], folders: dict[str, str]) -> None:
+    """triton asks the interpreter where its own compiler and Python's headers lie, so give it the staged ones."""
+    moved = {}
+    for folder in filter(_has_tritons_compiler, sites):
+        moved["platlib"] = folder
+    include = os.path.normcase(os.path.realpath(sysconfig.get_path("include")))
+    for live, preview in folders.items():
+        live = os.path.normcase(os.path.realpath(live))
+        if f"{include}{os.sep}".startswith(f"{live}{os.sep}"):
+            moved["include"] = preview + include[len(live) :]
+        if os.path.basename(live) == "libs":
+            sys.base_exec_prefix = os.path.dirname(preview)  # one of its places for the import library
+    get_paths = sysconfig.get_paths
+
+    def staged_paths(*args: Any, **kwargs: Any) -> dict[str, str]:
+        return {**get_paths(*args, **kwargs), **moved}
+
+    if moved:
+        sysconfig.get_paths = staged_paths
+
+
+def _has_tritons_compiler(folder: str) -> bool:
+    """Is a triton staged here that will take its compiler or CUDA from its own package?"""
+    builder = os.path.join(folder, "triton", "runtime", "build.py")
+    if sys.platform != "win32" or not os.path.exists(builder):
+        return False
+    # Later releases prefer ROCm's clang, which they seek in the same folder, and which is not staged.
+    rocm = "_rocm_sdk_core"
+    return not (os.path.isdir(os.path.join(sysconfig.get_path("platlib"), rocm)) and rocm in read_text(builder))
 
 
 def _try(job: dict[str, Any], payload: dict[str, Any], emit: Emit) -> _Result:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -70,6 +71,19 @@ def try_backends(
     hidden: Sequence[str] = (),
     models: bool = False,
     started: Child | None = None,
+    folders: Mapping[str, str] = {},
+) -> dict[str, Outcome]:
+    """Load each backend and perhaps run it, as if the `staged` sites and `Staged.folders` were in place."""
+    payload = {"run": run, "staged": list(staged), "hidden": list(hidden), "models": models, "folders": dict(folders)}
+    if not staged and not folders:
+        return _in_children(env, jobs, payload, started)
+    # What triton compiles now would name the staging folder, and what it compiled earlier would prove nothing.
+    with tempfile.TemporaryDirectory(prefix="kd", ignore_cleanup_errors=True) as cache:
+        return _in_children(env, jobs, {**payload, "triton_cache": cache}, started)
+
+
+def _in_children(
+    env: Environment, jobs: Sequence[Mapping[str, Any]], payload: dict[str, Any], started: Child | None
 ) -> dict[str, Outcome]:
     """One child serves as many backends as it survives, because starting one costs seconds."""
     outcomes: dict[str, Outcome] = {}
@@ -79,8 +93,8 @@ def try_backends(
             log.info("Testing %s", event["backend"])
 
     while left := [item for item in jobs if item["backend"] not in outcomes]:
-        payload = {"jobs": left, "run": run, "staged": list(staged), "hidden": list(hidden), "models": models}
-        events, result = complete(started or start(env.python.executable, "proof"), payload, on_event)
+        child = started or start(env.python.executable, "proof")
+        events, result = complete(child, {**payload, "jobs": left}, on_event)
         started = None
         current, step = left[0]["backend"], Step("importing torch")
         for event in events:
