@@ -11,7 +11,7 @@ from kerneldoctor.installer.recovery import recover
 from kerneldoctor.model.finding import error, note
 from kerneldoctor.model.report import UndoReport
 from kerneldoctor.probe import interpreter
-from kerneldoctor.system import lock, settings
+from kerneldoctor.system import lock, settings, storage
 from kerneldoctor.workflow.attempting import as_findings
 
 
@@ -24,6 +24,9 @@ def undo(*, python: settings.StrPath | None = None) -> UndoReport:
             if settled:
                 return UndoReport(settled[0].severity == "note", tuple(settled))
             for layout in filter(journal.records, layouts(target)):
+                if not storage.writable(layout.state):
+                    message = f"the last install cannot be undone: {layout.state} is read-only"
+                    raise KernelDoctorError("undo-refused", message, "Run it as the user who installed.")
                 with lock.hold(layout.lock):
                     journal.settle(layout)
                     for record in journal.records(layout)[-1:]:

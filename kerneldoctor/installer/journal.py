@@ -9,10 +9,10 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
-import shutil
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.installer.layout import Layout, inside
 from kerneldoctor.model.finding import Finding, note, warning
 from kerneldoctor.model.plan import Step
@@ -22,6 +22,7 @@ from kerneldoctor.system import storage
 FORMAT = 1
 RECORD = "record.json"  # a committed journal: this folder can be undone
 _ABANDONED = "abandoned.json"
+_LEFTOVER = "leftover"  # this folder has been settled, and holds only what could not be deleted
 _KEPT = 3
 
 
@@ -109,9 +110,9 @@ def run(layout: Layout, journal: Journal) -> None:
             _move(layout, move.source, move.target)
         _sync(layout, journal)
         if journal.steps or journal.downloaded:
-            os.rename(layout.journal, os.path.join(layout.state, journal.folder, RECORD))
+            storage.rename(layout.journal, os.path.join(layout.state, journal.folder, RECORD))
         else:
-            os.unlink(layout.journal)
+            storage.patiently(os.unlink, layout.journal)
         storage.sync(layout.state)
     finally:
         if os.path.exists(layout.journal):
@@ -120,11 +121,11 @@ def run(layout: Layout, journal: Journal) -> None:
 
 def _move(layout: Layout, source: str, target: str) -> None:
     if not target:
-        os.rmdir(absolute(layout, source))
+        storage.patiently(os.rmdir, absolute(layout, source))
     elif not source:
         os.makedirs(absolute(layout, target), exist_ok=True)
     else:
-        os.rename(absolute(layout, source), absolute(layout, target))
+        storage.rename(absolute(layout, source), absolute(layout, target))
 
 
 def _sync(layout: Layout, journal: Journal) -> None:
@@ -145,11 +146,16 @@ def _happened(layout: Layout, move: Move) -> bool:
 
 
 def _reverse(layout: Layout, journal: Journal) -> None:
-    for move in reversed(journal.moves):
-        if _happened(layout, move) and (not move.target or os.path.lexists(absolute(layout, move.target))):
-            _move(layout, move.target, move.source)
+    try:
+        for move in reversed(journal.moves):
+            if _happened(layout, move) and (not move.target or os.path.lexists(absolute(layout, move.target))):
+                _move(layout, move.target, move.source)
+    except OSError as exc:  # the journal stays, for the next run
+        message = f"an unfinished install or undo cannot be taken back yet: {exc.strerror} ({exc.filename})"
+        fix = "Close the app and every program that uses that path, then run the same command again."
+        raise KernelDoctorError("install-interrupted", message, fix) from exc
     _sync(layout, journal)
-    os.unlink(layout.journal)
+    storage.patiently(os.unlink, layout.journal)
     storage.sync(layout.state)
 
 
@@ -175,13 +181,13 @@ def settle(layout: Layout) -> list[Finding]:
     if journal:
         folder = os.path.join(layout.state, journal.folder)
         if _changed_since(layout, journal):
-            os.rename(layout.journal, os.path.join(folder, _ABANDONED))
+            storage.rename(layout.journal, os.path.join(folder, _ABANDONED))
             message = f"an interrupted install was left as it is, because its packages changed since; see {folder}"
             found.append(warning("install-interrupted", message))
         else:
             _reverse(layout, journal)
             found.append(note("install-interrupted", "an interrupted install or undo was taken back"))
-    elif any(not _has_ended(os.path.join(layout.state, name)) for name in _folders(layout)[-1:]):
+    elif any(_was_interrupted(os.path.join(layout.state, name)) for name in _folders(layout)[-1:]):
         found.append(note("install-interrupted", "the files of an interrupted install or undo were cleared away"))
     tidy(layout)
     return found
@@ -194,6 +200,10 @@ def _folders(layout: Layout) -> list[str]:
 
 def _has_ended(folder: str) -> bool:
     return any(os.path.exists(os.path.join(folder, name)) for name in (RECORD, _ABANDONED))
+
+
+def _was_interrupted(folder: str) -> bool:
+    return not _has_ended(folder) and not os.path.exists(os.path.join(folder, _LEFTOVER))
 
 
 def records(layout: Layout) -> list[str]:
@@ -226,4 +236,10 @@ def tidy(layout: Layout) -> None:
         for file in (os.path.join(path, RECORD), path):
             with contextlib.suppress(OSError):
                 os.unlink(file)
-        shutil.rmtree(path, ignore_errors=True)
+        storage.remove_tree(path)
+    # Windows cannot delete a library that an app has loaded. Each later run tries again.
+    for name in _folders(layout):
+        folder = os.path.join(layout.state, name)
+        if _was_interrupted(folder):
+            with contextlib.suppress(OSError), open(os.path.join(folder, _LEFTOVER), "wb"):
+                pass

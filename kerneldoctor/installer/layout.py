@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.settings import is_true
-from kerneldoctor.probe.interpreter import Interpreter
+from kerneldoctor.probe.interpreter import Interpreter, describe
+from kerneldoctor.system import storage
 
 STATE = ".kerneldoctor"
 JOURNAL = "journal.json"
@@ -76,11 +77,15 @@ def writable_layout(interpreter: Interpreter) -> Layout:
         raise KernelDoctorError("install-refused", message, fix)
     if interpreter.is_venv and not os.path.isdir(interpreter.site):
         raise KernelDoctorError("install-refused", f"{interpreter.site} no longer exists", fix)
+    embedded = describe(interpreter, has_pip=False).installer == "embedded"
     for layout in layouts(interpreter):
+        if layout.user and embedded:
+            continue  # its app starts it with -s, and would not see the package
         site, home = _nearest_existing(layout.site), _nearest_existing(os.path.dirname(layout.state))
-        if os.access(site, os.W_OK) and os.access(home, os.W_OK) and _mount_point(site) == _mount_point(home):
+        if _mount_point(site) == _mount_point(home) and storage.writable(site) and storage.writable(home):
             return layout
-    raise KernelDoctorError("install-refused", f"{interpreter.site} is read-only", "Install where it is writable.")
+    fix = "Move the app's folder to where you may write." if embedded else "Install where it is writable."
+    raise KernelDoctorError("install-refused", f"{interpreter.site} is read-only", fix)
 
 
 def _nearest_existing(path: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import re
 import sys
@@ -24,9 +25,26 @@ _FIX = "Check your network and pip's index settings (pip config list), then try 
 def pip_command(machine: Machine) -> list[str]:
     """The target's own pip if it is recent enough, else the one beside kerneldoctor."""
     target, version = machine.interpreter.executable, machine.installed_version("pip")
-    if target == sys.executable or (version and not older(version, "22.3")):
+    is_recent = bool(version) and not older(version, "22.3")
+    if machine.env.python.installer == "embedded":
+        # Its app starts it with -s, which `pip --python` would not pass on to the script that it runs there.
+        runner = _pip_runner()
+        if is_recent:
+            return [target, "-s", "-B", "-m", "pip"]
+        if runner:
+            return [target, "-s", "-B", runner]
+    if target == sys.executable or is_recent:
         return [target, "-B", "-m", "pip"]
     return [sys.executable, "-B", "-m", "pip", "--python", target]
+
+
+def _pip_runner() -> str | None:
+    """The script with which the pip beside kerneldoctor runs in another interpreter."""
+    spec = importlib.util.find_spec("pip")
+    if spec is None or spec.origin is None:
+        return None
+    path = os.path.join(os.path.dirname(spec.origin), "__pip-runner__.py")
+    return path if os.path.exists(path) else None
 
 
 class PipIndex:
@@ -43,7 +61,7 @@ class PipIndex:
 
     def _run(self, *args: str, timeout: float) -> tuple[child.Result, str]:
         """Only pip's log tells an index that is down from one that lacks the project."""
-        with tempfile.TemporaryDirectory(prefix="kerneldoctor-") as folder:
+        with tempfile.TemporaryDirectory(prefix="kerneldoctor-", ignore_cleanup_errors=True) as folder:
             log = os.path.join(folder, "pip.log")
             result = child.run([*self._pip, *args, *self._options, "--log", log], timeout=timeout, env=self._env)
             return result, read_text(log)

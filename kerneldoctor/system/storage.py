@@ -13,6 +13,7 @@ from typing import Any
 
 from kerneldoctor.errors import KernelDoctorError
 
+_LONG_PATH = "\\\\?\\"  # lifts MAX_PATH on Windows
 _PATIENCE = 5.0  # seconds; a virus scanner needs a few for a large library
 
 
@@ -63,6 +64,33 @@ def replace(source: str, target: str) -> None:
     patiently(os.replace, source, target)
 
 
+def writable(folder: str) -> bool:
+    """Can a file be made in it? On Windows this tries, so ask only when about to write."""
+    if sys.platform != "win32":
+        return os.access(folder, os.W_OK)
+    # os.access says yes to every folder here, and tempfile, which believes it, would try names for ever.
+    try:
+        before = os.stat(folder)
+        name = os.path.join(folder, f"{os.urandom(4).hex()}.tmp")
+        os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_TEMPORARY))
+    except OSError:
+        return False
+    with contextlib.suppress(OSError):  # stored answers hold only while the folder looks unchanged
+        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+    return True
+
+
+def remove_tree(folder: str) -> None:
+    """Delete as much of it as can be deleted, however long its paths."""
+    import shutil
+
+    folder = os.path.abspath(folder)
+    if sys.platform == "win32" and not folder.startswith(_LONG_PATH):
+        is_share = folder.startswith(2 * os.sep)
+        folder = f"{_LONG_PATH}UNC{folder[1:]}" if is_share else _LONG_PATH + folder
+    shutil.rmtree(folder, ignore_errors=True)
+
+
 def read_document(path: str, version: int) -> dict[str, Any] | None:
     """A stored document, or None if there is none. One that is damaged or too new raises `store-damaged`."""
     try:
@@ -96,9 +124,9 @@ def write_document(path: str, version: int, content: dict[str, Any], *, durable:
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(temporary, path)
+        patiently(os.replace, temporary, path, seconds=_PATIENCE if durable else 0.2)  # a cache is not worth a wait
     finally:
-        if os.path.exists(temporary):
+        with contextlib.suppress(OSError):
             os.unlink(temporary)
     if durable:
         sync(folder)
@@ -111,6 +139,8 @@ def locked(path: str) -> Iterator[None]:
 
     try:
         os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        if not writable(os.path.dirname(path)):  # on Windows, filelock would take that for another's lock
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         with FileLock(f"{path}.lock", timeout=30):
             yield
     except OSError as exc:

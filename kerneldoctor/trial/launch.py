@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 from collections.abc import Callable
@@ -20,7 +21,11 @@ def start(python: str, task: str) -> Child:
     # The child is no rank of the caller's job, fetches nothing, and writes no bytecode into the environment.
     dropped = ("DIFFUSERS_ATTN_BACKEND", "DIFFUSERS_ATTN_CHECKS", "RANK", "LOCAL_RANK", "WORLD_SIZE")
     env = {name: value for name, value in os.environ.items() if name not in dropped}
-    return Child([python, boot.__file__, task], {**env, "HF_HUB_OFFLINE": "1", "PYTHONDONTWRITEBYTECODE": "1"})
+    env.update(HF_HUB_OFFLINE="1", PYTHONDONTWRITEBYTECODE="1")
+    # An embedded Python is started with -s by its app, and need not heed PYTHON variables.
+    is_embedded = glob.glob("python3*._pth", root_dir=os.path.dirname(python))
+    flags = ["-s", "-B"] if is_embedded else []
+    return Child([python, *flags, boot.__file__, task], env)
 
 
 def complete(child: Child, payload: dict[str, Any], on_event: Emit | None = None) -> tuple[list[Event], Result]:

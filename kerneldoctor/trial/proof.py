@@ -6,8 +6,10 @@ import importlib.util
 import os
 import re
 import site
+import subprocess
 import sys
 import sysconfig
+import traceback
 from typing import Any, NamedTuple
 
 import torch  # before the payload arrives, while the parent is still busy
@@ -93,6 +95,8 @@ def _try(job: dict[str, Any], payload: dict[str, Any], emit: Emit) -> _Result:
             return _Result(
                 note("unknown", f"{job['backend']} cannot be imported without a GPU driver, so it is untested")
             )
+        if _is_compiler_failure(exc.__cause__):
+            return _Result(_could_not_compile(job["backend"], exc.message))
         return _Result(exc.finding, cause=exc)
     return _run(job, emit) if payload["run"] else _Result()
 
@@ -127,15 +131,57 @@ def _run(job: dict[str, Any], emit: Emit) -> _Result:
     except KernelDoctorError as exc:
         return _Result(exc.finding)
     except Exception as exc:  # whatever a kernel raises is the result of its trial
+        if _is_compiler_failure(exc):  # it names no cause, since an older triton would not cure it
+            return _Result(_could_not_compile(name, _said(exc)))
         return _Result(_raised(name, exc, off_gpu=off_gpu), cause=exc)
 
 
+def _said(exc: Exception) -> str:
+    return f"{type(exc).__name__}: {shorten(str(exc))}"
+
+
 def _raised(name: str, exc: Exception, *, off_gpu: bool) -> Finding:
-    said = f"{type(exc).__name__}: {shorten(str(exc))}"
+    said = _said(exc)
     if re.search("(?i)out of memory|busy or unavailable", said):
         return note("unknown", f"{name} was not run: the GPU is busy or has no free memory")
     if re.search(r"C compiler|Python\.h|ptxas|cuda_utils|CalledProcessError", said):
-        return error("triton-toolchain", f"{name} could not compile: {said}", "Install gcc and Python.h.")
+        return _could_not_compile(name, said)
     if off_gpu and re.search("(?i)cuda|device|driver|gpu", said):
         return note("no-gpu", f"{name} was not run: it needs a real GPU ({said})")
     return error("arch-missing" if "no kernel image" in said else "wrong-output", f"{name} raised {said}")
+
+
+def _is_compiler_failure(exc: BaseException | None) -> bool:
+    """Did this error, or one that it wraps, come of building C?"""
+    seen = []
+    while exc is not None and exc not in seen:
+        seen.append(exc)
+        frames = [
+            (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_tb(exc.__traceback__)
+        ]
+        if ("triton.runtime.build", "_build") in frames or re.search(r"C compiler|Python\.h", str(exc)):
+            return True
+        if isinstance(exc, subprocess.CalledProcessError) and re.search(r"\.c\b", str(exc.cmd)):
+            return True
+        exc = exc.__cause__ or exc.__context__
+    return False
+
+
+def _could_not_compile(name: str, said: str) -> Finding:
+    return error("triton-toolchain", f"{name} could not compile: {said}", _toolchain_advice())
+
+
+def _toolchain_advice() -> str:
+    release = sysconfig.get_python_version()
+    # Debian's own scheme names a folder under /usr/local, which triton passes over too.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    has_headers = os.path.exists(os.path.join(sysconfig.get_path("include", scheme), "Python.h"))
+    if not has_headers and sys.platform == "win32":
+        return f"Copy the include and libs folders of a full Python {release} beside python.exe."
+    if not has_headers:
+        return f"Install Python's headers: python{release}-dev on Debian and Ubuntu, python3-devel on Fedora."
+    if "CC" in os.environ:
+        return "The variable CC chooses triton's compiler: unset it, or name one that works."
+    if sys.platform == "win32":
+        return "triton-windows brings its own compiler, tcc.exe: check that no virus scanner blocks it."
+    return "Install a C compiler such as gcc, or name one in CC."

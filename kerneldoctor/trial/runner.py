@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+import re
 import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -12,6 +13,7 @@ from kerneldoctor import catalogue
 from kerneldoctor.hub.cache import Build
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, Stage, error
+from kerneldoctor.model.text import shorten
 from kerneldoctor.rules.loading import loaded
 from kerneldoctor.system.child import Child, Result
 from kerneldoctor.trial.launch import Event, complete, start
@@ -103,6 +105,8 @@ def _in_children(
                 step = Step.of(event)
             if "done" in event:
                 finding = Finding(*event["finding"]).about(stage=step.stage) if event["finding"] else None
+                if finding and finding.code == "triton-toolchain":
+                    finding = _with_compilers_words(finding, result)
                 outcomes[current] = Outcome(finding, event["error"], tuple(event["files"]))
         if current not in outcomes:
             outcomes[current] = Outcome(death(step, result))
@@ -111,6 +115,14 @@ def _in_children(
         if outcome.failure and not outcome.in_kernel and catalogue.package_of(current) is None:
             outcomes.update({item["backend"]: outcome for item in left if item["backend"] not in outcomes})
     return outcomes
+
+
+def _with_compilers_words(finding: Finding, result: Result) -> Finding:
+    """triton's exception holds only the command; the compiler wrote its reason to the child's output."""
+    reason = re.search(r"\b(?:fatal )?error(?: [A-Z]+\d+)?: .+", f"{result.stderr}\n{result.stdout}")
+    if reason is None:
+        return finding
+    return finding._replace(message=f"{finding.message}; the compiler said: {shorten(reason[0])}")
 
 
 def death(step: Step, result: Result) -> Finding:
