@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import errno
 import json
 import os
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from kerneldoctor.errors import KernelDoctorError
+
+_LONG_PATH = "\\\\?\\"  # lifts MAX_PATH on Windows
+_PATIENCE = 5.0  # seconds; a virus scanner needs a few for a large library
 
 
 def data_path(*parts: str) -> str:
@@ -29,6 +34,61 @@ def _folder(kind: str, variable: str, default: str) -> str:
     import platformdirs
 
     return str(getattr(platformdirs, f"user_{kind}_dir")("kerneldoctor", appauthor=False))
+
+
+def patiently(change: Callable[..., object], *paths: str, seconds: float = _PATIENCE) -> None:
+    """Call `change(*paths)`, and again for a while if another program seems to hold one of them.
+
+    Windows refuses to rename or delete what a scanner has open, also on a drive that is mounted in Linux.
+    """
+    deadline, pause = time.monotonic() + seconds, 0.01
+    while True:
+        try:
+            change(*paths)
+            return
+        except PermissionError as exc:
+            # Python gives a sharing violation and "access is denied" this same number.
+            if exc.errno != errno.EACCES or time.monotonic() >= deadline:
+                raise
+        time.sleep(pause)
+        pause = min(2 * pause, 0.25)
+
+
+def rename(source: str, target: str) -> None:
+    """`os.rename` that outwaits a virus scanner."""
+    patiently(os.rename, source, target)
+
+
+def replace(source: str, target: str) -> None:
+    """`os.replace` that outwaits a virus scanner."""
+    patiently(os.replace, source, target)
+
+
+def writable(folder: str) -> bool:
+    """Can a file be made in it? On Windows this tries, so ask only when about to write."""
+    if sys.platform != "win32":
+        return os.access(folder, os.W_OK)
+    # os.access says yes to every folder here, and tempfile, which believes it, would try names for ever.
+    try:
+        before = os.stat(folder)
+        name = os.path.join(folder, f"{os.urandom(4).hex()}.tmp")
+        os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_TEMPORARY))
+    except OSError:
+        return False
+    with contextlib.suppress(OSError):  # stored answers hold only while the folder looks unchanged
+        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
+    return True
+
+
+def remove_tree(folder: str) -> None:
+    """Delete as much of it as can be deleted, however long its paths."""
+    import shutil
+
+    folder = os.path.abspath(folder)
+    if sys.platform == "win32" and not folder.startswith(_LONG_PATH):
+        is_share = folder.startswith(2 * os.sep)
+        folder = f"{_LONG_PATH}UNC{folder[1:]}" if is_share else _LONG_PATH + folder
+    shutil.rmtree(folder, ignore_errors=True)
 
 
 def read_document(path: str, version: int) -> dict[str, Any] | None:
@@ -64,9 +124,9 @@ def write_document(path: str, version: int, content: dict[str, Any], *, durable:
             if durable:
                 file.flush()
                 os.fsync(file.fileno())
-        os.replace(temporary, path)
+        patiently(os.replace, temporary, path, seconds=_PATIENCE if durable else 0.2)  # a cache is not worth a wait
     finally:
-        if os.path.exists(temporary):
+        with contextlib.suppress(OSError):
             os.unlink(temporary)
     if durable:
         sync(folder)
@@ -79,6 +139,8 @@ def locked(path: str) -> Iterator[None]:
 
     try:
         os.makedirs(os.path.dirname(path), mode=0o700, exist_ok=True)
+        if not writable(os.path.dirname(path)):  # on Windows, filelock would take that for another's lock
+            raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
         with FileLock(f"{path}.lock", timeout=30):
             yield
     except OSError as exc:

@@ -6,7 +6,10 @@ import importlib.util
 import os
 import re
 import site
+import subprocess
 import sys
+import sysconfig
+import traceback
 from typing import Any, NamedTuple
 
 import torch  # before the payload arrives, while the parent is still busy
@@ -16,6 +19,7 @@ from kerneldoctor.attention.importing import import_module
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.finding import Finding, error, note
 from kerneldoctor.model.text import shorten
+from kerneldoctor.probe.site import read_text
 from kerneldoctor.trial.blame import files_behind
 from kerneldoctor.trial.prepare import Emit, needs_driver, prepare, through_diffusers
 
@@ -37,6 +41,9 @@ def main(payload: dict[str, Any], emit: Emit) -> None:
     for folder in filter(os.path.isdir, payload["staged"]):
         sys.path.insert(0, folder)
         site.addsitedir(folder)
+    if "triton_cache" in payload:
+        os.environ["TRITON_CACHE_DIR"] = payload["triton_cache"]
+        _show_to_triton(payload["staged"], payload["folders"])
     for name in payload["hidden"]:
         sys.modules[name] = None  # type: ignore[assignment]  # makes its import fail
     for job in payload["jobs"]:
@@ -45,6 +52,37 @@ def main(payload: dict[str, Any], emit: Emit) -> None:
         emit({"done": job["backend"], "finding": finding, "error": worst, "files": files_behind(cause)})
         if finding and finding.severity == "error":
             return
+
+
+def _show_to_triton(sites: list[str], folders: dict[str, str]) -> None:
+    """triton asks the interpreter where its own compiler and Python's headers lie, so give it the staged ones."""
+    moved = {}
+    for folder in filter(_has_tritons_compiler, sites):
+        moved["platlib"] = folder
+    include = os.path.normcase(os.path.realpath(sysconfig.get_path("include")))
+    for live, preview in folders.items():
+        live = os.path.normcase(os.path.realpath(live))
+        if f"{include}{os.sep}".startswith(f"{live}{os.sep}"):
+            moved["include"] = preview + include[len(live) :]
+        if os.path.basename(live) == "libs":
+            sys.base_exec_prefix = os.path.dirname(preview)  # one of its places for the import library
+    get_paths = sysconfig.get_paths
+
+    def staged_paths(*args: Any, **kwargs: Any) -> dict[str, str]:
+        return {**get_paths(*args, **kwargs), **moved}
+
+    if moved:
+        sysconfig.get_paths = staged_paths
+
+
+def _has_tritons_compiler(folder: str) -> bool:
+    """Is a triton staged here that will take its compiler or CUDA from its own package?"""
+    builder = os.path.join(folder, "triton", "runtime", "build.py")
+    if sys.platform != "win32" or not os.path.exists(builder):
+        return False
+    # Later releases prefer ROCm's clang, which they seek in the same folder, and which is not staged.
+    rocm = "_rocm_sdk_core"
+    return not (os.path.isdir(os.path.join(sysconfig.get_path("platlib"), rocm)) and rocm in read_text(builder))
 
 
 def _try(job: dict[str, Any], payload: dict[str, Any], emit: Emit) -> _Result:
@@ -57,6 +95,8 @@ def _try(job: dict[str, Any], payload: dict[str, Any], emit: Emit) -> _Result:
             return _Result(
                 note("unknown", f"{job['backend']} cannot be imported without a GPU driver, so it is untested")
             )
+        if _is_compiler_failure(exc.__cause__):
+            return _Result(_could_not_compile(job["backend"], exc.message))
         return _Result(exc.finding, cause=exc)
     return _run(job, emit) if payload["run"] else _Result()
 
@@ -91,15 +131,57 @@ def _run(job: dict[str, Any], emit: Emit) -> _Result:
     except KernelDoctorError as exc:
         return _Result(exc.finding)
     except Exception as exc:  # whatever a kernel raises is the result of its trial
+        if _is_compiler_failure(exc):  # it names no cause, since an older triton would not cure it
+            return _Result(_could_not_compile(name, _said(exc)))
         return _Result(_raised(name, exc, off_gpu=off_gpu), cause=exc)
 
 
+def _said(exc: Exception) -> str:
+    return f"{type(exc).__name__}: {shorten(str(exc))}"
+
+
 def _raised(name: str, exc: Exception, *, off_gpu: bool) -> Finding:
-    said = f"{type(exc).__name__}: {shorten(str(exc))}"
+    said = _said(exc)
     if re.search("(?i)out of memory|busy or unavailable", said):
         return note("unknown", f"{name} was not run: the GPU is busy or has no free memory")
     if re.search(r"C compiler|Python\.h|ptxas|cuda_utils|CalledProcessError", said):
-        return error("triton-toolchain", f"{name} could not compile: {said}", "Install gcc and Python.h.")
+        return _could_not_compile(name, said)
     if off_gpu and re.search("(?i)cuda|device|driver|gpu", said):
         return note("no-gpu", f"{name} was not run: it needs a real GPU ({said})")
     return error("arch-missing" if "no kernel image" in said else "wrong-output", f"{name} raised {said}")
+
+
+def _is_compiler_failure(exc: BaseException | None) -> bool:
+    """Did this error, or one that it wraps, come of building C?"""
+    seen = []
+    while exc is not None and exc not in seen:
+        seen.append(exc)
+        frames = [
+            (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_tb(exc.__traceback__)
+        ]
+        if ("triton.runtime.build", "_build") in frames or re.search(r"C compiler|Python\.h", str(exc)):
+            return True
+        if isinstance(exc, subprocess.CalledProcessError) and re.search(r"\.c\b", str(exc.cmd)):
+            return True
+        exc = exc.__cause__ or exc.__context__
+    return False
+
+
+def _could_not_compile(name: str, said: str) -> Finding:
+    return error("triton-toolchain", f"{name} could not compile: {said}", _toolchain_advice())
+
+
+def _toolchain_advice() -> str:
+    release = sysconfig.get_python_version()
+    # Debian's own scheme names a folder under /usr/local, which triton passes over too.
+    scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
+    has_headers = os.path.exists(os.path.join(sysconfig.get_path("include", scheme), "Python.h"))
+    if not has_headers and sys.platform == "win32":
+        return f"Copy the include and libs folders of a full Python {release} beside python.exe."
+    if not has_headers:
+        return f"Install Python's headers: python{release}-dev on Debian and Ubuntu, python3-devel on Fedora."
+    if "CC" in os.environ:
+        return "The variable CC chooses triton's compiler: unset it, or name one that works."
+    if sys.platform == "win32":
+        return "triton-windows brings its own compiler, tcc.exe: check that no virus scanner blocks it."
+    return "Install a C compiler such as gcc, or name one in CC."
