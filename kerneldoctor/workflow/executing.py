@@ -47,7 +47,7 @@ def carry_out(
     progress: Progress | None,
 ) -> tuple[list[Verdict], list[Finding]]:
     """The verdicts afterwards, and what else there is to say. If it raises, the environment is as it was."""
-    env, wheels = machine.env, proposal.plan.wheels
+    env, wheels, headers = machine.env, proposal.plan.wheels, proposal.plan.headers
     builds = _download(remotes, progress)
     outcomes: dict[str, runner.Outcome] = {}
     problems: list[Finding] = []
@@ -61,13 +61,14 @@ def carry_out(
         future = env._replace(packages={**env.packages, **arriving}, hub={**env.hub, **kernels})
         jobs = [runner.job(future, name, builds.get(name, ())) for name in names]
         real_gpu = bool(env.gpu and not env.gpu.assumed)
-        folders = list(dict.fromkeys(roots.values()))
+        sites = list(dict.fromkeys(roots.values()))
         outcomes.update(
             runner.try_backends(
                 future,
                 jobs,
                 run=real_gpu,
-                staged=folders,
+                staged=sites,
+                folders=staged.folders if staged else {},
                 hidden=departing,
                 started=child,
                 models="kernels" in arriving,
@@ -82,9 +83,10 @@ def carry_out(
                 raise failure
 
     with launch.start(env.python.executable, "proof") as child:
-        if wheels:
+        if proposal.steps:
             log.info("Staging %s", ", ".join(f"{step.name} {step.version}" for step in proposal.steps))
-            transaction.install(machine, writable_layout(machine.interpreter), wheels, proposal.steps, prove)
+            layout, folders = writable_layout(machine.interpreter), headers.folders if headers else {}
+            transaction.install(machine, layout, wheels, proposal.steps, prove, folders)
         else:
             prove(None, [])
             with contextlib.suppress(KernelDoctorError, OSError):  # a read-only environment has nothing to undo
