@@ -9,6 +9,7 @@ import site
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import traceback
 from typing import Any, NamedTuple
 
@@ -95,8 +96,9 @@ def _try(job: dict[str, Any], payload: dict[str, Any], emit: Emit) -> _Result:
             return _Result(
                 note("unknown", f"{job['backend']} cannot be imported without a GPU driver, so it is untested")
             )
-        if _is_compiler_failure(exc.__cause__):
-            return _Result(_could_not_compile(job["backend"], exc.message))
+        failure = _compiler_failure(exc.__cause__)
+        if failure:
+            return _Result(_could_not_compile(job["backend"], failure))
         return _Result(exc.finding, cause=exc)
     return _run(job, emit) if payload["run"] else _Result()
 
@@ -131,12 +133,13 @@ def _run(job: dict[str, Any], emit: Emit) -> _Result:
     except KernelDoctorError as exc:
         return _Result(exc.finding)
     except Exception as exc:  # whatever a kernel raises is the result of its trial
-        if _is_compiler_failure(exc):  # it names no cause, since an older triton would not cure it
-            return _Result(_could_not_compile(name, _said(exc)))
+        failure = _compiler_failure(exc)
+        if failure:  # it names no cause, since an older triton would not cure it
+            return _Result(_could_not_compile(name, failure))
         return _Result(_raised(name, exc, off_gpu=off_gpu), cause=exc)
 
 
-def _said(exc: Exception) -> str:
+def _said(exc: BaseException) -> str:
     return f"{type(exc).__name__}: {shorten(str(exc))}"
 
 
@@ -151,19 +154,24 @@ def _raised(name: str, exc: Exception, *, off_gpu: bool) -> Finding:
     return error("arch-missing" if "no kernel image" in said else "wrong-output", f"{name} raised {said}")
 
 
-def _is_compiler_failure(exc: BaseException | None) -> bool:
-    """Did this error, or one that it wraps, come of building C?"""
+def _compiler_failure(exc: BaseException | None) -> str | None:
+    """What went wrong, if this error or one that it wraps came of building C."""
     seen = []
     while exc is not None and exc not in seen:
         seen.append(exc)
-        frames = [
-            (frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in traceback.walk_tb(exc.__traceback__)
-        ]
-        if ("triton.runtime.build", "_build") in frames or re.search(r"C compiler|Python\.h", str(exc)):
-            return True
         if isinstance(exc, subprocess.CalledProcessError) and re.search(r"\.c\b", str(exc.cmd)):
-            return True
+            program = exc.cmd if isinstance(exc.cmd, str) else os.path.basename(exc.cmd[0])
+            return f"{shorten(program)} exited with status {exc.returncode}"
+        if _raised_in_tritons_builder(exc) or re.search(r"C compiler|Python\.h", str(exc)):
+            return _said(exc)
         exc = exc.__cause__ or exc.__context__
+    return None
+
+
+def _raised_in_tritons_builder(exc: BaseException) -> bool:
+    for frame, _ in traceback.walk_tb(exc.__traceback__):
+        if frame.f_globals.get("__name__") == "triton.runtime.build" and frame.f_code.co_name == "_build":
+            return True
     return False
 
 
@@ -183,5 +191,17 @@ def _toolchain_advice() -> str:
     if "CC" in os.environ:
         return "The variable CC chooses triton's compiler: unset it, or name one that works."
     if sys.platform == "win32":
+        if not _in_code_page(sys.prefix):
+            return f"triton's compiler cannot read some letters of {sys.prefix}: move it to a path in English letters."
+        if not _in_code_page(tempfile.gettempdir()):
+            return (
+                f"triton's compiler cannot read some letters of {tempfile.gettempdir()}: set the variables TMP and "
+                "TEMP to a folder whose path has only English letters, for the app too."
+            )
         return "triton-windows brings its own compiler, tcc.exe: check that no virus scanner blocks it."
     return "Install a C compiler such as gcc, or name one in CC."
+
+
+def _in_code_page(path: str) -> bool:
+    """TinyCC gets its arguments in Windows' code page, which turns any other letter into a different one."""
+    return path.encode("mbcs", "replace").decode("mbcs") == path
