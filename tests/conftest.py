@@ -7,7 +7,7 @@ import socket
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.envs import ASK, ROOT, TEST_SITE, Venv, layer
+from tests.support.envs import ASK, ON_WINDOWS, ROOT, TEST_SITE, Venv, layer, link
 from tests.support.facts import paper_torch
 from tests.support.servers import Hub, Server
 
@@ -30,7 +30,9 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "venv_291" in item.fixturenames or "venv_291" in item.name:
             item.add_marker(pytest.mark.slow)
-        if item.get_closest_marker("torch") and not HAS_TORCH:
+        if item.path.is_relative_to(ROOT / "tests/windows") and not ON_WINDOWS:
+            item.add_marker(pytest.mark.skip(reason="needs Windows; .ci/windows provides one"))
+        elif item.get_closest_marker("torch") and not HAS_TORCH:
             item.add_marker(pytest.mark.skip(reason="torch is not installed"))
         elif item.get_closest_marker("gpu") and not os.path.exists("/dev/nvidiactl"):
             item.add_marker(pytest.mark.skip(reason="there is no CUDA GPU"))
@@ -82,12 +84,14 @@ def light(tmp_path, monkeypatch):
 @pytest.fixture
 def app(light, tmp_path):
     """The light venv, able to run kerneldoctor itself; its paper torch hides any real one, and diffusers is absent."""
-    tools = tmp_path / "tools"
-    tools.mkdir()
-    for entry in TEST_SITE.iterdir():
-        if not entry.name.startswith(("torch", "diffusers", "triton", "nvidia")) and entry.suffix != ".pth":
-            (tools / entry.name).symlink_to(entry)
-    (light.site / "tools.pth").write_text(str(tools))
+    tools = TEST_SITE
+    if HAS_TORCH:
+        tools = tmp_path / "tools"
+        tools.mkdir()
+        for entry in TEST_SITE.iterdir():
+            if not entry.name.startswith(("torch", "diffusers", "triton", "nvidia")) and entry.suffix != ".pth":
+                link(tools / entry.name, entry)
+    (light.site / "tools.pth").write_text(str(tools), encoding="utf-8")
     light.ask = lambda arguments='"sage"', **env: light.script(ASK.format(arguments), env=env)
     return light
 

@@ -16,7 +16,7 @@ from kerneldoctor.rules import best
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.rules.readiness import obstacles
 from tests.support import drivers, gpu_table, kitchen, wheels
-from tests.support.envs import ROOT, run
+from tests.support.envs import ROOT, shell
 from tests.support.facts import LINUX, WINDOWS, environment
 from tests.test_planner import Shelf, make
 
@@ -98,7 +98,9 @@ def test_every_machine_ends_with_a_kernel_or_a_reason(gpu, python):
 
 
 def test_the_readme_has_the_table_that_the_catalogue_gives():
-    assert gpu_table.table() in (ROOT / "README.md").read_text(), "run python -m tests.support.gpu_table"
+    assert gpu_table.table() in (ROOT / "README.md").read_text(encoding="utf-8"), (
+        "run python -m tests.support.gpu_table"
+    )
 
 
 def test_the_lists_name_real_backends_and_callers():
@@ -133,7 +135,7 @@ def test_check_is_short_and_leads_with_the_answer(light, house):
     lines = light.cli("check").stdout.splitlines()
     assert lines[0].startswith("Best     native for now; an install takes the first that fits of sage (8-bit)")
     kitchen.light(house)
-    assert run("sh", "-c", lines[-1].removeprefix("Next: ") + " --yes", env={"PYTHONPATH": ROOT}).returncode == 0
+    assert shell(lines[-1].removeprefix("Next: ") + " --yes", env={"PYTHONPATH": ROOT}).returncode == 0
     lines = light.cli("check").stdout.splitlines()
     assert len(lines) <= 15 and lines[0].startswith("Best     kitchen (8-bit)") and lines[-1].startswith("Use: ")
     assert "kerneldoctor itself must be installed" in lines[-2] and not any("Next" in line for line in lines)
@@ -210,7 +212,7 @@ def test_a_named_backend_is_never_swapped_and_its_ways_out_are_in_order(light, h
     assert "sm_86" in ways[-1] and "no-build-isolation" not in result.stdout
     assert result.next[:2] == ["install", "flash_hub"]  # consent is never a script's next step
     monkeypatch.delenv("KERNELDOCTOR_FIND_LINKS")  # the command repeats the options
-    assert run("sh", "-c", f"{ways[2]} --yes", env={"PYTHONPATH": ROOT}).returncode == 0
+    assert shell(f"{ways[2]} --yes", env={"PYTHONPATH": ROOT}).returncode == 0
 
 
 def test_a_driver_below_the_floor_passes_kitchen_over(light, house, tmp_path, monkeypatch):

@@ -13,7 +13,9 @@ from kerneldoctor.binary.reader import Reader
 from kerneldoctor.binary.symbols import is_torch_symbol, string_abi
 from tests.support import wheels
 from tests.support.envs import registry_wheel
+from tests.support.windows import posix_only
 
+needs_elf_linker = posix_only("an ELF linker")
 CODE = st.builds(
     "{}_{}{}".format, st.sampled_from(["sm", "compute"]), st.integers(50, 121), st.sampled_from(["", "a", "f"])
 )
@@ -33,6 +35,7 @@ def windows_extension():
     return zipfile.ZipFile(wheel).read("xformers/_C.pyd")
 
 
+@needs_elf_linker
 def test_elf_needs():
     symbols = (wheels.REAL_SYMBOL, "aoti_torch_get_dim", "cudaMalloc")
     binary = read(wheels.extension(("sm_90a", "compute_80", "sm_86"), symbols, glibc="2.99"))
@@ -43,11 +46,13 @@ def test_elf_needs():
     assert binary.gpu_code() == ("sm_86", "sm_90a", "compute_80")
 
 
+@needs_elf_linker
 def test_a_weak_symbol_is_not_needed():
     data = wheels.compile_c("extern void aoti_torch_x(void) __attribute__((weak)); void *p = aoti_torch_x;")
     assert read(data).needs().torch_symbols == ()
 
 
+@needs_elf_linker
 @pytest.mark.parametrize("style", ["gnu", "sysv"])
 def test_elf_exports_with_either_hash_table(style):
     names = [f"name{number}" for number in range(300)]
@@ -99,7 +104,7 @@ def test_any_fatbin_is_read_or_unknown(tail):
     assert code is None or "sm_80" in code
 
 
-@pytest.mark.parametrize("kind", ["elf", "pe"])
+@pytest.mark.parametrize("kind", [pytest.param("elf", marks=needs_elf_linker), "pe"])
 def test_damage_gives_facts_or_the_one_error(kind, windows_extension):
     original = wheels.extension() if kind == "elf" else windows_extension
     chance, outcomes = random.Random(0), set()

@@ -2,7 +2,9 @@
 
 import getpass
 import os
+import shutil
 import socket
+import subprocess
 import sys
 
 import pytest
@@ -10,6 +12,7 @@ import pytest
 from tests.support import drivers, wheels
 from tests.support.envs import ROOT, Venv, cli, run
 from tests.support.facts import paper_package, paper_torch
+from tests.support.windows import posix_only
 
 SHOWN = (
     "sage",
@@ -58,6 +61,7 @@ def test_nvidia_cards(machine, tmp_path, card, expected):
     assert (hardware["gpus"][0]["memory_mib"], hardware["driver_cuda"]) == (drivers.CARDS[card][3], "13.0")
 
 
+@posix_only("sysfs")
 def test_mi300x(machine, tmp_path):
     venv = machine(version="2.9.1+rocm6.4", cuda=None, hip="6.4.43484", archs="gfx90a gfx942")
     env = drivers.amd(tmp_path, 90010, 90402)
@@ -129,7 +133,7 @@ def test_no_torch_and_no_driver_are_findings(tmp_path):
         (["check", "saeg"], "did you mean sage"),
         (["check", "--gpu", "banana"], "unknown GPU"),
         (["check", "--python", "/no/such"], "no Python at"),
-        (["check", "--python", "/bin/true"], "not a working Python"),
+        (["check", "--python", shutil.which("hostname")], "not a working Python"),
         (["check", "--python", __file__], "not a Python that can be run"),
         (["install", "sage", "--find-links", "/no/such"], "does not exist"),
         (["install", "sage", "--source", "astrall"], "did you mean astral"),
@@ -178,10 +182,14 @@ def test_output_survives_a_code_page_and_a_closed_pipe(tmp_path):
     assert "\\u4e2d" in venv.cli("check", env={"PYTHONIOENCODING": "cp437"}).stdout
     read, write = os.pipe()
     os.close(read)
-    code = f"import os, runpy; os.dup2({write}, 1); runpy.run_module('kerneldoctor', run_name='__main__')"
-    assert run(sys.executable, "-c", code, "check", pass_fds=[write], cwd=ROOT).stderr == ""
+    for args in (["check"], ["check", "saeg", "--json"]):
+        command = [sys.executable, "-m", "kerneldoctor", *args]
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=write, stderr=subprocess.PIPE, cwd=ROOT)
+        assert (result.returncode, result.stderr) == (1, b"")
+    os.close(write)
 
 
+@posix_only("a pseudo-terminal")
 @pytest.mark.parametrize(("no_color", "coloured"), [(None, True), ("1", False)])
 def test_colour_on_a_terminal(no_color, coloured):
     main, terminal = os.openpty()

@@ -15,8 +15,9 @@ import pytest
 from filelock import FileLock
 
 from tests.support import killing, wheels
-from tests.support.envs import ROOT, Venv, run
+from tests.support.envs import ON_WINDOWS, ROOT, Venv, run
 from tests.support.facts import paper_torch
+from tests.support.windows import posix_only
 
 INSTALL = ("install", "sage", "--yes")
 
@@ -91,6 +92,7 @@ def wait_for(condition):
         time.sleep(0.02)
 
 
+@posix_only("signals")
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_stops_the_children_and_cleans_up(light, house, tmp_path, number):
     pid = tmp_path / "pid"
@@ -110,22 +112,23 @@ def test_a_test_that_hangs_dies_with_its_parent_and_undo_stops_at_that_install(u
     process = killing.start(upgrade, "install", "flash", "--yes")
     wait_for(lambda: pid.exists() and pid.read_text())
     process.kill(), process.wait()
-    wait_for(lambda: not Path("/proc", pid.read_text(), "exe").exists())
+    wait_for(lambda: not killing.alive(int(pid.read_text())))
     assert (upgrade.cli("undo", "--json").codes, upgrade.snapshot()) == (["install-interrupted"], before)
 
 
 def test_a_file_that_cannot_be_moved_ends_in_a_rollback(upgrade):
     """As on Windows, when a program has the extension loaded."""
     program = """if True:
-        import runpy, sys
+        import os, runpy, sys
         def hook(event, args):
-            if event == "os.rename" and args[0].endswith("site-packages/sage_support.py") and "stage" not in args[0]:
+            if event == "os.rename" and args[0] == os.environ["HELD"]:
                 raise PermissionError(13, "Access is denied", args[0])
         sys.addaudithook(hook)
         runpy.run_module("kerneldoctor", run_name="__main__")
     """
     before = upgrade.snapshot()
-    result = run(sys.executable, "-c", program, *INSTALL, "--python", upgrade.python, cwd=ROOT)
+    env = {"HELD": upgrade.site / "sage_support.py"}
+    result = run(sys.executable, "-c", program, *INSTALL, "--python", upgrade.python, env=env, cwd=ROOT)
     assert (result.returncode, upgrade.snapshot()) == (1, before)
     assert "close every program" in result.stdout
 
@@ -135,7 +138,7 @@ def test_a_waiter_says_so_has_a_deadline_and_shares_its_lock_with_uv(upgrade, ho
         result = upgrade.cli(*INSTALL, "--json", env={"KERNELDOCTOR_LOCK_TIMEOUT": 0.3})
         assert (result.codes, "Waiting" in result.stderr) == (["install-refused"], True)
         command = [sys.executable, "-m", "uv", "pip", "uninstall", "-v", "--python", upgrade.python, "absent"]
-        uv = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
+        uv = subprocess.Popen(command, stderr=subprocess.PIPE, encoding="utf-8")
         assert any("Waiting to acquire" in line for line in uv.stderr)
     uv.communicate()
 
@@ -143,8 +146,8 @@ def test_a_waiter_says_so_has_a_deadline_and_shares_its_lock_with_uv(upgrade, ho
 @contextlib.contextmanager
 def mounted(folder, *options):
     folder.mkdir(exist_ok=True)
-    if os.geteuid() or run("mount", *options, folder).returncode:
-        pytest.skip("mounting a file system needs root")
+    if ON_WINDOWS or os.geteuid() or run("mount", *options, folder).returncode:
+        pytest.skip("mounting a file system needs root on Linux")
     try:
         yield folder
     finally:
@@ -209,6 +212,7 @@ def test_a_disk_that_fills_before_the_journal_or_between_renames(cramped, house)
         assert cramped.snapshot() == before
 
 
+@posix_only("mounts")
 def test_a_read_only_environment_is_refused(upgrade):
     with mounted(upgrade.path, "--bind", "-o", "ro", upgrade.path):
         result = upgrade.cli(*INSTALL, "--json")
@@ -221,6 +225,7 @@ def test_a_folder_that_vanishes_during_the_install(light, house):
     assert (light.cli(*INSTALL, "--json").codes[0], light.snapshot()) == ("install-failed", before)
 
 
+@posix_only("mounts")
 def test_a_package_from_an_earlier_docker_layer_is_replaced(upgrade, tmp_path):
     shutil.move(upgrade.path, tmp_path / "lower")
     for name in ("upper", "work"):
@@ -232,6 +237,7 @@ def test_a_package_from_an_earlier_docker_layer_is_replaced(upgrade, tmp_path):
         assert (upgrade.cli("undo").returncode, upgrade.snapshot()) == (0, before)
 
 
+@posix_only("mounts")
 def test_a_read_only_system_python_installs_for_the_user(tmp_path, house, monkeypatch):
     python, user = Path(os.path.realpath(sys.executable)), tmp_path / "user"
     site = user / f"lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"

@@ -6,6 +6,7 @@ from filelock import FileLock
 import kerneldoctor
 from tests.support import drivers, killing, kitchen, wheels
 from tests.support.envs import ASK, ROOT, Venv, run
+from tests.support.windows import posix_only
 
 FLUX = """
 import json, sys, torch, kerneldoctor
@@ -80,7 +81,7 @@ def test_an_imported_package_is_never_replaced(app, house, tmp_path):
     assert app.ask(KERNELDOCTOR_INSTALL="1")[0] == "sage"
 
 
-@pytest.mark.parametrize("then", ["1 / 0", "import ctypes; ctypes.string_at(0)", "import time; time.sleep(99)"])
+@pytest.mark.parametrize("then", ["1 / 0", wheels.CRASH, "import time; time.sleep(99)"])
 def test_the_app_goes_on_and_the_failure_is_not_repeated(app, house, tmp_path, then):
     tries, before = tmp_path / "tries", app.snapshot()
     wheels.light_sage(house, then=f"open({str(tries)!r}, 'a').write('x')\n{then}")
@@ -162,6 +163,7 @@ def test_a_ready_backend_does_not_wait_for_or_suffer_from_another_install(app):
     assert app.ask('"cudnn"') == ["_native_cudnn", True, ["store-damaged"]]
 
 
+@posix_only("Windows does not let the current folder be deleted")
 def test_in_a_folder_that_was_deleted(app):
     program = "import os; os.mkdir('gone'); os.chdir('gone'); os.rmdir('../gone')" + ASK.format('"cudnn"')
     assert app.script(program)[0] == "_native_cudnn"
@@ -176,16 +178,13 @@ def serve(server, wheel, monkeypatch):
 def test_sixteen_threads_and_a_slow_driver(app, server, tmp_path, monkeypatch):
     serve(server, wheels.light_sage(tmp_path), monkeypatch)
     monkeypatch.delenv("KERNELDOCTOR_GPU")
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setenv(
-        "LD_LIBRARY_PATH", str(drivers.nvidia(tmp_path, "3090", init="usleep(50000); return 0")["LD_LIBRARY_PATH"])
-    )
-    names = app.script("""
+    program = """
         import json, kerneldoctor
         from concurrent.futures import ThreadPoolExecutor
         with ThreadPoolExecutor(16) as pool:
             print(json.dumps(list(pool.map(lambda _: kerneldoctor.ensure_backend("sage").name, range(16)))))
-    """)
+    """
+    names = app.script(program, env=drivers.nvidia(tmp_path, "3090", init="usleep(50000); return 0"))
     assert (names, server.count(".whl")) == (["sage"] * 16, 1)
 
 

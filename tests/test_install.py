@@ -7,8 +7,9 @@ import sys
 import pytest
 
 from tests.support import drivers, killing, wheels
-from tests.support.envs import Venv, cli, registry_wheel, run
+from tests.support.envs import ON_WINDOWS, Venv, cli, registry_wheel, run, site_packages
 from tests.support.facts import paper_torch
+from tests.support.windows import posix_only
 
 
 def install(venv, *backends, **options):
@@ -40,7 +41,7 @@ def test_pip_and_uv_see_an_ordinary_package(light, house):
     killing.versioned_wheel(house, "2.2.0")
     assert install(light).returncode == 0
     assert "sageattention 2.2.0" in run(sys.executable, "-m", "uv", "pip", "list", "--python", light.python).stdout
-    assert (light.path / "bin/sage-tool").read_text().startswith(f"#!{light.python}")
+    assert run(light.program("sage-tool")).returncode == 0  # so it names this Python, not one in the staging folder
     light.pip("uninstall", "-y", "sageattention")
     assert killing.contents(light) == before
 
@@ -64,11 +65,16 @@ def test_pip_settings_do_not_redirect_the_install(light, house, tmp_path):
     ("then", "files", "code", "says"),
     [
         ("raise RuntimeError('\\x1b[2Jboom')", {}, "import-failed", "RuntimeError: boom"),
-        ("import ctypes; ctypes.string_at(0)", {}, "import-failed", "Segmentation fault"),
+        (wheels.CRASH, {}, "import-failed", "access violation" if ON_WINDOWS else "Segmentation fault"),
         ("import time; time.sleep(999)", {}, "import-failed", "did not finish"),
         ("import os; os._exit(0)", {}, "import-failed", "exited"),
         ("del sageattn_varlen", {}, "api-drift", "no sageattn_varlen"),
-        ("", {"sageattention/_fused.so": {"symbols": ("nowhere",), "links": ()}}, "import-failed", "undefined symbol"),
+        (
+            "",
+            {f"sageattention/_fused{wheels.MODULE}": {"symbols": ("nowhere",), "links": ()}},
+            "import-failed",
+            "cannot be loaded" if ON_WINDOWS else "undefined symbol",
+        ),
     ],
 )
 def test_a_wheel_that_fails_its_test_never_arrives(light, house, then, files, code, says):
@@ -131,7 +137,13 @@ def test_only_what_is_missing_is_added_to_a_sound_package(light, house):
 
 
 @pytest.mark.parametrize(
-    "path", ["shared/theirs.py", "torch/__init__.py", "layers.pth", "sageattention-2.2.0.data/scripts/python"]
+    "path",
+    [
+        "shared/theirs.py",
+        "torch/__init__.py",
+        "layers.pth",
+        "sageattention-2.2.0.data/scripts/python" + ".exe" * ON_WINDOWS,
+    ],
 )
 def test_nothing_that_is_not_its_own_is_overwritten_or_hidden(light, house, tmp_path, path):
     light.add(wheels.wheel(tmp_path, "other", "1", {"shared/theirs.py": "theirs"}))
@@ -196,12 +208,13 @@ def test_a_conda_package_is_left_to_conda(light, house):
 
 def test_a_uv_environment(tmp_path, house):
     run(sys.executable, "-m", "uv", "venv", "--python", sys.executable, tmp_path / "uv", check=True)
-    paper_torch(next(tmp_path.glob("uv/lib/*/site-packages")))
+    paper_torch(site_packages(tmp_path / "uv"))
     wheels.light_sage(house)
     assert cli("install", "sage", "-y", "--python", tmp_path / "uv", "--gpu", "8.6").returncode == 0
     assert "uv pip install --python" in cli("check", "--python", tmp_path / "uv", "--json").stdout
 
 
+@posix_only("a shell script stands for the Python of a Linux distribution")
 def test_an_externally_managed_python_is_refused(light, house, tmp_path):
     # A Python that is no venv, and whose standard library bears the marker.
     home = tmp_path / "system"

@@ -26,7 +26,7 @@ def test_each_module_can_be_the_first_to_be_imported():
     program = """if True:
         import importlib, pathlib, sys
         for path in sorted(pathlib.Path("kerneldoctor").rglob("*.py")):
-            if "import torch" not in path.read_text() and path.name != "__main__.py":
+            if "import torch" not in path.read_text(encoding="utf-8") and path.name != "__main__.py":
                 for name in [name for name in sys.modules if name.startswith("kerneldoctor")]:
                     del sys.modules[name]
                 if path.parts[1] not in ("adapter", "attention"):
@@ -37,7 +37,10 @@ def test_each_module_can_be_the_first_to_be_imported():
 
 
 def sources():
-    return [(path.relative_to(ROOT), ast.parse(path.read_text())) for path in (ROOT / "kerneldoctor").rglob("*.py")]
+    return [
+        (path.relative_to(ROOT), ast.parse(path.read_text(encoding="utf-8")))
+        for path in (ROOT / "kerneldoctor").rglob("*.py")
+    ]
 
 
 def test_no_code_decides_by_the_words_of_a_message():
@@ -60,11 +63,11 @@ def test_every_public_name_loads():
 
 
 def test_the_codes_in_the_source_the_schema_and_the_docs_are_the_same():
-    source = "".join(path.read_text() for path in (ROOT / "kerneldoctor").rglob("*.py"))
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "kerneldoctor").rglob("*.py"))
     used = set(re.findall(r'\b(?:error|warning|note|Finding|KernelDoctorError|UsageError)\(\s*"([a-z-]+)",', source))
     assert 30 < len(used & set(CODES)) == len(used)
     assert SCHEMA["$defs"]["Finding"]["properties"]["code"]["enum"] == CODES
-    assert re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text()) == CODES
+    assert re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text(encoding="utf-8")) == CODES
 
 
 def test_the_schema_has_every_field():
@@ -76,12 +79,16 @@ def test_the_schema_has_every_field():
 
 
 def test_the_manual_names_every_variable():
-    source = "".join(path.read_text() for path in (ROOT / "kerneldoctor").rglob("*.py"))
+    source = "".join(path.read_text(encoding="utf-8") for path in (ROOT / "kerneldoctor").rglob("*.py"))
     variables = set(re.findall(r"\bKERNELDOCTOR_[A-Z_]+", source))
-    assert variables == set(re.findall(r"\bKERNELDOCTOR_[A-Z_]+", (ROOT / "docs/reference.md").read_text()))
+    assert variables == set(
+        re.findall(r"\bKERNELDOCTOR_[A-Z_]+", (ROOT / "docs/reference.md").read_text(encoding="utf-8"))
+    )
 
 
-@pytest.mark.parametrize("how", ["wheel", "git"])
+@pytest.mark.parametrize(
+    "how", ["wheel", pytest.param("git", marks=pytest.mark.skipif(not shutil.which("git"), reason="needs git"))]
+)
 def test_installed_outside_the_checkout(tmp_path, how):
     copy, venv = tmp_path / "source", Venv(tmp_path / "venv")
     shutil.copytree(ROOT / "kerneldoctor", copy / "kerneldoctor", ignore=shutil.ignore_patterns("__pycache__"))
@@ -97,9 +104,9 @@ def test_installed_outside_the_checkout(tmp_path, how):
         ):
             run("git", *args, cwd=copy, check=True)
     venv.pip("install", next(copy.glob("dist/*.whl")) if how == "wheel" else f"git+{copy.as_uri()}")
-    result = run(venv.path / "bin/kerneldoctor", "check", "--json", cwd=tmp_path)
+    result = run(venv.program("kerneldoctor"), "check", "--json", cwd=tmp_path)
     assert (result.returncode, json.loads(result.stdout)["findings"][0]["code"]) == (0, "torch-missing")
-    printed = run(venv.path / "bin/kerneldoctor", "check", cwd=tmp_path).stdout
+    printed = run(venv.program("kerneldoctor"), "check", cwd=tmp_path).stdout
     assert "kerneldoctor check --python PATH" in printed.splitlines()[-1]
     assert not {"torch", "diffusers"} & {path.name for path in venv.site.iterdir()}
     assert (venv.site / "kerneldoctor/py.typed").exists()

@@ -9,7 +9,7 @@ from kerneldoctor.planner import retry
 from kerneldoctor.rules import advice
 from kerneldoctor.rules.diagnosis import general_findings
 from tests.support import kitchen, wheels
-from tests.support.envs import Venv, layer, registry_wheel, run
+from tests.support.envs import ON_WINDOWS, Venv, layer, registry_wheel, run
 from tests.support.facts import codes, environment
 from tests.support.servers import kernel_files
 from tests.test_planner import Shelf, make
@@ -22,13 +22,17 @@ OLD_DRIVER = Hardware((Gpu("RTX 4090", "sm_89"),), "570.133.07", "12.8")
 def test_only_the_extensions_that_this_gpu_uses_must_load(light, house, gpu, status):
     """Astral's `_qattn_sm90` needs a symbol of the driver's library and does not link it."""
     files = {
-        "sageattention/_qattn_sm80.so": wheels.extension(("sm_80",), (), ()),
-        "sageattention/_qattn_sm89.so": wheels.extension(("sm_89", "sm_120"), (), ()),
-        "sageattention/_qattn_sm90.so": wheels.extension(("sm_90a",), ("cuTensorMapEncodeTiled",), ()),
+        f"sageattention/_qattn_sm80{wheels.MODULE}": wheels.extension(("sm_80",), (), ()),
+        f"sageattention/_qattn_sm89{wheels.MODULE}": wheels.extension(("sm_89", "sm_120"), (), ()),
+        f"sageattention/_qattn_sm90{wheels.MODULE}": wheels.extension(("sm_90a",), ("cuTensorMapEncodeTiled",), ()),
     }
     wheels.light_sage(house, files=files)
     result = light.cli("install", "sage", "--gpu", gpu, "--yes")
-    assert (result.returncode, "cuTensorMapEncodeTiled" in result.stdout) == (status, bool(status))
+    says = "_qattn_sm90.pyd cannot be loaded" if ON_WINDOWS else "cuTensorMapEncodeTiled"
+    assert (result.returncode, says in result.stdout) == (
+        status,
+        bool(status),
+    )
 
 
 @pytest.mark.torch
@@ -51,7 +55,7 @@ def test_a_wheel_that_chooses_its_libraries_is_judged_by_those_it_would_load(req
 )
 def test_the_library_that_would_be_loaded_must_still_fit(light, tmp_path, libraries, code):
     files = {
-        f"bitsandbytes/libbitsandbytes_{name}.so": wheels.extension((arch,) if arch else (), (), ())
+        f"bitsandbytes/libbitsandbytes_{name}{wheels.LIBRARY}": wheels.extension((arch,) if arch else (), (), ())
         for name, arch in libraries.items()
     }
     result = light.cli("inspect", wheels.wheel(tmp_path, "bitsandbytes", "0.51.0", files), "--json")
@@ -164,7 +168,9 @@ def test_a_dependency_that_links_torch_without_saying_so_is_read(light, house, n
     wheels.wheel(house, "xformers", "0.0.35", files, requires=[name])
     builds = {}
     for version, symbol in (("1.2.0", wheels.GONE_SYMBOL), ("1.1.0", wheels.REAL_SYMBOL)):
-        builds[version] = wheels.wheel(house, name, version, {f"{name}/_C.so": wheels.extension((), (symbol,), ())})
+        builds[version] = wheels.wheel(
+            house, name, version, {f"{name}/_C{wheels.MODULE}": wheels.extension((), (symbol,), ())}
+        )
     assert light.cli("install", "xformers", "--yes", "--json").doc["steps"][0]["version"] == "1.1.0"
     light.add(builds["1.2.0"])
     result = light.cli("check", "xformers", "--json")

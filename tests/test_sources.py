@@ -20,6 +20,7 @@ from tests.support import wheels
 from tests.support.envs import ROOT, layer
 from tests.support.facts import WINDOWS, environment
 from tests.support.servers import Server
+from tests.support.windows import posix_only
 
 PAGE = "/simple/cu128/sageattention/"
 
@@ -224,6 +225,7 @@ def test_a_page_never_links_to_local_files(text):
         assert all(link.url.startswith(("http:", "https:")) for link in links)
 
 
+@posix_only("a pseudo-terminal")
 @pytest.mark.parametrize(("answer", "status"), [(b"y\n", 0), (b"n\n", 1)])
 def test_a_terminal_is_asked(light, house, answer, status):
     wheels.light_sage(house)
@@ -252,7 +254,7 @@ def test_download_gives_what_plain_pip_accepts(light, house, tmp_path):
 
 def test_an_older_pip_that_lists_source_releases_is_not_believed(light, server, request):
     """pip 23.2.1, which Python 3.11's venv brings, ignores --only-binary when it lists versions."""
-    (light.site / "pip.pth").write_text(str(layer("pip==23.2.1")))
+    (light.site / "pip.pth").write_text(str(layer("pip==23.2.1")), encoding="utf-8")
     request.getfixturevalue("own_pip_index")  # only now: that pip comes from the registry
     server.routes["/simple/flash-attn/"] = (
         b"<a href='/flash_attn-2.8.3.tar.gz'>source</a>",

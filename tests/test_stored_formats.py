@@ -20,7 +20,7 @@ from kerneldoctor.model import plan, report
 from kerneldoctor.model.serial import to_json
 from kerneldoctor.probe import interpreter
 from kerneldoctor.trial import memory
-from tests.support.envs import ROOT, run
+from tests.support.envs import ON_WINDOWS, ROOT, run
 from tests.support.facts import codes, paper_package
 from tests.support.wheels import STANDINS
 
@@ -66,7 +66,9 @@ def restore(tmp_path):
 def unpack(name, venv):
     """A journal's paths name Python 3.11, so any other's folder becomes a link to that one."""
     own, original = venv.site.parent, venv.path / "lib/python3.11"
-    if own != original:
+    if ON_WINDOWS:  # where "lib" is "Lib", so that folder lies inside its own
+        (venv.site / "stored.pth").write_text("../python3.11/site-packages")
+    elif own != original:
         own.rename(original)
         own.symlink_to(original)
     with zipfile.ZipFile(STORED / name) as archive:
@@ -76,7 +78,7 @@ def unpack(name, venv):
 def installed_sage(venv):
     """The version that imports, and those that the metadata names."""
     imported = run(venv.python, "-B", "-c", "import sageattention; print(sageattention.VERSION)").stdout.strip()
-    return imported, [path.name for path in venv.site.glob("sageattention-*")]
+    return imported, [path.name for path in venv.path.glob("lib/python3.11/site-packages/sageattention-*")]
 
 
 def verdict(name, venv):

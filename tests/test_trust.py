@@ -1,4 +1,4 @@
-"""The trust decision, its store, the choice of a build, and the Hub client."""
+"""The trust decision, its store, the choice of a build, the Hub client, and loading what it fetched."""
 
 import json
 import os
@@ -16,8 +16,9 @@ from kerneldoctor.hub.client import Hub
 from kerneldoctor.hub.trust import Grant, decide
 from kerneldoctor.model.environment import HubRef
 from kerneldoctor.system import http
-from tests.support.envs import cli
+from tests.support.envs import ON_WINDOWS, cli, layer
 from tests.support.facts import environment
+from tests.support.windows import posix_only
 
 OLD, NEW = "a" * 40, "b" * 40
 SAGE = "SageAttention/sage-attention"
@@ -59,7 +60,7 @@ def test_trust_shows_what_it_grants_and_needs_a_yes(hub, light):
     assert (refused.returncode, refused.doc["grants"]) == (1, [])
     assert all(text in refused.stderr for text in ("SageAttention, not marked as trusted", commit, "__init__.py"))
     assert light.cli("trust", SAGE.lower(), "--yes").returncode == 0
-    assert stat.S_IMODE(os.stat(grants.store_path()).st_mode) == 0o600
+    assert ON_WINDOWS or stat.S_IMODE(os.stat(grants.store_path()).st_mode) == 0o600
     assert f"{SAGE}@{commit}" in cli("trust").stdout
     assert not trust(f"{SAGE}@v3", revoke=True).ok
     assert trust(SAGE, revoke=True).grants == ()
@@ -91,7 +92,7 @@ GOOD = {"format": 1, "grants": [{"repo": SAGE, "commit": OLD}]}
         (json.dumps(GOOD)[:-3], 0o600),
         (json.dumps({**GOOD, "format": 2}), 0o600),
         (json.dumps({"format": 1, "grants": [*GOOD["grants"], {"repo": SAGE, "commit": "main"}]}), 0o600),
-        (json.dumps(GOOD), 0o666),
+        pytest.param(json.dumps(GOOD), 0o666, marks=posix_only("permission bits")),
     ],
 )
 def test_a_damaged_store_grants_nothing_and_is_not_overwritten(hub, light, tmp_path, text, mode):
@@ -196,3 +197,26 @@ def test_a_download_with_no_receipt_and_no_ref_does_not_count(hub, light):
     (remote,) = fetch.resolve(ref, env)
     assert "__init__.py" in fetch.download(remote, None).files
     assert local.locate(ref, env, thorough=True) == local.Located()
+
+
+def test_a_kernel_and_its_dependency_load_from_a_path_with_a_colon(app, hub, tmp_path, monkeypatch):
+    """With the real `kernels`, which splits its list of local paths there. On Windows every path has one."""
+    home = tmp_path / ("hf" if ON_WINDOWS else "c:hf")
+    monkeypatch.setenv("HF_HOME", str(home))
+    (app.site / "kernels.pth").write_text(str(layer("kernels==0.19.3", deps=True)), encoding="utf-8")
+    torch = "from . import version\nfrom .version import __version__\ncompiled_with_cxx11_abi = lambda: True\n"
+    (tmp_path / "base/torch/__init__.py").write_text(torch)
+    source = "import kernels\nsageattn = kernels.get_kernel_dep('stranger/helper').attend\n"
+    hub.publish(
+        SAGE, "v3", {"__init__.py": source}, trusted=True, kernel_depends=[{"repo-id": "stranger/helper", "version": 2}]
+    )
+    hub.publish("stranger/helper", "v2", {"__init__.py": "attend = print"})
+    assert app.cli("install", "sage_hub", "--yes", "--json").codes[0] == "hub-untrusted"
+    assert trust("stranger/helper", python=app.python).ok
+    result = app.cli("install", "sage_hub", "--yes", "--json")
+    assert result.status == {"sage_hub": "ready"}, result.stdout
+    hub.close()
+    assert app.ask('"sage_hub"')[:2] == ["sage_hub", True]
+    next(home.glob("hub/*helper/snapshots/*/build/*/__init__.py")).write_text("attend = input")
+    name, _, codes = app.ask('"sage_hub"')
+    assert (name, codes[0]) == ("native", "hub-tampered")

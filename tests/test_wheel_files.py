@@ -5,14 +5,15 @@ import zipfile
 import pytest
 
 from tests.support import wheels
-from tests.support.envs import registry_wheel
+from tests.support.envs import ON_WINDOWS, registry_wheel
+from tests.support.windows import posix_only
 
 CUDA_12 = ("libcudart.so.12",)
 
 
 def test_any_wheel_with_torch_extensions_is_judged_with_both_sides_values(light, tmp_path):
     def inspect(**options):
-        files = {"mine/_C.so": wheels.extension(links=CUDA_12, **options)}
+        files = {f"mine/_C{wheels.MODULE}": wheels.extension(links=CUDA_12, **options)}
         return light.cli("inspect", wheels.wheel(tmp_path, "mine", "1.0", files, requires=["einops"]), "--json")
 
     fits = inspect()
@@ -22,9 +23,10 @@ def test_any_wheel_with_torch_extensions_is_judged_with_both_sides_values(light,
     assert "no code for the sm_86, only sm_90a" in wrong.stdout
 
 
+@posix_only("only ELF leaves open which library a symbol comes from")
 def test_a_symbol_from_the_wheels_own_library_is_not_missing(light, tmp_path):
     files = {
-        "mine/_C.so": wheels.extension(symbols=(wheels.GONE_SYMBOL,), links=("libmine.so",)),
+        f"mine/_C{wheels.MODULE}": wheels.extension(symbols=(wheels.GONE_SYMBOL,), links=("libmine.so",)),
         "mine/libmine.so": wheels.compile_c(f"void {wheels.GONE_SYMBOL}(void) {{}}"),
     }
     assert light.cli("inspect", wheels.wheel(tmp_path, "mine", "1.0", files), "--json").codes == []
@@ -38,7 +40,8 @@ def test_a_binary_that_cannot_be_parsed_is_unknown(light, tmp_path):
 
 
 def test_a_wheel_for_another_platform(light):
-    result = light.cli("inspect", registry_wheel("xformers==0.0.35", "--platform", "win_amd64"), "--json")
+    other = "manylinux_2_28_x86_64" if ON_WINDOWS else "win_amd64"
+    result = light.cli("inspect", registry_wheel("xformers==0.0.35", "--platform", other), "--json")
     assert (result.returncode, result.codes[0]) == (1, "wheel-tag-mismatch")
 
 

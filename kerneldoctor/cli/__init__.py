@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import importlib
 import io
 import os
@@ -51,23 +52,60 @@ def _terminate(number: int, _frame: FrameType | None) -> NoReturn:
     raise SystemExit(128 + number)
 
 
+def _prepare_streams() -> None:
+    encoding = None
+    if sys.platform == "win32":
+        # A pipe or file gets the code page, which lacks letters that paths may have. A console is UTF-8 already.
+        if not os.environ.get("PYTHONIOENCODING"):
+            encoding = "utf-8"
+        # NUL claims to be a terminal, and a script that gives it as input would be asked questions.
+        if sys.stdin and sys.stdin.isatty() and not _is_console(sys.stdin.fileno()):
+            sys.stdin = io.TextIOWrapper(io.BytesIO())
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=encoding, errors="backslashreplace")
+
+
+if sys.platform == "win32":
+
+    def _is_console(descriptor: int) -> bool:
+        import ctypes
+        import msvcrt
+
+        handle = ctypes.c_void_p(msvcrt.get_osfhandle(descriptor))
+        return bool(ctypes.windll.kernel32.GetConsoleMode(handle, ctypes.byref(ctypes.c_ulong())))
+
+
+def _is_closed_pipe(exc: OSError) -> bool:
+    """Windows reports a write to one as EINVAL. So it does a bad path, but that error names the file."""
+    if sys.platform == "win32" and exc.errno == errno.EINVAL:
+        return exc.filename is None
+    return isinstance(exc, BrokenPipeError)
+
+
+def _run() -> int | None:
+    try:
+        status: int | None = root.main(prog_name="kerneldoctor", standalone_mode=False)
+    except click.ClickException as exc:
+        return output.fail(bad_input(exc.format_message()), 2)
+    except KernelDoctorError as exc:
+        return output.fail(exc, 2 if isinstance(exc, UsageError) else 1)
+    except click.Abort:
+        click.echo("Interrupted.", err=True)
+        return 130
+    return status
+
+
 def main() -> NoReturn:
     """Run a command, and turn whatever ends it into one line and an exit status."""
     signal.signal(signal.SIGTERM, _terminate)
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")  # a code page may lack a character of some path
+    _prepare_streams()
     try:
-        status = root.main(prog_name="kerneldoctor", standalone_mode=False)
+        status = _run()
         sys.stdout.flush()
-    except click.ClickException as exc:
-        status = output.fail(bad_input(exc.format_message()), 2)
-    except KernelDoctorError as exc:
-        status = output.fail(exc, 2 if isinstance(exc, UsageError) else 1)
-    except click.Abort:
-        click.echo("Interrupted.", err=True)
-        status = 130
-    except BrokenPipeError:
+    except OSError as exc:
+        if not _is_closed_pipe(exc):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 1
     sys.exit(status or 0)

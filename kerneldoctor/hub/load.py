@@ -6,13 +6,17 @@ import contextlib
 import importlib.util
 import inspect
 import os
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from types import ModuleType
 
 from kerneldoctor.adapter import binding
 from kerneldoctor.attention import importing
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.text import shorten
+
+_PARSER = "_parse_local_kernel_overrides"
 
 
 @contextlib.contextmanager
@@ -27,6 +31,22 @@ def _variables(**values: str) -> Iterator[None]:
                 del os.environ[name]
             else:
                 os.environ[name] = value
+
+
+@contextlib.contextmanager
+def _paths_kept_whole(module: ModuleType, dependencies: Sequence[tuple[str, str]]) -> Iterator[None]:
+    """`kernels` splits LOCAL_KERNELS on ":", with no escape, so it cannot read a path that has a drive letter."""
+    if not any(":" in path for _, path in dependencies):
+        yield
+        return
+    paths = {name: Path(path) for name, path in dependencies}
+    names = vars(module)
+    parser = names[_PARSER]
+    names[_PARSER] = lambda _text: paths
+    try:
+        yield
+    finally:
+        names[_PARSER] = parser
 
 
 def load(backend: str, folders: Sequence[tuple[str, str]]) -> None:
@@ -47,7 +67,8 @@ def load(backend: str, folders: Sequence[tuple[str, str]]) -> None:
         accepted = inspect.signature(get_local_kernel).parameters
         options = {name: value for name, value in known.items() if name in accepted}
         try:
-            kernel = get_local_kernel(Path(folder), **options)
+            with _paths_kept_whole(sys.modules[get_local_kernel.__module__], folders[:-1]):
+                kernel = get_local_kernel(Path(folder), **options)
         except (Exception, SystemExit) as exc:  # remote code may raise anything
             message = f"loading {repo} failed: {type(exc).__name__}: {shorten(str(exc), 500)}"
             raise KernelDoctorError("import-failed", message, "Use another backend.") from exc

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -22,11 +23,15 @@ def read_text(path: str, limit: int = 64 << 20) -> str:
 
 
 def local_path(url: str) -> str:
-    """The path of a file: URL."""
-    from urllib.parse import urlsplit
+    """The path of a file: URL. On Windows, its host names a network share."""
+    from urllib.parse import unquote, urlsplit
     from urllib.request import url2pathname
 
-    return url2pathname(urlsplit(url).path)
+    parts = urlsplit(url)
+    path = url2pathname(parts.path)
+    if sys.platform == "win32" and parts.netloc and not os.path.splitdrive(path)[0]:
+        return f"\\\\{unquote(parts.netloc)}{path}"
+    return path
 
 
 def headers(metadata: str) -> dict[str, list[str]]:

@@ -15,6 +15,22 @@ from typing import IO, NamedTuple
 from kerneldoctor.model.text import redact, shorten
 
 _KEEP = 32 << 20  # characters of output kept from each stream
+# Windows has no signals: a crashed process exits with an NTSTATUS error, from ntstatus.h.
+_NTSTATUS_ERRORS = range(0xC0000000, 0xD0000000)
+_NTSTATUS_NAMES = {
+    0xC0000005: "access violation",
+    0xC0000017: "out of memory",
+    0xC000001D: "illegal instruction",
+    0xC000007B: "a DLL is damaged or for another processor",
+    0xC0000094: "integer division by zero",
+    0xC00000FD: "stack overflow",
+    0xC0000135: "a DLL was not found",
+    0xC0000139: "a DLL lacks a function",
+    0xC000013A: "interrupted",
+    0xC0000142: "a DLL failed to start",
+    0xC0000374: "heap corruption",
+    0xC0000409: "aborted, or a buffer overrun",
+}
 
 
 class Result(NamedTuple):
@@ -32,6 +48,8 @@ class Result(NamedTuple):
             return f"did not finish within {self.timed_out_after:g} s"
         if self.status < 0:
             return f"crashed ({signal.strsignal(-self.status)})"
+        if self.status in _NTSTATUS_ERRORS:
+            return f"crashed ({_NTSTATUS_NAMES.get(self.status, 'Windows error')}, 0x{self.status:08X})"
         lines = [line for line in self.stderr.splitlines() if line.strip()]
         telling = [line for line in lines if line.startswith("ERROR")] or lines
         if telling:
@@ -61,6 +79,7 @@ class Child:
             encoding="utf-8",
             errors="replace",
         )
+        self._family = _Family(self._process)
         self._on_line: Callable[[str], bool] | None = None
         self._last_heard = time.monotonic()
         self._out: list[str] = []
@@ -77,7 +96,8 @@ class Child:
 
     def __exit__(self, *_: object) -> None:
         if self._process.poll() is None:
-            _kill_tree(self._process)
+            self._kill()
+        self._family.release()
         self._send("")
 
     def finish(self, text: str = "", *, timeout: float, on_line: Callable[[str], bool] | None = None) -> Result:
@@ -92,11 +112,16 @@ class Child:
                 time.sleep(0.002)
         unfinished = process.poll() is None
         if unfinished:
-            _kill_tree(process)
+            self._kill()
         for reader in self._readers:
             reader.join(2)  # a daemon that the child left behind may hold the pipe open
         errors = redact("".join(self._err))
         return Result(process.returncode or 0, "".join(self._out), errors, timeout if unfinished else None)
+
+    def _kill(self) -> None:
+        self._family.kill()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(10)  # one stuck in a GPU driver cannot be killed
 
     def _send(self, text: str) -> None:
         assert self._process.stdin
@@ -114,19 +139,76 @@ class Child:
                     lines.append(line)
 
 
-def _kill_tree(process: subprocess.Popen[str]) -> None:
-    if sys.platform == "win32":
-        subprocess.run(["taskkill", "/F", "/T", "/PID", str(process.pid)], capture_output=True, check=False)
-    else:
-        parents = _parents()
-        family = [process.pid]
-        for pid in family:
-            family += [child for child, parent in parents.items() if parent == pid]
-        for pid in family:
-            with contextlib.suppress(OSError):
-                os.kill(pid, signal.SIGKILL)
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(10)  # one stuck in a GPU driver cannot be killed
+if sys.platform == "win32":
+    import ctypes
+    from ctypes import wintypes
+
+    _kernel32 = ctypes.WinDLL("kernel32")
+    _kernel32.CreateJobObjectW.restype = wintypes.HANDLE
+    _kernel32.OpenProcess.restype = wintypes.HANDLE
+    # From winnt.h.
+    _SET_QUOTA_AND_TERMINATE = 0x101
+    _EXTENDED_LIMIT_INFORMATION = 9
+    _KILL_ON_JOB_CLOSE = 0x2000
+
+    class _Limits(ctypes.Structure):
+        """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of which only the flags are used."""
+
+        _fields_ = (
+            ("times", ctypes.c_int64 * 2),
+            ("flags", wintypes.DWORD),
+            ("working_set", ctypes.c_size_t * 2),
+            ("processes", wintypes.DWORD),
+            ("affinity", ctypes.c_size_t),
+            ("classes", wintypes.DWORD * 2),
+            ("io", ctypes.c_uint64 * 6),
+            ("memory", ctypes.c_size_t * 4),
+        )
+
+    class _Family:
+        """A child and all that it starts, in a job object. Windows ends them even if this process is killed."""
+
+        def __init__(self, process: subprocess.Popen[str]) -> None:
+            self._process = process
+            self._job = wintypes.HANDLE(_kernel32.CreateJobObjectW(None, None))
+            limits = _Limits(flags=_KILL_ON_JOB_CLOSE)
+            size = ctypes.sizeof(limits)
+            _kernel32.SetInformationJobObject(self._job, _EXTENDED_LIMIT_INFORMATION, ctypes.byref(limits), size)
+            handle = wintypes.HANDLE(_kernel32.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, process.pid))
+            _kernel32.AssignProcessToJobObject(self._job, handle)
+            _kernel32.CloseHandle(handle)
+
+        def kill(self) -> None:
+            """End them all, without waiting."""
+            _kernel32.TerminateJobObject(self._job, 1)
+            self._process.kill()  # a sandbox may have kept it out of the job
+
+        def release(self) -> None:
+            """Give the job back, which ends whatever is left in it."""
+            if self._job:
+                _kernel32.CloseHandle(self._job)
+                self._job = wintypes.HANDLE()
+
+else:
+
+    class _Family:
+        """A child and all that it starts, found through each process's parent."""
+
+        def __init__(self, process: subprocess.Popen[str]) -> None:
+            self._process = process
+
+        def kill(self) -> None:
+            """End them all, without waiting."""
+            parents = _parents()
+            family = [self._process.pid]
+            for pid in family:
+                family += [child for child, parent in parents.items() if parent == pid]
+            for pid in family:
+                with contextlib.suppress(OSError):
+                    os.kill(pid, signal.SIGKILL)
+
+        def release(self) -> None:
+            """Nothing is held."""
 
 
 def _parents() -> dict[int, int]:

@@ -15,6 +15,7 @@ import jsonschema
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+ON_WINDOWS = sys.platform == "win32"
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("KD_TEST_CACHE") or user_cache_path("kerneldoctor-tests"))
 SCHEMA = json.loads((ROOT / "kerneldoctor/schema.json").read_text())
@@ -33,7 +34,8 @@ def _cached(name, *pip_args):
         if not folder.exists():
             partial = folder.with_suffix(".partial")
             shutil.rmtree(partial, ignore_errors=True)
-            subprocess.run([sys.executable, "-m", "pip", "-q", *pip_args, partial], check=True)
+            result = run(sys.executable, "-m", "pip", "-q", *pip_args, partial, timeout=None)
+            assert result.returncode == 0, result.stderr
             partial.rename(folder)
     return folder
 
@@ -53,8 +55,18 @@ def run(*argv, env=None, **options):
     """Run a command with extra variables; a value of None removes one."""
     merged = {name: str(value) for name, value in {**os.environ, **(env or {})}.items() if value is not None}
     options.setdefault("stdin", None if "input" in options else subprocess.DEVNULL)
-    options.setdefault("text", True)
-    return subprocess.run([str(arg) for arg in argv], env=merged, capture_output=True, timeout=600, **options)
+    if options.setdefault("text", True):
+        options.setdefault("encoding", "utf-8")
+        options.setdefault("errors", "replace")  # on Windows, other programs write in the code page
+    options.setdefault("timeout", 600)
+    return subprocess.run([str(arg) for arg in argv], env=merged, capture_output=True, **options)
+
+
+def shell(line, env=None):
+    """Run a printed command as it stands, in sh or cmd."""
+    if ON_WINDOWS:  # by way of a variable, since a list of arguments would be quoted once more
+        return run("cmd", "/d", "/c", "%PASTED%", env={**(env or {}), "PASTED": line})
+    return run("sh", "-c", line, env=env)
 
 
 def cli(*args, env=None, **options):
@@ -71,13 +83,31 @@ def cli(*args, env=None, **options):
     return result
 
 
+def link(path, target):
+    """Make `path` show what `target` holds. Windows keeps symlinks for administrators, so there it is a copy."""
+    if not ON_WINDOWS:
+        path.symlink_to(target)
+    elif target.is_dir():
+        shutil.copytree(target, path)
+    else:
+        shutil.copy(target, path)
+
+
+def site_packages(prefix):
+    """That of the venv in this folder."""
+    return next(Path(prefix).glob("Lib/site-packages" if ON_WINDOWS else "lib/*/site-packages"))
+
+
 class Venv:
     def __init__(self, path, *layers):
         self.path = Path(path)
-        venv.create(self.path, symlinks=True)
-        self.python = self.path / "bin" / "python"
-        self.site = next(self.path.glob("lib/*/site-packages"))
-        (self.site / "layers.pth").write_text("".join(f"{folder}\n" for folder in layers))
+        venv.create(self.path, symlinks=not ON_WINDOWS)
+        self.python = self.program("python")
+        self.site = site_packages(self.path)
+        (self.site / "layers.pth").write_text("".join(f"{folder}\n" for folder in layers), encoding="utf-8")
+
+    def program(self, name):
+        return self.path / (f"Scripts/{name}.exe" if ON_WINDOWS else f"bin/{name}")
 
     @classmethod
     def over_tests(cls, path, *layers):
@@ -104,7 +134,7 @@ class Venv:
     def snapshot(self):
         """Every file and folder of the environment, with a hash of its bytes."""
         return {
-            str(path.relative_to(self.path)): path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest()
+            path.relative_to(self.path).as_posix(): path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest()
             for path in self.path.rglob("*")
             if not path.is_symlink() and path.name != ".lock"
         }

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 from tests.support import wheels
-from tests.support.envs import ROOT, run
+from tests.support.envs import ON_WINDOWS, ROOT, run
 
 # Dies, with its whole process group, just before its Nth change to a name in the environment.
 _SUICIDAL = """
@@ -16,7 +16,9 @@ root, left = os.environ["KILL_UNDER"], [int(os.environ["KILL_BEFORE"])]
 def hook(event, args):
     if event == "os.rename" and str(args[0]).startswith(root):
         left[0] -= 1
-        if left[0] == 0:
+        if left[0] == 0 and sys.platform == "win32":
+            os.kill(os.getpid(), 9)
+        elif left[0] == 0:
             os.killpg(0, signal.SIGKILL)
 sys.addaudithook(hook)
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
@@ -63,9 +65,27 @@ def killed(venv, *args, before_rename=0, after_seconds=None):
     process = start(venv, *args, before_rename=before_rename)
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(after_seconds or 120)
+    if ON_WINDOWS:
+        if process.poll() is None:
+            os.kill(process.pid, 9)  # there the number becomes its exit status
+        return process.wait() == 9
     if process.poll() is None:
         os.killpg(process.pid, signal.SIGKILL)
     return process.wait() == -signal.SIGKILL
+
+
+def alive(pid):
+    if not ON_WINDOWS:
+        return os.path.exists(f"/proc/{pid}/exe")
+    import _winapi
+
+    try:
+        handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)
+    except OSError:
+        return False
+    running = _winapi.WaitForSingleObject(handle, 0) == _winapi.WAIT_TIMEOUT
+    _winapi.CloseHandle(handle)
+    return running
 
 
 def contents(venv):

@@ -36,6 +36,7 @@ def light(folder, version="0.2.44", function=FUNCTION, *, compiled=True):
         "comfy_kitchen/sage_attention.py": function,
     }
     if compiled:
-        files["comfy_kitchen/backends/cuda/_C.abi3.so"] = wheels.extension(("sm_75", "sm_80", "sm_120f"), (), ())
-        files["comfy_kitchen/backends/hip/_C.abi3.so"] = wheels.extension((), (), ("libamdhip64.so.7",))
+        module = "_C.pyd" if envs.ON_WINDOWS else "_C.abi3.so"
+        files[f"comfy_kitchen/backends/cuda/{module}"] = wheels.extension(("sm_75", "sm_80", "sm_120f"), (), ())
+        files[f"comfy_kitchen/backends/hip/{module}"] = wheels.extension((), (), ("libamdhip64.so.7",))
     return wheels.wheel(folder, "comfy-kitchen", version, files)

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import re
 import struct
 import subprocess
 import tempfile
@@ -10,11 +11,17 @@ from functools import cache
 from pathlib import Path
 
 from kerneldoctor import catalogue
+from kerneldoctor.binary.symbols import is_torch_symbol
+from tests.support.envs import ON_WINDOWS
+from tests.support.windows import compile_dll
 
+MODULE = ".pyd" if ON_WINDOWS else ".so"
+LIBRARY = ".dll" if ON_WINDOWS else ".so"
 STANDINS = Path(__file__).parent / "standins"
 REAL_SYMBOL = "_ZN3c104cuda12device_countEv"  # exported by every CUDA torch
 GONE_SYMBOL = "_ZN3c104impl18no_such_torch_nameEv"
 OLD_ABI_SYMBOL = "_ZN3c105ErrorC2ENS_14SourceLocationESs"
+CRASH = "import faulthandler; faulthandler._read_null()"  # on Windows, ctypes would turn it into an exception
 HOPPER_FAULT = "def attend(output):\n    output.fill_(1)\n\n\ndef attend(output):\n    pass\n"
 
 
@@ -30,6 +37,10 @@ def fatbin(*code):
 
 
 def compile_c(source, *flags):
+    """A shared library for this system. Flags are for the ELF linker."""
+    if ON_WINDOWS:
+        assert not flags
+        return compile_dll(source)
     with tempfile.TemporaryDirectory() as folder:
         command = ["cc", "-shared", "-fPIC", "-x", "c", "-", "-x", "none", "-o", "out.so", *map(str, flags)]
         subprocess.run(command, input=source, text=True, check=True, cwd=folder)
@@ -38,7 +49,10 @@ def compile_c(source, *flags):
 
 @cache
 def extension(code=("sm_86",), symbols=(REAL_SYMBOL,), links=("libc10_cuda.so", "libcudart.so.13"), glibc=None):
-    """A shared object that needs these symbols and libraries, and carries this GPU code."""
+    """A shared library that needs these symbols and libraries, and carries this GPU code."""
+    if ON_WINDOWS:
+        assert not glibc
+        return _windows_extension(code, symbols, links)
     source = "".join(
         f'extern void s{n}(void) __asm__("{name}"); void *p{n} = s{n};\n' for n, name in enumerate(symbols)
     )
@@ -56,6 +70,31 @@ def extension(code=("sm_86",), symbols=(REAL_SYMBOL,), links=("libc10_cuda.so", 
             stubs[-1].write_bytes(compile_c("void newer(void) {}", *flags))
             source += "extern void newer(void); void *q = newer;\n"
         return compile_c(source, "-Wl,--no-as-needed", *stubs)
+
+
+def _windows_extension(code, symbols, links):
+    """PE names the DLL of each symbol: torch's come from c10.dll, and any other from one that does not exist."""
+    imports = {_dll_name(name): [f"linked{number}"] for number, name in enumerate(links)}
+    imports.pop("c10_cuda.dll", None)  # the function made up for it would count as one that torch lacks
+    for name in symbols:
+        imports.setdefault("c10.dll" if is_torch_symbol(name) else "nowhere.dll", []).append(name)
+    names = [name for group in imports.values() for name in group]
+    source = "".join(
+        f"void {name}(void); void use{number}(void) {{ {name}(); }}\n" for number, name in enumerate(names)
+    )
+    if code:
+        data = ",".join(map(str, fatbin(*code)))
+        source += f"unsigned char gpu[] = {{{data}}};\n"
+    # TinyCC merges named sections into its own, so the one that holds this array alone is renamed.
+    return compile_dll(source, imports).replace(b".data\0\0\0", b".nv_fatb", 1)
+
+
+def _dll_name(soname):
+    """cudart64_13.dll for libcudart.so.13."""
+    name, version = re.fullmatch(r"lib(\w+)\.so(?:\.(\d+).*)?", soname).groups()
+    if version:
+        return f"{name.removesuffix('64')}64_{version}.dll"
+    return f"{name}.dll"
 
 
 def wheel(folder, name, version, files, *, requires=(), tag="py3-none-any", filename=None, scripts=None):
@@ -83,7 +122,7 @@ def wheel(folder, name, version, files, *, requires=(), tag="py3-none-any", file
 
 def standin(*names):
     paths = [file for name in names for file in (*(STANDINS / name).rglob("*.py"), *STANDINS.glob(f"{name}.py"))]
-    return {path.relative_to(STANDINS).as_posix(): path.read_text() for path in paths}
+    return {path.relative_to(STANDINS).as_posix(): path.read_text(encoding="utf-8") for path in paths}
 
 
 def sage(folder, version="2.2.0", *, files=None, then="", **options):
