@@ -93,7 +93,7 @@ class Portable:
         self.temp.mkdir()
         self.variables = {"TMP": self.temp, "TEMP": self.temp, "TMPDIR": None, "TRITON_CACHE_DIR": parent / "triton"}
         self._add_comfyui()
-        self._add_torch()
+        self.claim_torch("2.9.1")
 
     def _add_comfyui(self):
         (self.folder / "ComfyUI/comfy").mkdir(parents=True)
@@ -104,11 +104,14 @@ class Portable:
         launcher = ".\\python_embeded\\python.exe -s ComfyUI\\main.py --windows-standalone-build\npause\n"
         (self.folder / "run_nvidia_gpu.bat").write_text(launcher)
 
-    def _add_torch(self):
+    def claim_torch(self, version):
+        """Put a paper torch of this release in the place of any other."""
+        for folder in self.site.glob("torch*"):
+            shutil.rmtree(folder)
         (self.site / "torch").mkdir()
         (self.site / "torch/__init__.py").touch()
-        (self.site / "torch/version.py").write_text("__version__ = '2.9.1+cu128'\ncuda = '12.8'\nhip = None\n")
-        paper_package(self.site, "torch", "2.9.1+cu128")
+        (self.site / "torch/version.py").write_text(f"__version__ = '{version}+cu128'\ncuda = '12.8'\nhip = None\n")
+        paper_package(self.site, "torch", f"{version}+cu128")
 
     def add_headers(self):
         for name in ("include", "libs"):
