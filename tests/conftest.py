@@ -59,6 +59,8 @@ def isolated(monkeypatch, tmp_path, closed_port):
     monkeypatch.setenv("HF_ENDPOINT", closed_port)
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    if ON_WINDOWS:
+        monkeypatch.setenv("PROMPT", "$P$G")  # as when started from cmd, which is where printed commands are tried
 
 
 @pytest.fixture
