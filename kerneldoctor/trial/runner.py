@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import logging
 import os
+import re
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from kerneldoctor import catalogue
 from kerneldoctor.hub.cache import Build
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, Stage, error
+from kerneldoctor.model.text import shorten
 from kerneldoctor.rules.loading import loaded
 from kerneldoctor.system.child import Child, Result
 from kerneldoctor.trial.launch import Event, complete, start
@@ -70,6 +73,19 @@ def try_backends(
     hidden: Sequence[str] = (),
     models: bool = False,
     started: Child | None = None,
+    folders: Mapping[str, str] = {},
+) -> dict[str, Outcome]:
+    """Load each backend and perhaps run it, as if the `staged` sites and `Staged.folders` were in place."""
+    payload = {"run": run, "staged": list(staged), "hidden": list(hidden), "models": models, "folders": dict(folders)}
+    if not staged and not folders:
+        return _in_children(env, jobs, payload, started)
+    # What triton compiles now would name the staging folder, and what it compiled earlier would prove nothing.
+    with tempfile.TemporaryDirectory(prefix="kd", ignore_cleanup_errors=True) as cache:
+        return _in_children(env, jobs, {**payload, "triton_cache": cache}, started)
+
+
+def _in_children(
+    env: Environment, jobs: Sequence[Mapping[str, Any]], payload: dict[str, Any], started: Child | None
 ) -> dict[str, Outcome]:
     """One child serves as many backends as it survives, because starting one costs seconds."""
     outcomes: dict[str, Outcome] = {}
@@ -79,8 +95,8 @@ def try_backends(
             log.info("Testing %s", event["backend"])
 
     while left := [item for item in jobs if item["backend"] not in outcomes]:
-        payload = {"jobs": left, "run": run, "staged": list(staged), "hidden": list(hidden), "models": models}
-        events, result = complete(started or start(env.python.executable, "proof"), payload, on_event)
+        child = started or start(env.python.executable, "proof")
+        events, result = complete(child, {**payload, "jobs": left}, on_event)
         started = None
         current, step = left[0]["backend"], Step("importing torch")
         for event in events:
@@ -89,6 +105,8 @@ def try_backends(
                 step = Step.of(event)
             if "done" in event:
                 finding = Finding(*event["finding"]).about(stage=step.stage) if event["finding"] else None
+                if finding and finding.code == "triton-toolchain":
+                    finding = _with_compilers_words(finding, result)
                 outcomes[current] = Outcome(finding, event["error"], tuple(event["files"]))
         if current not in outcomes:
             outcomes[current] = Outcome(death(step, result))
@@ -97,6 +115,14 @@ def try_backends(
         if outcome.failure and not outcome.in_kernel and catalogue.package_of(current) is None:
             outcomes.update({item["backend"]: outcome for item in left if item["backend"] not in outcomes})
     return outcomes
+
+
+def _with_compilers_words(finding: Finding, result: Result) -> Finding:
+    """triton's exception holds only the command; the compiler wrote its reason to the child's output."""
+    reason = re.search(r"\b(?:fatal )?error(?: [A-Z]+\d+)?: .+", f"{result.stderr}\n{result.stdout}")
+    if reason is None:
+        return finding
+    return finding._replace(message=f"{finding.message}; the compiler said: {shorten(reason[0])}")
 
 
 def death(step: Step, result: Result) -> Finding:
