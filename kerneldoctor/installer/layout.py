@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.settings import is_true
-from kerneldoctor.probe.interpreter import Interpreter
+from kerneldoctor.probe.interpreter import Interpreter, describe
+from kerneldoctor.system import storage
 
 STATE = ".kerneldoctor"
 JOURNAL = "journal.json"
@@ -30,6 +31,24 @@ class Layout(NamedTuple):
     def lock(self) -> str:
         """In a venv, this is the file that uv locks too."""
         return os.path.join(os.path.dirname(self.state), ".lock")
+
+    def relative(self, path: str) -> str:
+        """The path as a journal names it: from the root, or in full where a link leads to another drive."""
+        try:
+            return os.path.relpath(path, self.root)
+        except ValueError:
+            return path
+
+
+def inside(path: str, folder: str) -> bool:
+    """Is the path below the folder? It compares text, so both must be normalised."""
+    return path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def resolved(path: str) -> str:
+    """Links in the folders are followed (lib64 is often one); a link at the end is itself the file."""
+    folder, name = os.path.split(os.path.normpath(path))
+    return os.path.join(os.path.realpath(folder), name)
 
 
 def layouts(interpreter: Interpreter) -> list[Layout]:
@@ -58,11 +77,15 @@ def writable_layout(interpreter: Interpreter) -> Layout:
         raise KernelDoctorError("install-refused", message, fix)
     if interpreter.is_venv and not os.path.isdir(interpreter.site):
         raise KernelDoctorError("install-refused", f"{interpreter.site} no longer exists", fix)
+    embedded = describe(interpreter, has_pip=False).installer == "embedded"
     for layout in layouts(interpreter):
+        if layout.user and embedded:
+            continue  # its app starts it with -s, and would not see the package
         site, home = _nearest_existing(layout.site), _nearest_existing(os.path.dirname(layout.state))
-        if os.access(site, os.W_OK) and os.access(home, os.W_OK) and _mount_point(site) == _mount_point(home):
+        if _mount_point(site) == _mount_point(home) and storage.writable(site) and storage.writable(home):
             return layout
-    raise KernelDoctorError("install-refused", f"{interpreter.site} is read-only", "Install where it is writable.")
+    fix = "Move the app's folder to where you may write." if embedded else "Install where it is writable."
+    raise KernelDoctorError("install-refused", f"{interpreter.site} is read-only", fix)
 
 
 def _nearest_existing(path: str) -> str:
