@@ -16,9 +16,12 @@ from kerneldoctor.catalogue.types import (
     CallLimits,
     Choice,
     ComfyLayout,
+    Companion,
     HardwareSpec,
+    Import,
     Legacy,
     Mark,
+    Models,
     PackageSpec,
     Ranking,
     SourceSpec,
@@ -47,7 +50,7 @@ _KEYS = {
         "hardware",
         "packages",
     ),
-    "builds": ("marks", "choices", "bad_builds"),
+    "builds": ("marks", "choices", "bad_builds", "companions", "imports", "models"),
     "calls": ("limits",),
     "gpus": ("source", "architectures"),
     "ranking": ("rankings",),
@@ -165,6 +168,24 @@ def bad_builds() -> list[BadBuild]:
 def choices() -> list[Choice]:
     """The libraries that packages choose among at run time."""
     return _rows(Choice, "builds", "choices")
+
+
+@cache
+def companions() -> Mapping[str, Companion]:
+    """By the name of the distribution."""
+    return {spec.name: spec for spec in _rows(Companion, "builds", "companions")}
+
+
+@cache
+def imports() -> list[Import]:
+    """Who imports which companion."""
+    return _rows(Import, "builds", "imports")
+
+
+@cache
+def models() -> Mapping[str, Models]:
+    """By the name of the app."""
+    return {row.app: row for row in _rows(Models, "builds", "models")}
 
 
 @cache

@@ -154,6 +154,35 @@ class Choice(NamedTuple):
     by_release: bool = False  # the group is torch's release instead, without its dot, and only that one is loaded
 
 
+class Companion(NamedTuple):
+    """A package that holds no attention kernel, fits only some releases of torch, and may be imported unasked."""
+
+    name: str
+    source: str
+    loads: str | None = None  # a pattern for the compiled files that its import fails without
+    with_torch: bool = False  # it is built with each torch, and published beside it
+
+
+class Import(NamedTuple):
+    """A companion that is imported whenever it is installed, with nothing to catch a failure."""
+
+    package: str
+    by: str  # an app, or a library whose models an app imports
+    source: str
+    since: str | None = None  # the first and the last series of that library in which this was seen
+    through: str | None = None
+    package_from: str | None = None  # an older release of the companion is left alone
+    fails_from: str | None = None  # the importer itself fails on the companion's releases from this one
+
+
+class Models(NamedTuple):
+    """What to import, to see whether an app can start."""
+
+    app: str
+    names: tuple[str, ...]  # module, or module:name
+    source: str
+
+
 class Mark(NamedTuple):
     """Something to recognise in a file's text."""
 

@@ -88,6 +88,7 @@ class Package(NamedTuple):
     shadowed_by: str | None = None  # what `import` finds instead
     hides: tuple[str, ...] = ()  # other copies further down the path
     drift: str | None = None  # how its function differs from the one that is expected
+    conda: bool = False  # conda installed it
 
 
 class HubRef(NamedTuple):
