@@ -51,6 +51,7 @@ class Torch(NamedTuple):
     cxx11_abi: bool | None = None
     archs: tuple[str, ...] | None = None  # sm_80, compute_120, gfx942
     build_known: bool = True  # False when only the version is known, so no CUDA does not mean CPU-only
+    conda: bool = False
 
     @property
     def cpu_only(self) -> bool:

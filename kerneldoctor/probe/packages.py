@@ -8,11 +8,12 @@ import re
 from collections.abc import Collection, Iterable
 
 from kerneldoctor import catalogue
+from kerneldoctor.catalogue.types import Companion
 from kerneldoctor.model.environment import Package
 from kerneldoctor.model.versions import canonical
 from kerneldoctor.probe import contents
 from kerneldoctor.probe.loader import Loader
-from kerneldoctor.probe.site import Dist, Site, record_rows
+from kerneldoctor.probe.site import Dist, Site, read_text, record_rows
 from kerneldoctor.system.watch import Watch
 
 _RELEVANT = r"(?i)(kernels|diffusers|torch|[\w-]*triton[\w-]*|nvidia-cudnn[\w-]*|huggingface[-_]hub)(?![\w.-])"
@@ -24,22 +25,23 @@ def probe_packages(site: Site, loader: Loader, focus: Collection[str] | None) ->
     for name in catalogue.neighbours():
         dist = site.dist(name)
         if dist:
-            package = _outline(name, dist)
+            package = outline(name, dist)
             wanted = (line for line in package.requires if re.match(_RELEVANT, line))
             packages[name] = package._replace(requires=tuple(wanted))
+    for companion in catalogue.companions().values():
+        copies = site.copies(companion.name)
+        if copies:
+            packages[companion.name] = _companion(companion, _current(copies), site, loader)
     for name, spec in catalogue.packages().items():
         modules = tuple(module.replace(".", os.sep) for module in spec.modules)
         module = site.module(modules[0])
         copies = site.copies(spec.distribution or name) or site.copies(name)
         if not copies:
             continue
-        # With stale metadata beside the real one, the folder order is arbitrary; the newest tells the truth.
-        dist = max(
-            (copy for copy in copies if copy.root == copies[0].root), key=lambda d: Watch.signature(d.info) or []
-        )
+        dist = _current(copies)
         root = dist.editable_folder() or dist.root
         ours = module is None or module.startswith((os.path.realpath(root) + os.sep, dist.root + os.sep))
-        packages[name] = _outline(name, dist)._replace(
+        packages[name] = outline(name, dist)._replace(
             shadowed_by=None if ours else module,
             hides=tuple(copy.info for copy in copies if copy != dist),
         )
@@ -49,12 +51,40 @@ def probe_packages(site: Site, loader: Loader, focus: Collection[str] | None) ->
     return packages
 
 
+def _current(copies: list[Dist]) -> Dist:
+    """With stale metadata beside the real one, the folder order is arbitrary; the newest tells the truth."""
+    first = [copy for copy in copies if copy.root == copies[0].root]
+    return max(first, key=lambda copy: Watch.signature(copy.info) or [])
+
+
+def _companion(spec: Companion, dist: Dist, site: Site, loader: Loader) -> Package:
+    """Only the few files that decide whether it imports are read, since every start of an app looks at them again."""
+    for name in ("RECORD", "METADATA", "INSTALLER"):
+        site.watch.exists(os.path.join(dist.info, name))
+    package = outline(spec.name, dist)
+    if site.module(spec.name) != os.path.join(dist.root, spec.name):  # these are not the files that would be imported
+        return package
+    rows = record_rows(dist.record())
+    paths = [path for path, _, _ in rows] or _walk(dist.root, (spec.name,))
+    marked = {mark.file for mark in catalogue.marks() if mark.package == spec.name}
+    loads = re.compile(spec.loads) if spec.loads else None
+    wanted = [path for path in paths if path in marked or (loads and loads.match(path))]
+    present = [path for path in wanted if site.watch.exists(os.path.join(dist.root, path))]
+    opener = _opener(dist.root)
+    try:
+        marks = contents.read_marks(spec.name, present, opener)
+        extensions = contents.read_extensions(present, opener, loader, dist.root)
+    except OSError:  # it went away, or cannot be read
+        return package
+    return package._replace(build=contents.build_id(rows) if rows else "", marks=marks, extensions=extensions)
+
+
 def _linked_dependencies(packages: dict[str, Package], site: Site, loader: Loader) -> dict[str, Package]:
     """What the kernel packages require, where that links torch."""
-    kernels = [package for package in packages.values() if package.build]
+    kernels = [package for package in packages.values() if package.build and package.name in catalogue.packages()]
     names = _required_names(kernels) | set(catalogue.version_table("placeholders"))
     found = {}
-    for name in sorted(names - {"torch", *catalogue.triton_names(), *catalogue.packages()}):
+    for name in sorted(names - {"torch", *catalogue.triton_names(), *catalogue.packages(), *catalogue.companions()}):
         dist = site.dist(name)
         if dist is None:
             continue
@@ -63,7 +93,7 @@ def _linked_dependencies(packages: dict[str, Package], site: Site, loader: Loade
         with contextlib.suppress(OSError):
             if contents.links_torch(files, opener):
                 extensions = contents.read_extensions(files, opener, loader, dist.root)
-                found[name] = (packages.get(name) or _outline(name, dist))._replace(extensions=extensions)
+                found[name] = (packages.get(name) or outline(name, dist))._replace(extensions=extensions)
     return found
 
 
@@ -87,10 +117,12 @@ def required_versions(packages: dict[str, Package], site: Site) -> dict[str, str
     return dict(sorted(versions.items()))
 
 
-def _outline(name: str, dist: Dist) -> Package:
+def outline(name: str, dist: Dist) -> Package:
+    """What its metadata says, without a look at its other files."""
     fields = dist.metadata()
     version = fields["version"][0] if "version" in fields else dist.version()
-    return Package(name, version, tuple(fields.get("requires-dist", ())), dist.root)
+    conda = read_text(os.path.join(dist.info, "INSTALLER"), 100).strip() == "conda"
+    return Package(name, version, tuple(fields.get("requires-dist", ())), dist.root, conda=conda)
 
 
 def _examine(package: Package, dist: Dist, root: str, modules: tuple[str, ...], site: Site, loader: Loader) -> Package:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Sequence
 
@@ -40,6 +41,13 @@ def pip(env: Environment, verb: str, *args: str) -> str:
     # ComfyUI starts its embedded Python with -s, so a package in the user's site would stay invisible to it.
     flags = ["-s"] if python.installer == "embedded" else []
     return command(python, python.executable, *flags, "-m", "pip", verb, *args)
+
+
+def conda(env: Environment, *specs: str) -> Command:
+    """A conda command that installs into this environment."""
+    prefix = re.sub(r"(/bin/|\\)[^/\\]+$", "", env.python.executable)
+    where = ["--prefix", prefix] if prefix != env.python.executable else []
+    return command(env.python, "conda", "install", *where, "-c", "conda-forge", *specs)
 
 
 def _beside_us(python: Python, program: str) -> list[str]:

@@ -10,7 +10,7 @@ from kerneldoctor.model.environment import Environment, Extension, Package, Torc
 from kerneldoctor.model.finding import Finding, note
 from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.model.text import listing, shorten
-from kerneldoctor.model.versions import numbers, older
+from kerneldoctor.model.versions import minor, numbers, older
 from kerneldoctor.rules import loading
 from kerneldoctor.rules.hardware import code_runs
 from kerneldoctor.rules.machine import can_jit
@@ -36,7 +36,41 @@ def load_findings(env: Environment, package: Package, backend: str | None = None
     for extension in loading.loaded(env, package, backend):
         for finding in _one(env, package, extension):
             by_kind.setdefault((finding.code, finding.severity), finding)
+    for finding in source_findings(env, package):
+        by_kind.setdefault((finding.code, finding.severity), finding)
     return list(by_kind.values())
+
+
+def source_findings(env: Environment, package: Package) -> list[Finding]:
+    """Why its own Python code stops its import beside this torch, as the catalogue's marks tell."""
+    torch, subject, found = env.torch, Subject.of(package), []
+    if torch is None:
+        return []
+    for floor in loading.mark_values(package, "needs-torch-"):
+        if older(torch.version, floor):
+            predicate = f"needs torch {floor} or later: it imports names that torch {torch.version} lacks"
+            found.append(subject.error("torch-mismatch", predicate))
+    for limit in loading.mark_values(package, "fails-from-torch-"):
+        if not older(torch.version, limit) and not _is_prerelease_of(torch, limit):
+            predicate = f"needs a torch before {limit}: it imports names that torch {torch.version} no longer has"
+            found.append(subject.error("torch-mismatch", predicate))
+    for digits in loading.mark_values(package, "built-for-cu"):
+        cuda = f"{digits[:2]}.{digits[2:]}"
+        for mark, parts in (("same-cuda-major", 1), ("same-cuda-minor", 2)):
+            if torch.cuda and mark in package.marks and numbers(cuda, parts) != numbers(torch.cuda, parts):
+                predicate = f"was built with CUDA {cuda}, and refuses torch {torch.version}, which has {torch.cuda}"
+                found.append(subject.error("cuda-mismatch", predicate))
+    return found
+
+
+def _is_prerelease_of(torch: Torch, release: str) -> bool:
+    """It may come from before the change."""
+    return minor(torch.version) == release and not is_released(torch)
+
+
+def is_released(torch: Torch) -> bool:
+    """False for a nightly, a container's own build and one from source."""
+    return re.fullmatch(r"[\d.]+(\.post\d+)?", torch.version.partition("+")[0]) is not None
 
 
 def _one(env: Environment, package: Package, extension: Extension) -> list[Finding]:

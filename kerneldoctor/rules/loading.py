@@ -14,6 +14,9 @@ from kerneldoctor.model.versions import minor, numbers, older
 def loaded(env: Environment, package: Package, backend: str | None) -> list[Extension]:
     """Only these are judged and tested. A fault in any other harms nobody here."""
     extensions = [extension for extension in package.extensions if _is_chosen(env, package, extension)]
+    companion = catalogue.companions().get(package.name)
+    if companion and companion.loads:
+        return [extension for extension in extensions if re.match(companion.loads, extension.path)]
     spec = catalogue.packages().get(package.name)
     if spec is None or spec.imports_all or env.gpu is None:
         return extensions

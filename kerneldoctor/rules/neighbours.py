@@ -7,7 +7,7 @@ from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error, errors, note, warning
 from kerneldoctor.model.settings import is_true
 from kerneldoctor.model.versions import older
-from kerneldoctor.rules import advice, apps, builds, companions, dependencies, requirements, triton
+from kerneldoctor.rules import advice, apps, builds, companions, dependencies, model_trials, requirements, triton
 from kerneldoctor.rules.backends import own_verdict
 from kerneldoctor.rules.extensions import load_findings
 from kerneldoctor.rules.subject import Subject
@@ -18,8 +18,9 @@ _DEFAULT_BACKEND = "DIFFUSERS_ATTN_BACKEND"
 def neighbour_findings(env: Environment) -> list[Finding]:
     """What stops every model comes first."""
     found: list[Finding | None] = [*model_blockers(env)]
-    if env.torch:
-        found += companions.torchvision_findings(env, env.torch)
+    blamed = {finding.facts.package for finding in found if finding}
+    found += model_trials.confirmations(env, guessed_blockers(env))
+    found += [finding for finding in companions.doubts(env) if finding.facts.package not in blamed]
     if apps.dispatches(env):
         found += [_crippled_xformers(env), _default_backend(env), _xfuser(env), _absent_diffusers(env)]
     conflict = dependencies.kernels_conflict(env)
@@ -32,7 +33,13 @@ def neighbour_findings(env: Environment) -> list[Finding]:
 
 def model_blockers(env: Environment) -> list[Finding]:
     """Why no model of this app can be imported here, whichever backend it would use."""
-    libraries, found = apps.spec(env).imports, []
+    return model_trials.corrected(env, guessed_blockers(env))
+
+
+def guessed_blockers(env: Environment) -> list[Finding]:
+    """Those that the files tell of, whatever a real import has shown."""
+    libraries = apps.spec(env).imports
+    found: list[Finding | None] = [*companions.blockers(env)]
     if "transformers" in libraries:
         found.append(dependencies.kernels_conflict(env))
     if "diffusers" in libraries:
@@ -99,7 +106,7 @@ def _crippled_xformers(env: Environment) -> Finding | None:
     xformers = env.packages.get("xformers")
     if xformers is None or "diffusers" not in env.versions or xformers.missing_files:
         return None
-    if _is_unguarded(env, xformers) or not _cannot_load(env, xformers):
+    if _is_unguarded(env, xformers) or not _cannot_load(env, xformers) or model_trials.blames(env, "xformers"):
         return None
     return Subject.of(xformers).note(
         "import-failed", "still imports, with a warning, but without its compiled operators"

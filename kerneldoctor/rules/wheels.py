@@ -5,7 +5,7 @@ from __future__ import annotations
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, errors, note
-from kerneldoctor.rules import advice, builds, requirements, triton
+from kerneldoctor.rules import advice, builds, companions, replacing, requirements, triton
 from kerneldoctor.rules.backends import hardware_findings
 from kerneldoctor.rules.machine import gpu_blocker, torch_missing
 
@@ -14,6 +14,8 @@ def wheel_findings(env: Environment, package: Package, versions: requirements.Ve
     """About the machine, the build and its requirements."""
     backend = catalogue.usual_backend(package.name)
     found = _machine_findings(env, package, backend) + builds.build_findings(env, package, backend)
+    if package.name in catalogue.companions():
+        found = companions.of_wheel(env, package, found)
     if (
         package.name in catalogue.packages()
         and catalogue.packages()[package.name].needs_triton
@@ -30,6 +32,8 @@ def wheel_findings(env: Environment, package: Package, versions: requirements.Ve
 def another_build(env: Environment, package: Package) -> str:
     """The fix for a wheel that does not fit."""
     backend = catalogue.usual_backend(package.name)
+    if package.name in catalogue.companions() and (command := replacing.replacement(env, package)):
+        return command
     if backend is None:
         return "Use a build for this torch, CUDA and GPU."
     if env.gpu and errors(hardware_findings(env, backend)):  # no build of it would do

@@ -7,14 +7,19 @@ import traceback
 import types
 
 
-def files_behind(exc: BaseException | None) -> list[str]:
-    """The likeliest first: the first cause before what wrapped it, and inner frames before outer ones."""
+def causes(exc: BaseException | None) -> list[BaseException]:
+    """The exception and all that led to it, the first cause first."""
     chain: list[BaseException] = []
     while exc is not None and exc not in chain:
         chain.append(exc)
         exc = exc.__cause__ or exc.__context__
+    return chain[::-1]
+
+
+def files_behind(exc: BaseException | None) -> list[str]:
+    """The likeliest first: the first cause before what wrapped it, and inner frames before outer ones."""
     files: list[object] = []
-    for link in reversed(chain):
+    for link in causes(exc):
         frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
         # A name that is gone, or a call that no longer fits, fails in the caller and leaves no frame of its owner.
         if isinstance(link, ImportError):

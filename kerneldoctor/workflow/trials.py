@@ -8,23 +8,25 @@ from typing import Any
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.hub.local import locate
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Evidence, Finding, Verdict
+from kerneldoctor.model.finding import Evidence, Finding, Verdict, unique
 from kerneldoctor.model.report import CheckReport
 from kerneldoctor.rules import advice
 from kerneldoctor.rules.diagnosis import summarise
 from kerneldoctor.rules.readiness import all_verdicts, verdict
 from kerneldoctor.trial import memory, runner
 from kerneldoctor.trial.runner import Outcome
+from kerneldoctor.workflow.starting import try_models
 
 
 def run_checks(env: Environment, names: Sequence[str]) -> CheckReport:
-    """Judge afresh, forgetting earlier failures, and run what is ready."""
-    fresh = env._replace(failed_trials={})
+    """Judge afresh, forgetting earlier failures, import the app's models, and run what is ready."""
+    models, remarks = try_models(env)
+    fresh = env._replace(failed_trials=models)
     verdicts = [verdict(fresh, name) for name in names] or all_verdicts(fresh)
     tried, _, problems = run_trials(env, verdicts)
-    env = env._replace(failed_trials=memory.failed_trials(env))
+    env = env._replace(failed_trials={**memory.failed_trials(env), **models})
     report = summarise(env, tried, named=bool(names))
-    return report._replace(findings=(*report.findings, *problems))
+    return report._replace(findings=(*report.findings, *unique([*remarks, *problems])))
 
 
 def run_trials(
