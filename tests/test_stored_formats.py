@@ -23,8 +23,10 @@ from kerneldoctor.trial import memory
 from tests.support.envs import ON_WINDOWS, ROOT, run
 from tests.support.facts import codes, paper_package
 from tests.support.wheels import STANDINS
+from tests.support.windows import posix_only
 
 STORED = ROOT / "tests/fixtures/0.1.0"
+written_on_linux = posix_only("the stored journals fingerprint paths with forward slashes")
 SAGE = "SageAttention/sage-attention"
 
 
@@ -78,7 +80,7 @@ def unpack(name, venv):
 def installed_sage(venv):
     """The version that imports, and those that the metadata names."""
     imported = run(venv.python, "-B", "-c", "import sageattention; print(sageattention.VERSION)").stdout.strip()
-    return imported, [path.name for path in venv.path.glob("lib/python3.11/site-packages/sageattention-*")]
+    return imported, [path.name for path in venv.site.glob("sageattention-*")]
 
 
 def verdict(name, venv):
@@ -128,6 +130,7 @@ def test_bench_results_still_decide_auto(light, restore):
     assert_read_whole(shapes["flux"], memory.timings(answer.environment))
 
 
+@written_on_linux
 def test_an_install_can_still_be_undone(light):
     unpack("installed.zip", light)
     assert installed_sage(light) == ("2.2.0", ["sageattention-2.2.0.dist-info"])
@@ -140,6 +143,7 @@ def test_an_install_can_still_be_undone(light):
     assert installed_sage(light) == ("2.0.1", ["sageattention-2.0.1.dist-info"])
 
 
+@written_on_linux
 def test_an_interrupted_install_is_still_noticed_and_taken_back(light):
     unpack("interrupted.zip", light)
     assert installed_sage(light) == ("", ["sageattention-2.2.0.dist-info"])
