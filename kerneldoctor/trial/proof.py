@@ -43,7 +43,7 @@ def main(payload: dict[str, Any], emit: Emit) -> None:
         sys.path.insert(0, folder)
         site.addsitedir(folder)
     if "triton_cache" in payload:
-        os.environ["TRITON_CACHE_DIR"] = payload["triton_cache"]
+        _set_triton_cache(payload["triton_cache"])
         _show_to_triton(payload["staged"], payload["folders"])
     for name in payload["hidden"]:
         sys.modules[name] = None  # type: ignore[assignment]  # makes its import fail
@@ -53,6 +53,14 @@ def main(payload: dict[str, Any], emit: Emit) -> None:
         emit({"done": job["backend"], "finding": finding, "error": worst, "files": files_behind(cause)})
         if finding and finding.severity == "error":
             return
+
+
+def _set_triton_cache(folder: str) -> None:
+    os.environ["TRITON_CACHE_DIR"] = folder
+    if sys.platform == "win32" and not folder.isascii():
+        # Since 3.5 triton reads its variables in C, and fails on any letter but ASCII. Python's copy stays whole.
+        os.chdir(folder)
+        os.putenv("TRITON_CACHE_DIR", os.curdir)
 
 
 def _show_to_triton(sites: list[str], folders: dict[str, str]) -> None:

@@ -89,7 +89,7 @@ class Portable:
         self.hooks = Path(parent, "hooks")  # for the Python that runs kerneldoctor
         self.hooks.mkdir()
         (self.hooks / "sitecustomize.py").write_text(MAX_PATH)
-        self.temp = Path(parent, "temp")
+        self.temp = Path(parent, "temp µ" if in_code_page("µ") else "temp")  # as under a user's name
         self.temp.mkdir()
         self.variables = {"TMP": self.temp, "TEMP": self.temp, "TMPDIR": None, "TRITON_CACHE_DIR": parent / "triton"}
         self._add_comfyui()

@@ -9,6 +9,7 @@ import string
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -139,7 +140,7 @@ def test_whatever_fits_max_path_in_place_is_installed_replaced_and_undone(house,
         options = {**TOOL, "files": {f"sageattention/{module}.py": ""}}
         options["then"] += f"\nfrom . import {module}"
         before = comfy.snapshot()
-        for version in ("2.1.0", "2.2.0"):
+        for version in ("2.1.1", "2.2.0"):
             wheels.light_sage(house, version, **options)
             (comfy.site / "sageattention/__init__.py").unlink(missing_ok=True)  # so that it is to be replaced
             first = comfy.snapshot()
@@ -152,7 +153,7 @@ def test_whatever_fits_max_path_in_place_is_installed_replaced_and_undone(house,
         assert loaded.stdout.strip() == "True"
         assert Path(importlib.util.cache_from_source(comfy.site / "sageattention/__init__.py")).exists()
         assert (comfy.cli("undo").returncode, comfy.snapshot()) == (0, first)
-        shutil.unpack_archive(next(house.glob("*2.1.0*")), comfy.temp, "zip")
+        shutil.unpack_archive(next(house.glob("*2.1.1*")), comfy.temp, "zip")
         shutil.copy(comfy.temp / "sageattention/__init__.py", comfy.site / "sageattention")
         assert (comfy.cli("undo").returncode, comfy.snapshot()) == (0, before)
 
@@ -166,9 +167,25 @@ def test_a_long_wheel_name_fits_in_a_deep_cache(comfy_with_triton, tmp_path, ser
     assert result.returncode == 0, result.stdout
 
 
+def link_folder(path, target):
+    """A junction. Wine has none, but follows the links of its host."""
+    import _winapi
+
+    to_host = getattr(ctypes.windll.kernel32, "wine_get_unix_file_name", None)
+    if to_host is None:
+        _winapi.CreateJunction(str(target), str(path))
+        return
+    to_host.restype = ctypes.c_char_p
+    run("start", "/unix", "/bin/ln", "-s", to_host(str(target)).decode(), to_host(str(path)).decode())
+    deadline = time.monotonic() + 30
+    while not path.exists():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 @contextlib.contextmanager
-def another_drive(folder):
-    """What `subst` makes: a drive letter that is a link to the folder."""
+def as_a_drive(folder):
+    """What `subst` does."""
     drive = next(f"{letter}:" for letter in string.ascii_uppercase[12:] if not os.path.exists(f"{letter}:\\"))
     define, raw, remove = ctypes.windll.kernel32.DefineDosDeviceW, 1, 2
     assert define(raw, drive, f"\\??\\{folder}")
@@ -182,8 +199,9 @@ def test_an_environment_that_is_a_link_to_another_drive(comfy_with_triton, house
     comfy = comfy_with_triton
     wheels.light_sage(house, **TOOL)
     before = comfy.snapshot()
-    with another_drive(comfy.folder) as drive:
-        comfy.python = drive / "python_embeded/python.exe"
+    link_folder(comfy.hooks / "link", comfy.folder)
+    with as_a_drive(comfy.hooks) as drive:
+        comfy.python = drive / "link/python_embeded/python.exe"
         assert comfy.python.resolve().drive != drive.drive
         result = comfy.cli(*INSTALL)
         assert result.returncode == 0, result.stdout
