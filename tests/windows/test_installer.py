@@ -167,42 +167,38 @@ def test_a_long_wheel_name_fits_in_a_deep_cache(comfy_with_triton, tmp_path, ser
     assert result.returncode == 0, result.stdout
 
 
-def link_folder(path, target):
-    """A junction. Wine has none, but follows the links of its host."""
-    import _winapi
-
+@contextlib.contextmanager
+def linked_from_another_drive(folder):
+    """With `subst`. Wine resolves no link of Windows', but does those of its host, whose files are drive Z:."""
     to_host = getattr(ctypes.windll.kernel32, "wine_get_unix_file_name", None)
     if to_host is None:
-        _winapi.CreateJunction(str(target), str(path))
+        drive = next(f"{letter}:" for letter in string.ascii_uppercase[12:] if not os.path.exists(f"{letter}:/"))
+        run("subst", drive, folder, check=True)
+        try:
+            yield Path(f"{drive}/")
+        finally:
+            run("subst", drive, "/d")
         return
     to_host.restype = ctypes.c_char_p
-    run("start", "/unix", "/bin/ln", "-s", to_host(str(target)).decode(), to_host(str(path)).decode())
+    link = f"/tmp/kerneldoctor-link-{os.urandom(4).hex()}"
+    run("start", "/unix", "/bin/ln", "-s", to_host(str(folder)).decode(), link)
     deadline = time.monotonic() + 30
-    while not path.exists():
+    while not os.path.exists(f"Z:{link}"):
         assert time.monotonic() < deadline
         time.sleep(0.05)
-
-
-@contextlib.contextmanager
-def as_a_drive(folder):
-    """What `subst` does."""
-    drive = next(f"{letter}:" for letter in string.ascii_uppercase[12:] if not os.path.exists(f"{letter}:\\"))
-    define, raw, remove = ctypes.windll.kernel32.DefineDosDeviceW, 1, 2
-    assert define(raw, drive, f"\\??\\{folder}")
     try:
-        yield Path(f"{drive}\\")
+        yield Path(f"Z:{link}")
     finally:
-        define(remove, drive, None)
+        run("start", "/unix", "/bin/rm", link)
 
 
 def test_an_environment_that_is_a_link_to_another_drive(comfy_with_triton, house):
     comfy = comfy_with_triton
     wheels.light_sage(house, **TOOL)
     before = comfy.snapshot()
-    link_folder(comfy.hooks / "link", comfy.folder)
-    with as_a_drive(comfy.hooks) as drive:
-        comfy.python = drive / "link/python_embeded/python.exe"
-        assert comfy.python.resolve().drive != drive.drive
+    with linked_from_another_drive(comfy.folder) as link:
+        comfy.python = link / "python_embeded/python.exe"
+        assert comfy.python.resolve().drive != link.drive
         result = comfy.cli(*INSTALL)
         assert result.returncode == 0, result.stdout
         assert run(comfy.path / "Scripts/sage-tool.exe").stdout.strip() == "the tool ran"
