@@ -79,7 +79,8 @@ def _given_paths(machine: Machine, layout: Layout) -> list[str]:
 def _unpack_for_windows(machine: Machine, wheels: Sequence[Wheel], folder: str, site: str) -> None:
     """Packages go to `site`; scripts, headers and data go to `folder`, which stands for the environment's root."""
     deep_site = os.path.join(folder, _WINDOWS_SITE)
-    if len(deep_site) + 1 + max(map(_longest_name, wheels)) + _BYTECODE_ROOM <= _MAX_PATH:
+    longest = len(deep_site) + 1 + max(map(_longest_name, wheels)) + _BYTECODE_ROOM
+    if longest <= _MAX_PATH or len(os.path.join(tempfile.gettempdir(), "kd12345678")) >= len(folder):
         _pip(machine, wheels, "--prefix", folder)
         storage.rename(deep_site, site)
         with contextlib.suppress(OSError):  # a wheel's data may lie in it too
