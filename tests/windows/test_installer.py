@@ -79,6 +79,8 @@ def recorded(site):
 def test_a_triton_that_is_only_staged_compiles_and_leaves_nothing(comfy, house, torch, triton):
     comfy.add_headers()
     comfy.claim_torch(torch)
+    if torch in ("2.6.0", "2.8.0"):  # their tritons need it, and a real torch brings it
+        shutil.unpack_archive(registry_wheel("setuptools"), comfy.site, "zip")
     shutil.copy(registry_wheel(triton), house)
     wheels.light_sage(house, then=COMPILES)
     before = comfy.snapshot()
