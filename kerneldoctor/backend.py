@@ -76,5 +76,13 @@ class Backend:
             raise TypeError(f"middle must come from ensure_backend(), and cannot be a {type(middle).__name__}")
         return apply.by_step(self, middle, pipeline, first, last, components, patch_sdpa)
 
+    def _asdict(self) -> dict[str, object]:
+        """For `document()`."""
+        from kerneldoctor.rules import steps
+
+        step = None if self.ok else next(filter(None, map(steps.unattended, self.findings)), None)
+        names = ("ok", "findings", "name", "gpu", "attn_implementation")
+        return {**{name: getattr(self, name) for name in names}, "next": steps.words(step)}
+
     def __repr__(self) -> str:
         return f"Backend({self.name!r}, ok={self.ok}, findings={[finding.code for finding in self.findings]})"

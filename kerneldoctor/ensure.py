@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import sys
+from typing import TYPE_CHECKING
 
 from kerneldoctor.backend import Backend
 from kerneldoctor.errors import UsageError
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.system import settings
 from kerneldoctor.workflow import ready
+
+if TYPE_CHECKING:
+    from kerneldoctor.model.plan import Progress
 
 
 def ensure_backend(
@@ -20,16 +24,22 @@ def ensure_backend(
     no_index: bool = False,
     gpu: str | None = None,
     app: str | None = None,
+    install: bool | str | None = None,
+    progress: Progress | None = None,
 ) -> Backend:
     """The first of these backends that can work here, installing it as far as KERNELDOCTOR_INSTALL allows.
 
     With no argument, "auto"; "best" may install, and may be an 8-bit kernel unless `exact` is set. Falls back to
     native, with the reasons in `.findings`. Raises ValueError for an unknown backend or app, and otherwise only
     with `strict`, which raises KernelDoctorError instead of falling back.
+
+    `install` narrows the variable: False installs nothing, and "auto" replaces nothing. `progress` is called with
+    a file's name, the bytes so far and their total.
     """
     names = backends or ("auto",)
     best = any(str(name).strip().lower() == "best" for name in names)
     options = settings.load(None, gpu, sources, find_links, no_index)
+    limit = settings.install_limit(install)
     try:
         key = ready.key(names, exact, app, probe_gpus(None) if options.gpu is None else options.gpu)
     except UsageError:  # a malformed variable, which the full path meets too, and reports
@@ -44,7 +54,8 @@ def ensure_backend(
         if still_works(backend):
             return backend
     from kerneldoctor.workflow.selecting import select
+    from kerneldoctor.workflow.unattended import Terms
 
-    backend = select(names, options, app, key, strict=strict, exact=exact)
+    backend = select(names, Terms(options, limit, progress), app, key, strict=strict, exact=exact)
     backend.best = best
     return backend

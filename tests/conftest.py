@@ -80,6 +80,7 @@ def light(tmp_path, monkeypatch):
     """A real venv with no pip, whose torch is only files, on an assumed RTX 3090. Installing there takes a second."""
     paper_torch(tmp_path / "base")
     monkeypatch.setenv("KERNELDOCTOR_GPU", "sm_86")
+    monkeypatch.setenv("KERNELDOCTOR_APP", "diffusers")
     return Venv(tmp_path / "light", tmp_path / "base")
 
 

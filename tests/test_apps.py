@@ -125,7 +125,9 @@ def sageattn3(folder):
 
 
 def flash4(folder):
-    return wheels.wheel(folder, "flash-attn-4", "4.0.0b43", {"flash_attn/cute/__init__.py": "flash_attn_func = print\n"})
+    return wheels.wheel(
+        folder, "flash-attn-4", "4.0.0b43", {"flash_attn/cute/__init__.py": "flash_attn_func = print\n"}
+    )
 
 
 @pytest.mark.parametrize(
@@ -190,6 +192,9 @@ def test_an_amd_gpu_is_never_absent_where_there_is_no_kfd(tmp_path, python, wsl)
 
 def test_wsl_is_noticed(tmp_path):
     paper_torch(tmp_path / "base", "2.9.1+rocm7.1", None, "7.1", "gfx1100;gfx1201")
-    venv, env = Venv(tmp_path / "venv", tmp_path / "base"), {"KERNELDOCTOR_SYSFS": tmp_path, "WSL_DISTRO_NAME": "Ubuntu"}
+    venv, env = (
+        Venv(tmp_path / "venv", tmp_path / "base"),
+        {"KERNELDOCTOR_SYSFS": tmp_path, "WSL_DISTRO_NAME": "Ubuntu"},
+    )
     hardware = venv.cli("check", "--json", env=env).doc["environment"]["hardware"]
     assert (hardware["wsl"], hardware["gpus"][0]["name"]) == (True, "AMD GPU of unknown model")

@@ -112,7 +112,10 @@ def test_an_old_diffusers_blocks_nothing_and_no_hub_kernel_is_offered(base, root
     [
         (f"{comfy.START} --fast\npause", f"{comfy.START} --fast"),
         (f"REM {comfy.START}\n{comfy.START} --use-flash-attention --lowvram", f"{comfy.START} --lowvram"),
-        (f'@echo off\n{comfy.START} ^\n  --output-directory "D:\\R&D 图"', f'{comfy.START} --output-directory "D:\\R&D 图"'),
+        (
+            f'@echo off\n{comfy.START} ^\n  --output-directory "D:\\R&D 图"',
+            f'{comfy.START} --output-directory "D:\\R&D 图"',
+        ),
         (f"set HF_TOKEN=secret && {comfy.START} 2>log.txt", comfy.START),
         ("", comfy.START),
     ],

@@ -30,8 +30,8 @@ with mock.patch("torch.cuda.is_available", lambda: True):  # the GPU
     assert model.config._attn_implementation == backend.attn_implementation
     assert torch.allclose(model(tokens)[0], expected, atol=0.1)
 import sys
-calls = [call for module in list(sys.modules.values()) if module.__name__.endswith("flash_attn_interface") for call in module.CALLS]
-print(json.dumps([backend.attn_implementation, len(calls)]))
+kernels = [module for name, module in list(sys.modules.items()) if name.endswith("flash_attn_interface")]
+print(json.dumps([backend.attn_implementation, sum(len(module.CALLS) for module in kernels)]))
 """
 ENCODER = """
 import json, types, torch, kerneldoctor
@@ -47,7 +47,8 @@ for how, implementation in (("apply", "sdpa"), ("patch_sdpa", "sdpa"), ("patch_s
         expected = model(tokens)[0]
         with getattr(kerneldoctor.ensure_backend("_native_math"), how)(pipe, components=["text_encoder"]) as report:
             assert torch.allclose(model(tokens)[0], expected, atol=0.1)
-    results.append([report.layers["text_encoder"], report.kernel_calls, [f.code for f in report.findings if f.severity != "note"]])
+    warnings = [finding.code for finding in report.findings if finding.severity != "note"]
+    results.append([report.layers["text_encoder"], report.kernel_calls, warnings])
 print(json.dumps(results))
 """
 

@@ -57,6 +57,11 @@ class Report:
     def __exit__(self, *exception: object) -> None:
         self.undo()
 
+    def _asdict(self) -> dict[str, object]:
+        """For `document()`."""
+        names = ("ok", "findings", "name", "layers", "kernel_calls", "calls_by_backend", "native_calls")
+        return {name: getattr(self, name) for name in names}
+
     def __repr__(self) -> str:
         return (
             f"Report({self.name!r}, ok={self.ok}, layers={self.layers}, kernel_calls={self.kernel_calls}, "

@@ -14,7 +14,7 @@ from kerneldoctor.model.plan import Progress
 from kerneldoctor.model.report import BenchReport, Timing
 from kerneldoctor.model.serial import from_json
 from kerneldoctor.model.text import shorten
-from kerneldoctor.rules import auto
+from kerneldoctor.rules import auto, steps
 from kerneldoctor.rules.readiness import all_verdicts, verdict
 from kerneldoctor.system import settings
 from kerneldoctor.trial import memory, runner
@@ -63,7 +63,9 @@ def bench(
         findings.append(exc.finding._replace(severity="warning"))
     env = env._replace(failed_trials=memory.failed_trials(env))
     ok = bool(results) and set(names) <= {timing.backend for timing in results}
-    return BenchReport(ok, unique(findings), memory.setting(env), tuple(results), auto.choose(env, memory.timings(env)))
+    found, chosen = unique(steps.without_failed(env, findings)), auto.choose(env, memory.timings(env))
+    step = steps.words(steps.after_check(env, found, names))
+    return BenchReport(ok, found, memory.setting(env), tuple(results), chosen, step)
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:

@@ -12,11 +12,11 @@ from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error, note, unique, warning
 from kerneldoctor.model.plan import Progress, Wheel
 from kerneldoctor.model.report import DownloadReport
-from kerneldoctor.planner.wants import wants
+from kerneldoctor.planner.wants import Order, wants
 from kerneldoctor.planner.ways import Request
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import read_text
-from kerneldoctor.rules import advice, best
+from kerneldoctor.rules import advice, best, steps
 from kerneldoctor.rules.machine import torch_missing
 from kerneldoctor.rules.readiness import obstacles, verdict
 from kerneldoctor.sources.supply import Sources
@@ -26,6 +26,8 @@ from kerneldoctor.workflow.looking import look, resolve, wants_best
 from kerneldoctor.workflow.planning import Consent
 
 _HEADER = "# Written by kerneldoctor. Install with: pip install --no-deps --require-hashes -r requirements.txt\n"
+PINS = "pins.txt"
+_PINS_HEADER = "# Written by kerneldoctor. Include it with -r, and give pip this folder with --find-links.\n"
 
 
 def download(
@@ -61,8 +63,11 @@ def download(
     with Sources(machine, options, progress, unattended=False) as supply:
         try:
             if names is None:
-                return _best(machine.env, lambda name: _save(machine, [name], supply, asking, request, folder), exact)
-            return _save(machine, names, supply, asking, request, folder)
+                order = Order(no_legacy=not best.takes_legacy(machine.env))
+                return _best(
+                    machine.env, lambda name: _save(machine, [name], order, supply, asking, request, folder), exact
+                )
+            return _save(machine, names, Order(), supply, asking, request, folder)
         except OSError as exc:
             message = f"{exc.filename or folder} cannot be written: {exc.strerror}"
             fix = "Choose another --dest, or free some space."
@@ -92,25 +97,35 @@ def _best(env: Environment, save: Callable[[str], DownloadReport], exact: bool) 
 
 
 def _save(
-    machine: Machine, names: Sequence[str], supply: Sources, consent: Consent | None, request: Request, folder: str
+    machine: Machine,
+    names: Sequence[str],
+    order: Order,
+    supply: Sources,
+    consent: Consent | None,
+    request: Request,
+    folder: str,
 ) -> DownloadReport:
     env, requirements = machine.env, os.path.join(folder, "requirements.txt")
     blocked = obstacles(env, names)
     if blocked:
         return DownloadReport(False, unique(blocked))
-    plan = planning.make_plan(machine, env, wants(env, names, fresh=True), supply, consent, request)
+    plan = planning.make_plan(machine, env, wants(env, names, order, fresh=True), supply, consent, request)
     if plan.failed:
-        return DownloadReport(False, plan.findings, (), plan.rejected)
-    _write(plan.wheels, folder, requirements)
+        return DownloadReport(False, plan.findings, (), plan.rejected, next=steps.words(steps.way_out(plan.findings)))
+    pins = _write(plan.wheels, folder, requirements)
     hub = [
         note("package-missing", f"{name} also needs its Hub kernel, which is no wheel", advice.install(env, name))
         for name in names
         if name in env.dispatcher.hub
     ]
-    return DownloadReport(True, (*plan.findings, *hub), planning.steps_of(machine, plan), plan.rejected, requirements)
+    if pins is None:
+        hub.append(warning("bad-input", f"{os.path.join(folder, PINS)} is not kerneldoctor's, so it was left as it is"))
+    saved = planning.steps_of(machine, plan)
+    return DownloadReport(True, (*plan.findings, *hub), saved, plan.rejected, requirements, pins=pins)
 
 
-def _write(wheels: Sequence[Wheel], folder: str, requirements: str) -> None:
+def _write(wheels: Sequence[Wheel], folder: str, requirements: str) -> str | None:
+    """Returns the path of the plain pins, unless a file of the user's lies there."""
     os.makedirs(folder, exist_ok=True)
     # An earlier download's pins stay, unless this one has the same package.
     pins = {line.partition("==")[0]: line for line in read_text(requirements).splitlines() if "==" in line}
@@ -130,3 +145,9 @@ def _write(wheels: Sequence[Wheel], folder: str, requirements: str) -> None:
     with open(requirements, "w", encoding="utf-8") as file:
         # pip reads the folder "." as relative to this file.
         file.write(_HEADER + "\n".join(["--no-index", "--find-links .", *pins.values(), ""]))
+    plain = os.path.join(folder, PINS)
+    if os.path.exists(plain) and not read_text(plain).startswith(_PINS_HEADER):
+        return None
+    with open(plain, "w", encoding="utf-8") as file:
+        file.write(_PINS_HEADER + "".join(f"{line.split()[0]}\n" for line in pins.values()))
+    return plain

@@ -9,7 +9,7 @@ from kerneldoctor.model.finding import errors, unique
 from kerneldoctor.model.report import InspectReport
 from kerneldoctor.planner.names import parse_name
 from kerneldoctor.planner.shortlist import platform_fault
-from kerneldoctor.rules import wheels
+from kerneldoctor.rules import steps, wheels
 from kerneldoctor.sources.wheelfile import bad_wheel, read_wheel
 from kerneldoctor.system import settings
 from kerneldoctor.workflow.looking import look
@@ -41,4 +41,6 @@ def inspect(
     found += wheels.wheel_findings(env, package, machine.installed_version)
     faults = [finding._replace(fix=finding.fix or wheels.another_build(env, package)) for finding in errors(found)]
     rest = [finding for finding in found if finding.severity != "error"]
-    return InspectReport(not faults, unique([*faults, *rest]), package)
+    findings = unique(steps.without_failed(env, [*faults, *rest]))
+    step = steps.unattended(findings[0]) if faults else wheels.to_install(env, package, os.path.abspath(path))
+    return InspectReport(not faults, findings, package, steps.words(step))

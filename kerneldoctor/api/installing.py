@@ -9,17 +9,19 @@ from kerneldoctor.errors import KernelDoctorError, UsageError
 from kerneldoctor.installer.recovery import recover
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import unique
-from kerneldoctor.model.plan import Progress
+from kerneldoctor.model.plan import Approve, Progress
 from kerneldoctor.model.report import InstallReport
+from kerneldoctor.model.settings import Settings
 from kerneldoctor.planner import ways
+from kerneldoctor.planner.wants import Order
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import best, steps, use
-from kerneldoctor.rules.diagnosis import better_releases
+from kerneldoctor.rules import best, steps, use, uv
+from kerneldoctor.rules.diagnosis import better_releases, upgrade_key
 from kerneldoctor.sources.supply import Sources
 from kerneldoctor.system import settings
 from kerneldoctor.trial import memory
-from kerneldoctor.workflow import walking
-from kerneldoctor.workflow.attempting import Manner, as_findings, attempt, exclusive, without_work
+from kerneldoctor.workflow import ordering, walking
+from kerneldoctor.workflow.attempting import DECLINED, Manner, as_findings, attempt, exclusive, without_work
 from kerneldoctor.workflow.looking import again, look, resolve, wants_best
 from kerneldoctor.workflow.planning import Consent, Proposal
 
@@ -27,6 +29,7 @@ from kerneldoctor.workflow.planning import Consent, Proposal
 def install(
     *backends: str,
     exact: bool = False,
+    upgrade: bool = False,
     dry_run: bool = False,
     python: settings.StrPath | None = None,
     gpu: str | None = None,
@@ -37,17 +40,21 @@ def install(
     confirm: Callable[[Proposal], bool] | None = None,
     consent: Consent | None = None,
     progress: Progress | None = None,
+    approve: Approve | None = None,
 ) -> InstallReport:
     """Make all of these backends work, or change nothing. With none, the best that can be had, or the best `exact` one.
 
-    `confirm` may veto the plan; `consent` allows publishers.
+    One may be NAME==VERSION or a wheel file. `upgrade` also replaces a build that works, if a later one fits.
+    `confirm` may veto the plan, and `approve` a large download; `consent` allows publishers.
     """
     options = settings.load(python, gpu, sources, find_links, no_index)
     machine = look(options, app)
-    names = None if wants_best(machine.env, backends, exact=exact) else resolve(machine.env, backends, to_fetch=True)
     manner = Manner(dry_run, confirm, None if options.sources or options.no_index else consent, progress)
     try:
-        with Sources(machine, options, progress, unattended=False) as supply, as_findings():
+        with Sources(machine, options, progress, unattended=False, approve=approve) as supply, as_findings():
+            words, order = ordering.understand(machine, backends, supply, upgrade=upgrade)
+            names = None if wants_best(machine.env, words, exact=exact) else resolve(machine.env, words, to_fetch=True)
+            manner = manner._replace(order=order)
             settled = [] if dry_run else recover(machine.interpreter)
             if not dry_run and (settled or machine.env.interrupted_install):
                 machine = again(machine)
@@ -56,8 +63,12 @@ def install(
             else:
                 report = _named(machine, names, supply, manner)
             if report.ok:
-                report = _with_use(again(machine).env if report.changed else machine.env, report, names, exact=exact)
-            return report._replace(findings=(*report.findings, *settled), next=steps.after_install(report.findings))
+                report = _with_use(
+                    again(machine).env if report.changed or upgrade else machine.env, report, names, exact=exact
+                )
+            else:
+                report = _with_next(again(machine).env, report, names or (), order, options)
+            return report._replace(findings=(*report.findings, *settled))
     except UsageError:
         raise
     except KernelDoctorError as exc:
@@ -78,18 +89,35 @@ def _named(machine: Machine, names: Sequence[str], supply: Sources, manner: Mann
     return report
 
 
+def _with_next(
+    env: Environment, report: InstallReport, names: Sequence[str], order: Order, options: Settings
+) -> InstallReport:
+    if _tells_of_backend(names, order):  # a dry run has stored nothing
+        env = env._replace(passed_over=(*env.passed_over, *names))
+    findings = unique(ways.with_sources(env, steps.without_failed(env, report.findings), options))
+    step = None if DECLINED in findings else ways.repeating(env, steps.after_failure(env, findings, names), options)
+    return report._replace(findings=findings, next=steps.words(step))
+
+
+def _tells_of_backend(names: Sequence[str], order: Order) -> bool:
+    """Of several that failed together, any one may still be had alone; and so may another version or file."""
+    return len(names) == 1 and not (order.ranges or order.replace)
+
+
 def _with_use(env: Environment, report: InstallReport, names: Sequence[str] | None, *, exact: bool) -> InstallReport:
     chosen = names or [report.best or "native"]
     switch = use.of(env, chosen, as_best=names is None, exact=exact)
     packages = [spec.name for spec in map(catalogue.package_of, chosen) if spec]
-    better = [finding for finding in better_releases(env) if finding.facts.package in packages]
-    findings = unique([*report.findings, *use.out_of_reach(env, chosen), *better])
+    remarks = [finding for finding in (*better_releases(env), *uv.unlocked(env)) if finding.facts.package in packages]
+    findings = unique([*report.findings, *use.out_of_reach(env, chosen), *remarks])
     return report._replace(findings=findings, use=switch.line, use_needs=switch.needs)
 
 
 def _best(machine: Machine, supply: Sources, manner: Manner, *, exact: bool) -> InstallReport:
+    order = manner.order._replace(no_legacy=not best.takes_legacy(machine.env))
+
     def one(name: str, why: str) -> InstallReport:
-        return _try(machine, [name], supply, manner._replace(why=why))
+        return _try(machine, [name], supply, manner._replace(why=why, order=order))
 
     return walking.install_best(machine.env, one, exact=exact)
 
@@ -106,7 +134,7 @@ def _try(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner
         with as_findings():
             if manner.dry_run:
                 return attempt(machine, names, supply, manner)._replace(why=manner.why)
-            report = without_work(machine, names)
+            report = without_work(machine, names, manner.order)
             if report is None:
                 with exclusive(machine) as locked:
                     report = attempt(locked, names, supply, manner._replace(confirm=confirm))
@@ -117,8 +145,10 @@ def _try(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner
     report = report._replace(why=manner.why)
     if not all(answers):
         raise walking.Declined(names[0], report)
-    # Of several that failed together, any one may still be had alone; and other sources may have it.
-    usual_sources = supply.settings.supply == settings.load().supply
-    if not manner.dry_run and (report.ok or (len(names) == 1 and usual_sources)):
+    if manner.dry_run:
+        return report
+    if report.ok or _tells_of_backend(names, manner.order):
         memory.record_attempt(machine.env, names, failed=not report.ok)
+    if manner.order.upgrade:
+        memory.record_attempt(machine.env, [upgrade_key(name) for name in names], failed=not report.changed)
     return report

@@ -10,13 +10,16 @@ from typing import NamedTuple
 from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
 from kerneldoctor.hub import grants
 from kerneldoctor.hub.trust import Grant, granted_commits, is_repo
-from kerneldoctor.model.finding import Finding, error, errors, note, warning
+from kerneldoctor.model.finding import Command, Finding, error, errors, note, warning
 from kerneldoctor.model.settings import is_true
 from kerneldoctor.model.text import shorten
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.dispatcher import probe_dispatcher
 from kerneldoctor.probe.site import Site
+from kerneldoctor.rules import advice, apps, steps
+from kerneldoctor.rules.readiness import verdict
 from kerneldoctor.system import settings
+from kerneldoctor.workflow.looking import look
 
 
 class Offer(NamedTuple):
@@ -36,6 +39,7 @@ class TrustReport(NamedTuple):
     findings: tuple[Finding, ...] = ()
     grants: tuple[Grant, ...] = ()  # those in force afterwards
     offer: Offer | None = None
+    next: tuple[str, ...] | None = None  # after a grant, the install that it allows
 
 
 def trust(
@@ -64,7 +68,16 @@ def trust(
     # A damaged store that stopped the change is already among the errors.
     problems = [problem for problem in problems if problem._replace(severity="error") not in found]
     ok = not errors(found) and all(problem.code != "store-damaged" for problem in problems)
-    return TrustReport(ok, (*found, *problems), tuple(in_force), offer)
+    step = _install_for(offer, python) if offer and ok else None
+    return TrustReport(ok, (*found, *problems), tuple(in_force), offer, steps.words(step))
+
+
+def _install_for(offer: Offer, python: settings.StrPath | None) -> Command | None:
+    env = look(settings.load(python)).env
+    for name, ref in env.dispatcher.hub.items():
+        if ref.repo == offer.repo and apps.can_call(env, name) and verdict(env, name).status == "missing":
+            return advice.install(env, name)
+    return None
 
 
 def _offer(repo: str, revision: str, python: settings.StrPath | None) -> Offer:

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+from collections.abc import Sequence
 
 from kerneldoctor.errors import KernelDoctorError, UsageError
 from kerneldoctor.installer import journal, transaction
 from kerneldoctor.installer.layout import layouts
 from kerneldoctor.installer.recovery import recover
-from kerneldoctor.model.finding import error, note
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import Finding, error, note, warning
 from kerneldoctor.model.report import UndoReport
 from kerneldoctor.probe import interpreter
+from kerneldoctor.rules import advice, repairs
 from kerneldoctor.system import lock, settings, storage
 from kerneldoctor.workflow.attempting import as_findings
+from kerneldoctor.workflow.looking import look
 
 
 def undo(*, python: settings.StrPath | None = None) -> UndoReport:
-    """Take back the last install, or one that was interrupted. Needs no network."""
+    """Take back the last install, fix or uninstall, or one that was interrupted. Needs no network."""
     target = interpreter.find(None if python is None else os.fspath(python))
     try:
         with as_findings():
@@ -30,7 +35,7 @@ def undo(*, python: settings.StrPath | None = None) -> UndoReport:
                 with lock.hold(layout.lock):
                     journal.settle(layout)
                     for record in journal.records(layout)[-1:]:
-                        return _undone(transaction.undo(layout, record))
+                        return _undone(transaction.undo(layout, record), python)
     except UsageError:
         raise
     except KernelDoctorError as exc:
@@ -38,8 +43,20 @@ def undo(*, python: settings.StrPath | None = None) -> UndoReport:
     return UndoReport(False, (error("undo-refused", "kerneldoctor has no install to undo in this environment"),))
 
 
-def _undone(done: journal.Journal) -> UndoReport:
-    kept = (
+def _undone(done: journal.Journal, python: settings.StrPath | None) -> UndoReport:
+    found = [
         note("advice", f"the last install only downloaded {build}, which stays cached") for build in done.downloaded
-    )
-    return UndoReport(True, tuple(kept), tuple(f"{step.name} {step.version}" for step in done.steps), done.replaced)
+    ]
+    if done.replaced:
+        with contextlib.suppress(UsageError):  # the undo is done, whatever a variable for other commands holds
+            found += _broken_again(look(settings.load(python)).env, done.replaced)
+    return UndoReport(True, tuple(found), tuple(f"{step.name} {step.version}" for step in done.steps), done.replaced)
+
+
+def _broken_again(env: Environment, restored: Sequence[str]) -> list[Finding]:
+    names = [label.partition(" ")[0] for label in restored]
+    return [
+        warning(repair.cause.code, f"what was restored is broken: {repair.cause.message}", advice.own(env, "fix"))
+        for repair in repairs.repairs(env)
+        if repair.package in names
+    ]

@@ -11,6 +11,7 @@ from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.text import shorten
 
+GET_ANOTHER = "A bare `kerneldoctor install` gets the best kernel that works here."
 hub_modules: dict[str, Any] = {}  # by backend: the Hub kernels that this process has verified and loaded
 
 
@@ -40,7 +41,7 @@ def resolve(module: Any, path: str) -> Any:
         return operator.attrgetter(path)(module)
     except AttributeError as exc:
         message = f"{module.__name__} has no {path}, which attention is called through"
-        raise KernelDoctorError("api-drift", message, "Use another build of it, or another backend.") from exc
+        raise KernelDoctorError("api-drift", message, GET_ANOTHER) from exc
 
 
 def not_loaded(backend: str) -> KernelDoctorError:

@@ -17,7 +17,7 @@ from kerneldoctor import __version__
 from kerneldoctor.cli import output
 from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
 
-_COMMANDS = ("check", "install", "inspect", "explain", "download", "undo", "trust", "bench")
+_COMMANDS = ("check", "install", "fix", "uninstall", "undo", "inspect", "explain", "download", "trust", "bench")
 
 
 class _Commands(click.Group):
@@ -35,9 +35,10 @@ class _Commands(click.Group):
 @click.version_option(__version__, prog_name="kerneldoctor")
 @click.pass_context
 def root(context: click.Context) -> None:
-    """Find out which attention kernels work with diffusers here, and install the right one.
+    """Find out which attention kernels work here, and install the right one.
 
-    `kerneldoctor install` gets the best one for this GPU; `kerneldoctor check` only looks.
+    `kerneldoctor install` gets the best one for this GPU, `kerneldoctor fix` mends what is broken, and
+    `kerneldoctor check` only looks.
 
     Exit status: 0 yes, 1 no, 2 bad usage or unreadable input.
     """

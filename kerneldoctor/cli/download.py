@@ -2,14 +2,10 @@
 
 from __future__ import annotations
 
-import os
-
 import click
 
 from kerneldoctor.api.downloading import download
 from kerneldoctor.cli import options, output, terminal
-from kerneldoctor.model.environment import Python
-from kerneldoctor.rules import advice
 
 
 @click.command()
@@ -59,8 +55,8 @@ def command(
             output.say(("Nothing was saved.", "bold"))
         if report.requirements:
             words = ["pip", "install", "--no-deps", "--require-hashes", "-r", report.requirements]
-            output.say(
-                "Install with: ", (advice.command(Python(shell="cmd" if os.name == "nt" else "posix"), *words), "bold")
-            )
+            output.say("Install with: ", (output.command(words), "bold"))
+        if report.pins:
+            output.say(f"An app's own requirements can include {report.pins}; give pip its folder with --find-links.")
 
     output.finish(report, as_json, show)

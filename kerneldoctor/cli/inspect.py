@@ -35,3 +35,4 @@ def _show(report: InspectReport) -> None:
         " as far as can be told" if any(finding.code in ("unknown", "no-gpu") for finding in report.findings) else ""
     )
     say((f"It fits{doubt}" if report.ok else "It does not fit", "bold"), " (read from the file; nothing was run).")
+    output.next_step(report.next if report.ok else None)

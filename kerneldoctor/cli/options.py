@@ -18,6 +18,7 @@ app = click.option(
     "--app", metavar="NAME", help="Who calls the kernel: diffusers, comfyui, transformers or torch. Default: detected."
 )
 yes = click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
+dry_run = click.option("--dry-run", is_flag=True, help="Show the plan and change nothing.")
 exact = click.option("--exact", is_flag=True, help="Rule out kernels that quantise to 8 or 4 bits.")
 
 
@@ -46,7 +47,7 @@ def sources(function: F) -> F:
             multiple=True,
             metavar="NAME[=URL]",
             help="Use only these sources, and consent to them: pip, pytorch, dao-ailab, astral, comfy-org, "
-            "woct0rdho, mjun0812, or your own.",
+            "woct0rdho, mjun0812, nuget, or your own.",
         ),
     ):
         function = option(function)

@@ -6,16 +6,17 @@ import json
 import os
 import sys
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NoReturn
 
 import click
 
 from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.model.environment import Python
 from kerneldoctor.model.finding import Finding
-from kerneldoctor.model.report import SCHEMA, CheckReport, InstallReport, document
-from kerneldoctor.model.serial import to_json
+from kerneldoctor.model.report import CheckReport, InstallReport, document
 from kerneldoctor.model.text import printable, redact
+from kerneldoctor.rules import advice
 
 COLOURS = {
     "error": "red",
@@ -63,6 +64,17 @@ def findings(found: Iterable[Finding], *, indent: str = "", err: bool = False) -
             say(f"{indent}    fix: ", (finding.fix.replace("\n", f"\n{indent}         "), "bold"), err=err)
 
 
+def command(words: Sequence[str]) -> str:
+    """Spelled for this system's shells."""
+    return advice.command(Python(shell="cmd" if os.name == "nt" else "posix"), *words)
+
+
+def next_step(words: Sequence[str] | None) -> None:
+    """A report's `next`."""
+    if words:
+        say("Next: ", (command(words), "bold"))
+
+
 def use(report: CheckReport | InstallReport) -> None:
     """The last line: the code that switches the kernel on."""
     if report.use_needs:
@@ -83,6 +95,6 @@ def finish(report: Any, as_json: bool, render: Callable[[], None]) -> NoReturn:
 def fail(exc: KernelDoctorError, status: int) -> int:
     """Print an error, as JSON too if that was asked for, and return the status."""
     if "--json" in sys.argv[1:]:
-        click.echo(json.dumps({"schema": SCHEMA, "ok": False, "findings": to_json(exc.findings)}, indent=2))
+        click.echo(json.dumps(document({"ok": False, "findings": exc.findings}), indent=2))
     say("kerneldoctor: ", " ".join(exc.message.split()), f" ({exc.fix})" if exc.fix else "", err=True)
     return status

@@ -60,7 +60,7 @@ def show(report: CheckReport, *, named: bool, show_all: bool, run: bool) -> None
     env, detailed = report.environment, named or show_all
     for label, text in [*([] if named else _answer(report)), *machine_lines(env)]:
         say((f"{label:<9}", "bold"), text)
-    general = general_findings(env)
+    general = list(steps.without_failed(env, general_findings(env)))
     if named:
         general += out_of_reach(env, [verdict.name for verdict in report.backends])
     said = {finding.identity for finding in general}

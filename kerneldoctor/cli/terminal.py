@@ -12,7 +12,7 @@ import click
 
 from kerneldoctor.catalogue.types import SourceSpec
 from kerneldoctor.cli.output import say
-from kerneldoctor.model.plan import Progress
+from kerneldoctor.model.plan import Approve, Progress
 from kerneldoctor.model.text import shorten
 
 if TYPE_CHECKING:
@@ -54,6 +54,13 @@ def narrating(unit: str = "B") -> Iterator[Progress]:
 def ask(question: str) -> bool:
     """With nobody there to answer, the answer is no."""
     return sys.stdin is not None and sys.stdin.isatty() and click.confirm(question, err=True)
+
+
+def approval(*, yes: bool) -> Approve | None:
+    """Asks before a large download, where there is someone to ask."""
+    if yes or sys.stdin is None or not sys.stdin.isatty():
+        return None
+    return lambda label, size: ask(f"{shorten(label)} is {size / 1e6:.0f} MB. Download it, to see whether it fits?")
 
 
 def consent(package: str, publishers: Sequence[SourceSpec]) -> list[SourceSpec]:

@@ -41,3 +41,4 @@ def _show(report: TrustReport) -> None:
     say("Trusted:" if report.grants else "No Hub kernel has a grant.")
     for grant in report.grants:
         say(f"  {grant.repo}@{grant.commit}  ({grant.granted})")
+    output.next_step(report.next)

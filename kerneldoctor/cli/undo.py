@@ -13,7 +13,7 @@ from kerneldoctor.cli import options, output, terminal
 @options.python
 @options.as_json
 def command(python: str | None, as_json: bool) -> None:
-    """Take back the last install."""
+    """Take back the last install, fix or uninstall."""
     with terminal.narrating():
         report = undo(python=python)
 

@@ -116,7 +116,7 @@ class Hub:
         message = f"the Hub has no kernel {repo}"
         if ref:
             message += f" with a revision {ref}"
-        raise KernelDoctorError("hub-no-variant", message, "Check the name, or use another backend.")
+        raise KernelDoctorError("hub-no-variant", message, "Check its name and revision on the Hub.")
 
     def files(self, revision: Revision) -> list[Entry]:
         """Every file of the commit. Raises `hub-tampered` if a build's path could leave its folder."""

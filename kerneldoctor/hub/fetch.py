@@ -68,7 +68,9 @@ def _no_variant(ref: HubRef, env: Environment, names: list[str], lacks_gpu: str)
     newest = None if lacks_gpu else advice.newest_torch(env, variants.built_for(names, env))
     if newest:
         ways.append(note("advice", f"the newest torch that has a build of {ref.repo} is {newest[0]}", newest[1]))
-    return KernelDoctorError("hub-no-variant", message, "Use one of those torch builds, or another backend.", ways)
+    return KernelDoctorError(
+        "hub-no-variant", message, "Use one of those torch builds, or else native attention.", ways
+    )
 
 
 def _consent(repo: str, env: Environment) -> tuple[str | None, bool | None]:

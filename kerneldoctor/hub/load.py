@@ -1,4 +1,4 @@
-"""Imports a verified Hub kernel with `kernels`, straight from its folder, and hands it to diffusers if that is here."""
+"""Imports a verified Hub kernel with `kernels`, straight from its folder, and hands it to a diffusers app."""
 
 from __future__ import annotations
 
@@ -49,10 +49,10 @@ def _paths_kept_whole(module: ModuleType, dependencies: Sequence[tuple[str, str]
         names[_PARSER] = parser
 
 
-def load(backend: str, folders: Sequence[tuple[str, str]]) -> None:
-    """`folders` holds each repository with its build's folder, dependencies first. The caller has decided trust."""
+def load(backend: str, folders: Sequence[tuple[str, str]], *, dispatched: bool) -> None:
+    """`folders` holds each repository with its build's folder, dependencies first. Trust must be decided already."""
     repo, folder = folders[-1]
-    has_diffusers = importlib.util.find_spec("diffusers") is not None
+    has_diffusers = dispatched and importlib.util.find_spec("diffusers") is not None
     # LOCAL_KERNELS keeps `kernels` from asking the Hub about dependencies. The other variable makes torch ask NVML
     # instead of CUDA when diffusers looks for a GPU on import, so that the app can still fork.
     variables = {"PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
@@ -71,7 +71,7 @@ def load(backend: str, folders: Sequence[tuple[str, str]]) -> None:
                 kernel = get_local_kernel(Path(folder), **options)
         except (Exception, SystemExit) as exc:  # remote code may raise anything
             message = f"loading {repo} failed: {type(exc).__name__}: {shorten(str(exc), 500)}"
-            raise KernelDoctorError("import-failed", message, "Use another backend.") from exc
+            raise KernelDoctorError("import-failed", message, importing.GET_ANOTHER) from exc
     if has_diffusers:
         binding.fill_hub_entry(backend, kernel)
     importing.hub_modules[backend] = kernel

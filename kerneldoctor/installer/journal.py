@@ -39,8 +39,8 @@ class Journal(NamedTuple):
 
     folder: str  # this transaction's, in the state folder
     moves: tuple[Move, ...]
-    steps: tuple[Step, ...] = ()  # empty for an undo
-    replaced: tuple[str, ...] = ()
+    steps: tuple[Step, ...] = ()  # empty for an undo, as are the rest
+    replaced: tuple[str, ...] = ()  # or just removed
     downloaded: tuple[str, ...] = ()  # Hub kernels, where an install did nothing else
 
 
@@ -109,7 +109,7 @@ def run(layout: Layout, journal: Journal) -> None:
         for move in journal.moves:
             _move(layout, move.source, move.target)
         _sync(layout, journal)
-        if journal.steps or journal.downloaded:
+        if journal.steps or journal.replaced or journal.downloaded:
             storage.rename(layout.journal, os.path.join(layout.state, journal.folder, RECORD))
         else:
             storage.patiently(os.unlink, layout.journal)

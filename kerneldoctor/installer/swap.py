@@ -5,7 +5,7 @@ from __future__ import annotations
 import filecmp
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kerneldoctor import catalogue
@@ -35,15 +35,15 @@ def _walk(folder: str) -> Iterator[str]:
     return (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
 
 
-def plan_swap(machine: Machine, layout: Layout, staged: Staged) -> Swap:
-    """The renames for what is staged; nothing is moved yet. Raises where they would harm another package."""
-    return _Swapper(machine, layout, staged).swap()
+def plan_swap(machine: Machine, layout: Layout, staged: Staged, removed: Sequence[str]) -> Swap:
+    """The renames for what is staged and `removed`; nothing moves yet. Raises where they would harm a package."""
+    return _Swapper(machine, layout, staged, removed).swap()
 
 
 class _Swapper:
-    def __init__(self, machine: Machine, layout: Layout, staged: Staged) -> None:
+    def __init__(self, machine: Machine, layout: Layout, staged: Staged, removed: Sequence[str]) -> None:
         self.machine, self.layout, self.staged = machine, layout, staged
-        names = [dist.name for dist in staged.dists]
+        names = [*(dist.name for dist in staged.dists), *removed]
         self.modules = [name.replace("-", "_") for name in names]
         for name in names:
             if name in catalogue.packages():
@@ -134,7 +134,7 @@ class _Swapper:
                 raise KernelDoctorError("package-clash", message, advice.pip(env, "uninstall", new.name))
             if copy in self.old and read_text(os.path.join(copy.info, "INSTALLER")).strip() == "conda":
                 message = f"conda installed {new.name}, and would not know that it was replaced"
-                raise KernelDoctorError("install-refused", message, f"conda remove --force {new.name}")
+                raise KernelDoctorError("install-refused", message, advice.conda_remove(env, new.name))
         homes = {self.layout.site, *(copy.root for copy in site.copies(new.name))}
         editable = [copy.editable_folder() for copy in site.copies(new.name)]
         checkouts = [os.path.realpath(folder) for folder in editable if folder]

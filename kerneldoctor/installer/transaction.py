@@ -46,23 +46,24 @@ def install(
     steps: Sequence[Step],
     prove: Prover,
     folders: Mapping[str, str] = {},
+    removed: Sequence[str] = (),
 ) -> None:
     """Stage the wheels, let `prove` test them there, and only then rename them into place.
 
     `folders` maps a path in the environment to a folder whose files are added there too; none is overwritten.
-    `steps` names all of it for the user, and must not be empty.
+    `steps` names all of it for the user. The packages in `removed` leave in the same transaction.
     """
     try:
         if wheels:
             os.makedirs(layout.site, exist_ok=True)
         folder = journal.new_folder(layout)
         staged = stage(machine, layout, wheels, folders, folder)
-        swap = plan_swap(machine, layout, staged)  # a clash is found before any of the new code runs
+        swap = plan_swap(machine, layout, staged, removed)  # a clash is found before any of the new code runs
         flusher = threading.Thread(target=_flush, args=(staged.trees,), daemon=True)
         flusher.start()
         prove(staged, _departing_modules(layout, swap))
         flusher.join()
-        swap = plan_swap(machine, layout, staged)
+        swap = plan_swap(machine, layout, staged, removed)
         try:
             journal.run(layout, _journal(layout, folder, swap, steps, swap.leaving))
         except OSError as exc:

@@ -51,6 +51,7 @@ class Torch(NamedTuple):
     cxx11_abi: bool | None = None
     archs: tuple[str, ...] | None = None  # sm_80, compute_120, gfx942
     build_known: bool = True  # False when only the version is known, so no CUDA does not mean CPU-only
+    conda: bool = False  # conda installed it, so pip must not replace it
 
     @property
     def cpu_only(self) -> bool:
@@ -133,6 +134,14 @@ class Libraries(NamedTuple):
     python_packager: tuple[str, ...] | None = None  # starts the package manager that has them, if they are absent
 
 
+class UvProject(NamedTuple):
+    """The project whose `uv sync` decides what this environment holds."""
+
+    folder: str
+    locked: Mapping[str, tuple[str, ...]]  # the versions in its lock, of the packages that bear on attention
+    wheels: Mapping[str, str]  # the address of each of those that was not installed from an index
+
+
 class Environment(NamedTuple):
     """All the facts that a verdict rests on. A saved one replays anywhere."""
 
@@ -148,8 +157,9 @@ class Environment(NamedTuple):
     failed_trials: Mapping[str, Finding] = {}  # by `trial_key`, for this GPU and torch
     interrupted_install: bool = False
     origins: Mapping[str, str] = {}
-    passed_over: tuple[str, ...] = ()  # backends that an install could not get a short while ago
+    passed_over: tuple[str, ...] = ()  # what failed a short while ago: backends to install, and other steps
     app: App = App()
+    uv_project: UvProject | None = None
 
     @property
     def gpu(self) -> Gpu | None:

@@ -32,7 +32,12 @@ class Command(str):
     """A command as it is pasted, which also knows its words."""
 
     argv: tuple[str, ...] = ()
-    ours = False  # it runs kerneldoctor
+    verb: str | None = None  # where it runs kerneldoctor, which of its commands
+
+    @property
+    def ours(self) -> bool:
+        """Does it run kerneldoctor?"""
+        return self.verb is not None
 
 
 class Facts(NamedTuple):

@@ -9,6 +9,7 @@ from kerneldoctor.model.environment import Package
 from kerneldoctor.model.finding import Finding
 
 Progress = Callable[[str, int, int | None], None]  # what, how far, and of how much
+Approve = Callable[[str, int], bool]  # may this file, of so many bytes, be downloaded?
 HEADERS = "python-headers"  # the name of the step that adds them
 
 
@@ -25,6 +26,7 @@ class Candidate(NamedTuple):
     requires_python: str | None = None
     rank: int = 0  # the source's place in the order; wheelhouses are 0
     needs_hash: bool = False  # it may be taken only with a published hash
+    named: bool = False  # the user gave this very file, so its content alone decides
 
     @property
     def label(self) -> str:
@@ -84,3 +86,4 @@ class Plan(NamedTuple):
     findings: tuple[Finding, ...] = ()
     failed: str | None = None  # the kernel package for which there is no plan, or HEADERS
     headers: Headers | None = None
+    second_best: tuple[str, ...] = ()  # kernel packages of which another source may have a later release

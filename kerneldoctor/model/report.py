@@ -12,9 +12,10 @@ from kerneldoctor.model.serial import to_json
 SCHEMA = 1
 
 
-def document(report: tuple[Any, ...]) -> dict[str, Any]:
-    """The JSON document of any report."""
-    return {"schema": SCHEMA, **to_json(report)}
+def document(report: object) -> dict[str, Any]:
+    """The JSON document of any report, of a `Backend`, or of what applying one did."""
+    content = to_json(report, commands=True)
+    return {"schema": SCHEMA, **content, "next": content.get("next")}
 
 
 class CheckReport(NamedTuple):
@@ -32,7 +33,7 @@ class CheckReport(NamedTuple):
 
 
 class InstallReport(NamedTuple):
-    """The answer of `install`."""
+    """The answer of `install`, `fix` and `uninstall`."""
 
     ok: bool
     findings: tuple[Finding, ...] = ()
@@ -46,6 +47,7 @@ class InstallReport(NamedTuple):
     use: str | None = None
     use_needs: str | None = None
     next: tuple[str, ...] | None = None
+    removed: tuple[str, ...] = ()  # the packages that were, or would be, taken out, with their versions
 
 
 class DownloadReport(NamedTuple):
@@ -56,6 +58,8 @@ class DownloadReport(NamedTuple):
     steps: tuple[Step, ...] = ()
     rejected: tuple[Rejection, ...] = ()
     requirements: str | None = None  # the file that was written
+    next: tuple[str, ...] | None = None
+    pins: str | None = None  # the same without options and hashes, which another requirements file can include
 
 
 class InspectReport(NamedTuple):
@@ -64,6 +68,7 @@ class InspectReport(NamedTuple):
     ok: bool
     findings: tuple[Finding, ...]
     package: Package | None = None
+    next: tuple[str, ...] | None = None
 
 
 class UndoReport(NamedTuple):
@@ -98,3 +103,4 @@ class BenchReport(NamedTuple):
     setting: str = ""  # the device, driver and versions that the results hold for
     results: tuple[Timing, ...] = ()
     auto: str | None = None  # what `auto` now stands for
+    next: tuple[str, ...] | None = None

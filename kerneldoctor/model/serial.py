@@ -7,18 +7,22 @@ import types
 from functools import cache
 from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
+from kerneldoctor.model.finding import Finding
+
 T = TypeVar("T")
 _hints = cache(get_type_hints)
 
 
-def to_json(value: object) -> Any:
-    """Named tuples become objects, and other tuples lists."""
-    if isinstance(value, tuple) and hasattr(value, "_asdict"):
+def to_json(value: object, *, commands: bool = False) -> Any:
+    """Named tuples become objects, and other tuples lists. `commands` adds each finding's; stored files have none."""
+    if commands and isinstance(value, Finding):
+        value = {**value._asdict(), "command": value.command}
+    elif hasattr(value, "_asdict"):
         value = value._asdict()
     if isinstance(value, collections.abc.Mapping):
-        return {key: to_json(item) for key, item in value.items()}
+        return {key: to_json(item, commands=commands) for key, item in value.items()}
     if isinstance(value, (tuple, list)):
-        return [to_json(item) for item in value]
+        return [to_json(item, commands=commands) for item in value]
     return str(value) if isinstance(value, str) else value
 
 

@@ -13,17 +13,18 @@ from packaging.requirements import Requirement
 from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.environment import Environment, Package
-from kerneldoctor.model.finding import Finding, error, unique
+from kerneldoctor.model.finding import Finding, error, note, unique
 from kerneldoctor.model.plan import Candidate, Plan, Rejection, Wheel
 from kerneldoctor.model.versions import canonical, minor
 from kerneldoctor.planner.rejections import no_wheel
 from kerneldoctor.planner.shortlist import best_first, built_for, listed_faults
 from kerneldoctor.rules import builds, dependencies, requirements, triton
 from kerneldoctor.rules.extensions import load_findings
-from kerneldoctor.rules.ranges import allows
+from kerneldoctor.rules.ranges import allows, version
 from kerneldoctor.rules.subject import Subject
 
 MAX_DOWNLOADS = 12  # for one package
+Limit = tuple[str, str]  # a range of versions, and who asks for it
 
 
 class Listing(NamedTuple):
@@ -49,7 +50,8 @@ class Want(NamedTuple):
     package: str
     backends: tuple[str, ...]
     keep: bool = False  # the installed version is sound, and only dependencies are missing
-    floor: str | None = None
+    limits: tuple[Limit, ...] = ()
+    newer_than: str | None = None  # look for a later version than this, and keep it if there is none
     also: tuple[str, ...] = ()  # further distributions, which a Hub kernel asks for
 
 
@@ -74,7 +76,8 @@ def plan(
             said = {finding.identity for finding in unmet.findings}
             remarks = (finding for finding in planner.remarks if finding.identity not in said)
             return Plan((), tuple(planner.rejected), unique([*unmet.findings, *remarks]), want.package)
-    return Plan(tuple(planner.chosen.values()), tuple(planner.rejected), unique(planner.remarks))
+    wheels = tuple(planner.chosen.values())
+    return Plan(wheels, tuple(planner.rejected), unique(planner.remarks), second_best=tuple(planner.second_best))
 
 
 class _Planner:
@@ -87,23 +90,41 @@ class _Planner:
         self.rejected: list[Rejection] = []
         self.remarks: list[Finding] = []
         self.hopeless: dict[str, _Unmet] = {}
+        self.second_best: list[str] = []
 
     def kernel(self, want: Want) -> None:
-        if want.keep:
+        package = self._upgrade(want) if want.keep else self._replace(want)
+        if package is None:
             package = self.env.packages[want.package]
             self._add_dependencies(package)
-        else:
-            limits = [(f">={want.floor}", "the Hub kernel")] if want.floor else []
-            prefer = ""
-            if want.package == "kernels":
-                limits += dependencies.kernels_limits(self.env)
-                prefer = dependencies.kernels_preference(self.env)
-            package = self._choose(want.package, limits, want.backends, prefer=prefer).package
-            self.env = self.env._replace(packages={**self.env.packages, want.package: package})
         undeclared = list(want.also)
         if catalogue.packages()[want.package].needs_triton and not any(map(self._version, catalogue.triton_names())):
             undeclared.append(triton.requirement(self.env))
         self._add_dependencies(package._replace(requires=tuple(undeclared)))
+
+    def _upgrade(self, want: Want) -> Package | None:
+        if want.newer_than is None:
+            return None
+        try:
+            return self._replace(want)
+        except _Unmet as unmet:
+            if unmet.findings[0].code == "source-unreachable":
+                raise
+            message = f"{want.package} {want.newer_than} is the newest that fits, of those in the sources in use"
+            self.remarks.append(note("no-wheel", message).about(package=want.package))
+            self.second_best.append(want.package)
+            return None
+
+    def _replace(self, want: Want) -> Package:
+        limits, prefer = list(want.limits), ""
+        if want.package == "kernels":
+            limits += dependencies.kernels_limits(self.env)
+            prefer = dependencies.kernels_preference(self.env)
+        package = self._choose(want.package, limits, want.backends, prefer=prefer, above=want.newer_than).package
+        self.env = self.env._replace(packages={**self.env.packages, want.package: package})
+        if any(catalogue.legacy_of(backend, package.version) for backend in want.backends):
+            self.second_best.append(want.package)
+        return package
 
     def _version(self, name: str) -> str | None:
         return self.chosen[name].package.version if name in self.chosen else self.installed(name)
@@ -135,11 +156,12 @@ class _Planner:
     def _choose(
         self,
         name: str,
-        limits: list[tuple[str, str]],
+        limits: list[Limit],
         backends: tuple[str, ...],
         *,
         prefer: str = "",
         extras: Iterable[str] = (),
+        above: str | None = None,
     ) -> Wheel:
         outages: list[Finding] = []
         mine: list[Rejection] = []
@@ -150,7 +172,8 @@ class _Planner:
         for listing in self.supply.tiers(name):
             outages += [finding for finding in listing.findings if finding.code == "source-unreachable"]
             self.remarks += listing.findings
-            for candidate in best_first(listing.candidates, self.env, prefer):
+            newer = [item for item in listing.candidates if above is None or version(item.version) > version(above)]
+            for candidate in best_first(newer, self.env, prefer):
                 reasons = self._by_listing(candidate, limits, backends)
                 if not reasons and candidate.rank:
                     downloads += 1
@@ -169,9 +192,7 @@ class _Planner:
             raise _Unmet(*(finding._replace(severity="error") for finding in unique(outages)))
         raise _Unmet(no_wheel(self.env, name, mine))
 
-    def _by_listing(
-        self, candidate: Candidate, limits: list[tuple[str, str]], backends: tuple[str, ...]
-    ) -> list[Finding]:
+    def _by_listing(self, candidate: Candidate, limits: list[Limit], backends: tuple[str, ...]) -> list[Finding]:
         for backend in backends:
             old = builds.too_old(self.env, backend, candidate.name, candidate.version)
             if old:

@@ -38,7 +38,7 @@ def listed_faults(candidate: Candidate, env: Environment) -> list[Finding]:
         return [fault]
     if candidate.version == catalogue.version_table("placeholders").get(candidate.name):
         return [error("no-wheel", "it is an empty placeholder")]
-    found = _claim_faults(_claims(candidate), env.torch) if env.torch else []
+    found = _claim_faults(_claims(candidate), env.torch) if env.torch and not candidate.named else []
     if candidate.needs_hash and not candidate.sha256 and not found:
         message = f"{candidate.source} publishes no hash for it, and was not named as a source"
         found.append(error("unverified-wheel", message))

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import PackageSpec, SourceSpec
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, note
+from kerneldoctor.model.finding import Command, Finding, note
 from kerneldoctor.model.plan import Rejection
 from kerneldoctor.model.settings import Settings
-from kerneldoctor.rules import advice, best, headers
+from kerneldoctor.rules import advice, apps, best, headers, steps
 from kerneldoctor.rules.readiness import verdict
+
+Fix = TypeVar("Fix", bound=str | None)
 
 
 class Request(NamedTuple):
@@ -33,11 +35,30 @@ class Request(NamedTuple):
             if self.verb == "install" and headers.users(env, [backend]) and headers.addable(env):
                 further.append(headers_source())
             sources += dict.fromkeys(item.name for item in further if named.isdisjoint([item.name, *item.aliases]))
-        words = [word for source in sources for word in ("--source", source)]
-        words += [word for place in self.options.find_links for word in ("--find-links", place)]
-        if self.options.no_index and not publishers:
-            words.append("--no-index")
-        return advice.own(env, self.verb, backend, *self.words, *words)
+        options = self.options._replace(sources=tuple(sources), no_index=self.options.no_index and not publishers)
+        return advice.own(env, self.verb, advice.word_for(backend), *self.words, *_source_words(options))
+
+
+def _source_words(options: Settings) -> list[str]:
+    words = [word for source in options.sources for word in ("--source", source)]
+    words += [word for place in options.find_links for word in ("--find-links", place)]
+    return [*words, "--no-index"] if options.no_index else words
+
+
+def with_sources(env: Environment, findings: Iterable[Finding], options: Settings) -> tuple[Finding, ...]:
+    """Each fix that fetches wheels, with the source options of the command that gives it."""
+    return tuple(finding._replace(fix=repeating(env, finding.fix, options)) for finding in findings)
+
+
+def repeating(env: Environment, fix: Fix, options: Settings) -> Fix:
+    """The same for one fix."""
+    if not isinstance(fix, Command) or fix.verb not in steps.MENDING:
+        return fix
+    if not {"--source", "--find-links", "--no-index"}.isdisjoint(fix.argv):
+        return fix
+    longer = advice.command(env.python, *fix.argv, *_source_words(options))
+    longer.verb = fix.verb
+    return cast(Fix, longer)
 
 
 def headers_source() -> SourceSpec:
@@ -63,6 +84,15 @@ def ways_out(
     return [*found, note("source-build", f"or compile {spec.name} yourself", advice.build_guide(env, spec.name))]
 
 
+def later_release(env: Environment, backend: str, request: Request, unasked: Sequence[SourceSpec]) -> Finding:
+    """For a plan that makes do with an older release than a third party may have."""
+    if request.verb == "install":
+        request = request._replace(words=("--upgrade",))
+    publishers = ", ".join(source.publisher for source in unasked)
+    message = f"third parties may have a later {backend}. Not contacted without your consent: {publishers}"
+    return note("source-consent", message, request.command(env, backend, unasked))
+
+
 def other_kernels(env: Environment, backend: str, request: Request) -> list[Finding]:
     """The same kernel from the Hub, and those that fit any torch, where this machine could run them."""
     packages = {name: catalogue.package_of(name) for name in catalogue.backends()}
@@ -73,7 +103,7 @@ def other_kernels(env: Environment, backend: str, request: Request) -> list[Find
     found = []
     for name, reason in reasons.items():
         judged = verdict(env, name)
-        if name == backend or judged.status == "unsupported" or name in env.passed_over:
+        if name == backend or judged.status == "unsupported" or name in env.passed_over or not apps.can_call(env, name):
             continue
         message = f"{name} ({best.precision(name)}) {reason}"
         if judged.status == "ready" and request.verb == "install":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import os
 from collections.abc import Collection
 
@@ -13,8 +14,9 @@ from kerneldoctor.probe.interpreter import Interpreter, describe
 from kerneldoctor.probe.libraries import probe_libraries
 from kerneldoctor.probe.loader import Loader
 from kerneldoctor.probe.packages import probe_packages, required_versions
-from kerneldoctor.probe.site import Site
+from kerneldoctor.probe.site import Site, read_text
 from kerneldoctor.probe.torch_build import probe_torch
+from kerneldoctor.probe.uv import probe_uv
 from kerneldoctor.rules import apps
 from kerneldoctor.rules.machine import with_rocm_gpu
 from kerneldoctor.system.watch import Watch
@@ -45,6 +47,8 @@ class Machine:
         self.site = site = Site(interpreter.path, watch)
         self.loader = Loader(interpreter, site)
         torch = probe_torch(site)
+        if torch and _by_conda(interpreter, site):
+            torch = torch._replace(conda=True)
         if torch and torch.hip:  # with cards of both makes, torch sees only its own
             hardware = hardware._replace(gpus=tuple(sorted(hardware.gpus, key=lambda gpu: gpu.vendor != "amd")))
         packages = probe_packages(site, self.loader, focus)
@@ -60,6 +64,7 @@ class Machine:
             packages,
             required_versions(packages, site),
             variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},
+            uv_project=probe_uv(interpreter.prefix, site, packages),
             origins={
                 "python": "a child process" if interpreter.foreign else "this process",
                 "gpus": hardware.origin or "neither NVML nor sysfs shows one",
@@ -78,3 +83,12 @@ class Machine:
         """Of any distribution, or None if it is absent."""
         dist = self.site.dist(name)
         return self.env.versions.get(name) or (dist.version() if dist else None)
+
+
+def _by_conda(interpreter: Interpreter, site: Site) -> bool:
+    """pip's metadata says who wrote it. Older conda packages have an egg's, which does not."""
+    dist = site.dist("torch")
+    installer = read_text(os.path.join(dist.info, "INSTALLER")).strip() if dist else ""
+    if installer:
+        return installer == "conda"
+    return bool(glob.glob("pytorch-[0-9]*.json", root_dir=os.path.join(interpreter.prefix, "conda-meta")))

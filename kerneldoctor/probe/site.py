@@ -74,6 +74,14 @@ class Dist(NamedTuple):
         from_name = os.path.splitext(os.path.basename(self.info))[0].partition("-")[2].partition("-")[0]
         return self.metadata().get("version", [from_name or "0"])[0]
 
+    def wheel_url(self) -> str | None:
+        """Where its wheel came from, unless that was an index."""
+        try:
+            origin = json.loads(read_text(os.path.join(self.info, "direct_url.json")))
+            return str(origin["url"]) if "archive_info" in origin else None
+        except (ValueError, KeyError, TypeError):
+            return None
+
     def editable_folder(self) -> str | None:
         """The checkout behind an editable install; None for any other."""
         try:

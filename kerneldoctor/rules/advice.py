@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment, Python, Torch
 from kerneldoctor.model.finding import Command
+from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.model.plan import BuiltFor
 from kerneldoctor.model.text import printable, redact
 from kerneldoctor.model.versions import channel, minor, numbers, older
@@ -42,6 +44,21 @@ def pip(env: Environment, verb: str, *args: str) -> str:
     return command(python, python.executable, *flags, "-m", "pip", verb, *args)
 
 
+def conda(env: Environment, *specs: str) -> Command:
+    """A conda command that installs into this environment."""
+    return command(env.python, "conda", "install", *_conda_prefix(env), "-c", "conda-forge", *specs)
+
+
+def conda_remove(env: Environment, name: str) -> Command:
+    """Takes out this one package, and not what depends on it."""
+    return command(env.python, "conda", "remove", *_conda_prefix(env), "--force", name)
+
+
+def _conda_prefix(env: Environment) -> list[str]:
+    prefix = re.sub(r"(/bin/|\\)[^/\\]+$", "", env.python.executable)
+    return ["--prefix", prefix] if prefix != env.python.executable else []
+
+
 def _beside_us(python: Python, program: str) -> list[str]:
     """Starts a program of the environment that holds kerneldoctor."""
     if python.launcher == "kerneldoctor":
@@ -61,40 +78,69 @@ def own(env: Environment, *args: str) -> Command:
     if judges and env.app.option:
         words += ["--app", env.app.option]
     spelled = command(python, *words)
-    spelled.ours = True
+    spelled.verb = args[0]
     return spelled
 
 
 def install(env: Environment, backend: str) -> Command:
     """The command that gets this backend."""
+    return own(env, "install", word_for(backend))
+
+
+def word_for(backend: str) -> str:
+    """What to type for a command to fetch this backend."""
     spec = catalogue.backends().get(backend)
-    return own(env, "install", spec.install_as if spec and spec.install_as else backend)
+    return spec.install_as if spec and spec.install_as else backend
 
 
 def another_torch(
-    env: Environment, *, cuda_from: str | None = None, rocm_from: str | None = None, at_least: str | None = None
+    env: Environment,
+    *,
+    cuda_from: str | None = None,
+    rocm_from: str | None = None,
+    at_least: str | None = None,
+    or_same: bool = False,
 ) -> str:
-    """Installs a published torch that suits this GPU and driver, keeping the release where it has such a build."""
+    """Installs a published torch that suits this GPU and driver, keeping the release where it has such a build.
+
+    It is not the build that is installed, unless `or_same` says that installing that again would help.
+    """
     gpu, torch = env.gpu, env.torch
     if gpu is None:
-        return pip(env, "install", "--upgrade", f"torch>={at_least}" if at_least else "torch")
+        least = f">={at_least}" if at_least else ""
+        return (
+            conda(env, f"pytorch{least}")
+            if torch and torch.conda
+            else pip(env, "install", "--upgrade", f"torch{least}")
+        )
     # pytorch.org has no build for these.
     if gpu.vendor == "amd" and env.python.os == "windows":
         return "Install AMD's own build of torch for Windows; pytorch.org's ROCm builds are for Linux."
     if catalogue.architecture(gpu).jetson:
         return "Install NVIDIA's build of torch for this Jetson's JetPack."
+    if gpu.vendor == "amd" and torch and torch.conda:
+        return "conda-forge has no torch for ROCm. Make a new environment, and install one from pytorch.org there."
     releases = catalogue.torch_releases()
     current = minor(torch.version) if torch else None
     newest_first = list(reversed([*releases]))
     for release in sorted(newest_first, key=lambda release: (release != current, _may_outrun_driver(env, release))):
         if older(release, at_least):
             continue
-        rocm = releases[release].rocm
-        if gpu.vendor == "amd" and rocm and not older(rocm[-1], rocm_from):
-            return _torch_from_index(env, f"{release}.*", f"rocm{rocm[-1]}")
-        if gpu.vendor == "nvidia" and (cuda := _best_cuda(env, releases[release].cuda, cuda_from)):
-            return _torch_from_index(env, f"{release}.*", channel(cuda))
-    return "Update the NVIDIA driver, then install a torch built for this GPU from pytorch.org."
+        here = (torch.cuda or torch.hip or "0") if torch and release == current and not or_same else "0"
+        rocm = [build for build in releases[release].rocm[-1:] if minor(build) != minor(here)]
+        if gpu.vendor == "amd" and rocm and not older(rocm[0], rocm_from):
+            return _torch_from_index(env, f"{release}.*", f"rocm{rocm[0]}")
+        others = tuple(build for build in releases[release].cuda if build != minor(here))
+        if gpu.vendor == "nvidia" and (cuda := _best_cuda(env, others, cuda_from)):
+            return _cuda_torch(env, f"{release}.*", cuda, again=or_same)
+    if driver_lacks(env.hardware, cuda_from or catalogue.architecture(gpu).cuda or "12") and not _is_dropped(gpu):
+        return "Update the NVIDIA driver, then install a torch built for this GPU from pytorch.org."
+    return f"None: no other torch that kerneldoctor knows suits the {gpu.label} and this driver."
+
+
+def _is_dropped(gpu: Gpu) -> bool:
+    """No driver for CUDA 12 takes it."""
+    return not older("12.0", catalogue.architecture(gpu).torch_cuda_below or "99")
 
 
 def _may_outrun_driver(env: Environment, release: str) -> bool:
@@ -120,7 +166,7 @@ def newest_torch(env: Environment, offers: Sequence[BuiltFor]) -> tuple[str, str
             if cuda is None or _claims_this(offer, torch):
                 continue
             pinned = offer.torch.count(".") == 2 and not offer.and_later
-            command = _torch_from_index(env, offer.torch if pinned else f"{release}.*", channel(cuda))
+            command = _cuda_torch(env, offer.torch if pinned else f"{release}.*", cuda)
             return f"{offer.torch if pinned else release} with CUDA {cuda}", command
     return None
 
@@ -143,6 +189,17 @@ def _builds_for(offer: BuiltFor, published: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(
         cuda for cuda in published if numbers(cuda)[0] == numbers(offer.cuda)[0] and not older(cuda, offer.cuda)
     )
+
+
+def _cuda_torch(env: Environment, version: str, cuda: str, *, again: bool = False) -> str:
+    if not (env.torch and env.torch.conda):
+        return _torch_from_index(env, version, channel(cuda))
+    # conda-forge builds for other minor versions of CUDA than PyTorch does.
+    least = max([f"{numbers(cuda)[0]}.0", (env.gpu and catalogue.architecture(env.gpu).cuda) or "0"], key=numbers)
+    below = env.gpu and catalogue.architecture(env.gpu).torch_cuda_below
+    below = min([below or "99", f"{numbers(cuda)[0] + 1}"], key=numbers)
+    specs = [f"pytorch-gpu={version}", f"cuda-version>={least},<{below}"]
+    return conda(env, *(["--force-reinstall"] if again else []), *specs)
 
 
 def _torch_from_index(env: Environment, version: str, build: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.report import Timing
-from kerneldoctor.rules import best
+from kerneldoctor.rules import ranking
 from kerneldoctor.rules.readiness import verdict
 
 _LEAST_NOISE = 0.02  # of the time: repeats within one run can agree better than two runs do
@@ -16,7 +16,7 @@ _LEAST_NOISE = 0.02  # of the time: repeats within one run can agree better than
 
 def choose(env: Environment, timings: Sequence[Timing]) -> str:
     """The fastest exact backend that is ready, if it beats the default by more than the noise on every shape."""
-    row = best.ranking(env)
+    row = ranking.row_for(env)
     default = row.auto if row and verdict(env, row.auto).status == "ready" else "native"
     shapes: dict[str, dict[str, Timing]] = {}
     for timing in timings:

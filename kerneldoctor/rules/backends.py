@@ -9,7 +9,18 @@ from kerneldoctor.model.finding import Finding, Status, Verdict, error, errors, 
 from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.model.text import listing
 from kerneldoctor.model.versions import older
-from kerneldoctor.rules import advice, apps, builds, dependencies, headers, machine, needs, requirements, triton
+from kerneldoctor.rules import (
+    advice,
+    apps,
+    builds,
+    dependencies,
+    headers,
+    machine,
+    needs,
+    ranking,
+    requirements,
+    triton,
+)
 from kerneldoctor.rules.hardware import accepts, least_cuda
 from kerneldoctor.rules.subject import Subject
 
@@ -77,7 +88,7 @@ def _diffusers_findings(env: Environment, name: str) -> list[Finding]:
         return []
     if name in catalogue.builtin_dispatcher().names:
         return [error("package-too-old", f"diffusers {version} has no {name} backend yet", upgrade)]
-    return [error("api-drift", f"this diffusers no longer has the {name} backend", advice.own(env, "check"))]
+    return [error("api-drift", f"this diffusers no longer has the {name} backend", instead(env, name))]
 
 
 def hardware_findings(env: Environment, name: str) -> list[Finding]:
@@ -121,7 +132,7 @@ def _on_gpu(env: Environment, spec: BackendSpec, hardware: HardwareSpec, gpu: Gp
     if answer == "no":
         of_this_maker = hardware.amd if gpu.vendor == "amd" else hardware.nvidia
         code = "gpu-unsupported" if of_this_maker else "wrong-vendor"
-        return [error(code, f"{spec.name} needs {hardware.needs}, not the {gpu.label}", "Use another backend.")]
+        return [error(code, f"{spec.name} needs {hardware.needs}, not the {gpu.label}", instead(env, spec.name))]
     least, torch = least_cuda(hardware, gpu, env.python.os), env.torch
     if torch and older(torch.cuda, least):
         message = f"on the {gpu.label}, {spec.name} needs CUDA {least} or later, and torch has {torch.cuda}"
@@ -130,6 +141,20 @@ def _on_gpu(env: Environment, spec: BackendSpec, hardware: HardwareSpec, gpu: Gp
         message = f"whether {spec.name} runs on the {gpu.label} is unknown; it depends on the build"
         return [note("unknown", message, advice.own(env, "check", spec.name, "--run"))]
     return []
+
+
+def instead(env: Environment, name: str) -> str:
+    """What to use in place of this backend: a kernel that this GPU and app can run, or else native attention."""
+    for other in ranking.listed(env):
+        refused = env.gpu and accepts(catalogue.hardware_of(other, None), env.gpu, env.python.os) == "no"
+        if other == name or refused or other in env.passed_over:
+            continue
+        status = own_verdict(env, other).status
+        if status == "ready":
+            return f"Use {other}, which is ready here."
+        if status == "missing" and not headers.users(env, [other]):
+            return advice.install(env, other)
+    return apps.spec(env).to_native or "Use the native backend."
 
 
 def _other_gpus(env: Environment, name: str, status: Status) -> list[Finding]:
@@ -151,7 +176,7 @@ def _software_findings(env: Environment, name: str) -> list[Finding]:
         if name == "_native_cudnn":
             found += machine.cudnn_findings(env)
         failure = env.failed_trials.get(env.trial_key(name, None))
-        return [*found, failure] if failure else found
+        return [*found, builds.remembered(env, name, failure)] if failure else found
     fix = ""
     if spec.installable:
         fix = advice.install(env, name)

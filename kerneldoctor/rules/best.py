@@ -6,11 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.catalogue.types import Ranking
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, errors
-from kerneldoctor.model.gpu import SOME_AMD
 from kerneldoctor.rules import apps, machine, needs
+from kerneldoctor.rules.ranking import listed, ranked
 from kerneldoctor.rules.readiness import obstacles, verdict
 
 Obtain = Callable[[str], Sequence[Finding]]  # tries to make a backend ready; an error among the findings means no
@@ -24,32 +23,6 @@ class Pick(NamedTuple):
     backend: str
     why: str  # one line
     findings: tuple[Finding, ...] = ()  # about the kernels that were passed over
-
-
-def ranking(env: Environment) -> Ranking | None:
-    """The catalogue's row for this GPU."""
-    gpu = env.gpu
-    if gpu is None:
-        return None
-    for row in catalogue.rankings():
-        # An AMD GPU of unknown model is on Windows or WSL, and so one of the desktop cards, whose row comes first.
-        of_amd = gpu.arch in row.amd or (row.amd and gpu.arch == SOME_AMD)
-        if of_amd or any(span.holds(gpu.sm) for span in row.nvidia):
-            return row
-    return None
-
-
-def listed(env: Environment, *, exact: bool = False) -> list[str]:
-    """The kernels that are worth having on this GPU and that the app can call, best first."""
-    return [name for name in _ranked(env, exact=exact) if apps.can_call(env, name)]
-
-
-def _ranked(env: Environment, *, exact: bool = False) -> list[str]:
-    """Which name diffusers has for a kernel may depend on its release."""
-    row = ranking(env)
-    names = [name for name in row.order if not exact or catalogue.backends()[name].exact] if row else []
-    current = (*env.dispatcher.names, *catalogue.builtin_dispatcher().names)
-    return [name for name in names if name in current or catalogue.is_ours(name)]
 
 
 def settled(env: Environment, *, exact: bool = False) -> str | None:
@@ -121,7 +94,7 @@ def walk(env: Environment, obtain: Obtain, *, exact: bool = False, first: str | 
 def _held_back(env: Environment) -> list[str]:
     """What a newer driver, torch or app would add."""
     unmet = [finding.message for name in listed(env) for finding in needs.unmet(env, name)]
-    later = [name for name in _ranked(env) if apps.switch(env, name) and not apps.can_call(env, name)]
+    later = [name for name in ranked(env) if apps.switch(env, name) and not apps.can_call(env, name)]
     return [*unmet, *(apps.lack(env, name) for name in later)]
 
 
@@ -161,7 +134,7 @@ def _obstacle(env: Environment) -> Finding | None:
 def _why_native(env: Environment, passed: dict[str, Sequence[Finding]], *, exact: bool) -> str:
     assert env.gpu
     if not passed:
-        caller = f" that {apps.spec(env).title} can call" if _ranked(env, exact=exact) else ""
+        caller = f" that {apps.spec(env).title} can call" if ranked(env, exact=exact) else ""
         answer = f"native is the best here: no faster {'exact ' * exact}kernel{caller} is known for the {env.gpu.label}"
         return "; ".join([answer, *([] if exact else _held_back(env))])
     causes = {name: errors(found)[0].code for name, found in passed.items()}

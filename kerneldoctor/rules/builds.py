@@ -7,7 +7,7 @@ from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding
 from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.model.versions import numbers, older
-from kerneldoctor.rules import apps
+from kerneldoctor.rules import advice, apps
 from kerneldoctor.rules.dependencies import clashes
 from kerneldoctor.rules.extensions import arch_findings, load_findings
 from kerneldoctor.rules.loading import mark_values
@@ -39,7 +39,7 @@ def too_old(env: Environment, backend: str, name: str, version: str) -> Finding 
 
 
 def build_findings(env: Environment, package: Package, backend: str | None) -> list[Finding]:
-    """These carry no fix where the fix is simply another build; the caller knows how to get one."""
+    """These carry no fix where the fix is simply another build; whoever asks knows how to get one."""
     old = too_old(env, backend, package.name, package.version) if backend else None
     if old:
         return [old]
@@ -49,8 +49,13 @@ def build_findings(env: Environment, package: Package, backend: str | None) -> l
     if env.gpu:
         found += _gpu_findings(env, package, backend, env.gpu)
     if backend and env.trial_key(backend, package) in env.failed_trials:
-        found.append(env.failed_trials[env.trial_key(backend, package)])
+        found.append(remembered(env, backend, env.failed_trials[env.trial_key(backend, package)]))
     return found + clashes(env, package)
+
+
+def remembered(env: Environment, backend: str, failure: Finding) -> Finding:
+    """A stored trial's failure. It may have been stored for another interpreter, so its command is made afresh."""
+    return failure._replace(fix=advice.own(env, "check", backend, "--run"))
 
 
 def _gpu_findings(env: Environment, package: Package, backend: str | None, gpu: Gpu) -> list[Finding]:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, Verdict, errors
+from kerneldoctor.model.finding import Finding, Verdict, errors, warning
 from kerneldoctor.model.report import CheckReport
-from kerneldoctor.rules import advice, apps, best, steps, use
+from kerneldoctor.rules import advice, apps, best, steps, use, uv
 from kerneldoctor.rules.backends import hardware_findings
 from kerneldoctor.rules.machine import gpu_blocker, machine_findings
 from kerneldoctor.rules.neighbours import neighbour_findings
@@ -21,7 +21,24 @@ _GRAVEST_FIRST = ("error", "warning", "note")
 
 def general_findings(env: Environment) -> list[Finding]:
     """What does not belong to one backend, root causes first."""
-    return machine_findings(env) + triton_findings(env) + neighbour_findings(env) + better_releases(env)
+    faults = machine_findings(env) + triton_findings(env) + neighbour_findings(env) + dead_flags(env)
+    return faults + better_releases(env) + uv.unlocked(env)
+
+
+def dead_flags(env: Environment) -> list[Finding]:
+    """A warning for each flag in ComfyUI's launcher whose kernel is not installed."""
+    found = []
+    for switch in apps.spec(env).calls:
+        spec = catalogue.package_of(switch.backend)
+        if spec and spec.name not in env.packages and switch.value in (env.app.start or "").split():
+            message = f"{env.app.launcher} has {switch.value}, and without {spec.name} ComfyUI will not start"
+            found.append(warning("package-missing", message, f"Install {switch.backend}, or take that flag out."))
+    return found
+
+
+def upgrade_key(backend: str) -> str:
+    """How an upgrade that found nothing is remembered."""
+    return f"upgrade {backend}"
 
 
 def better_releases(env: Environment) -> list[Finding]:
@@ -35,9 +52,11 @@ def better_releases(env: Environment) -> list[Finding]:
         without = env._replace(versions={other: version for other, version in env.versions.items() if other != name})
         if not errors(hardware_findings(without, backend)):
             predicate = f"works, and the releases from {legacy.below} are faster"
-            found.append(
-                Subject.of(package).note("advice", predicate, advice.own(env, "install", backend, "--upgrade"))
-            )
+            fix = advice.own(env, "install", backend, "--upgrade")
+            if upgrade_key(backend) in env.passed_over:
+                found.append(Subject.of(package).note("advice", f"{predicate}; an upgrade found none that fits"))
+            else:
+                found.append(Subject.of(package).note("advice", predicate, fix))
     return found
 
 
@@ -61,7 +80,8 @@ def summarise(env: Environment, verdicts: Sequence[Verdict], *, named: bool) -> 
         ok = not cannot_use_gpu and not any(map(is_fault, relevant))
         works = verdict(env, pick.backend).status == "ready"
         switch = use.of(env, [pick.backend] if works else [], as_best=True)
-    findings = _each_cause_once(general, relevant, named=named)
+    findings = steps.without_failed(env, _each_cause_once(general, relevant, named=named))
+    verdicts = [item._replace(findings=steps.without_failed(env, item.findings)) for item in verdicts]
     return CheckReport(
         ok,
         findings,
@@ -71,7 +91,7 @@ def summarise(env: Environment, verdicts: Sequence[Verdict], *, named: bool) -> 
         why=pick.why,
         use=switch.line,
         use_needs=switch.needs,
-        next=steps.after_check(env, findings, named=named),
+        next=steps.words(steps.after_check(env, findings, [item.name for item in verdicts] if named else ())),
     )
 
 

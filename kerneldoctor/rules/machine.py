@@ -168,7 +168,7 @@ def _torch_findings(env: Environment, torch: Torch) -> list[Finding]:
         found.append(warning("torch-too-old", message, advice.another_torch(env, at_least=catalogue.floor("torch"))))
     if env.libraries.missing:
         message = f"torch needs {listing(env.libraries.missing)}, which the loader cannot find"
-        found.append(warning("dependency-missing", message, advice.another_torch(env)))
+        found.append(warning("dependency-missing", message, advice.another_torch(env, or_same=True)))
     newest = [*catalogue.torch_releases()][-1]
     if older(newest, minor(torch.version)):
         message = (

@@ -1,42 +1,80 @@
-"""What to do after a command: the next one to run."""
+"""What to do after a command: the next one to run, and never the one that has just failed."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
+from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Command, Finding, errors
 from kerneldoctor.model.report import CheckReport
-from kerneldoctor.rules import advice, best
+from kerneldoctor.rules import advice, best, repairs
+
+MENDING = ("install", "fix", "download")
 
 
-def open_faults(env: Environment, findings: Sequence[Finding]) -> list[Finding]:
-    """The errors that have a fix, other than an install that has just failed."""
-    failed = {advice.install(env, name).argv for name in env.passed_over}
-    return [finding for finding in errors(findings) if finding.fix and finding.command not in failed]
+def without_failed(env: Environment, findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """These findings, with something else in place of each fix that is an install which has just failed."""
+    failed = {advice.install(env, name).argv: name for name in env.passed_over if catalogue.package_of(name)}
+    return tuple(
+        finding._replace(fix=_after_failure(env, failed[finding.command])) if finding.command in failed else finding
+        for finding in findings
+    )
 
 
-def after_check(env: Environment, findings: Sequence[Finding], *, named: bool) -> tuple[str, ...] | None:
-    """Mend what is wrong, else add the best kernel."""
-    faults = open_faults(env, findings)
-    if faults:
-        return _unattended(faults[0])
+def _after_failure(env: Environment, backend: str) -> str:
+    spec = catalogue.package_of(backend)
+    assert spec
+    if spec.name in env.packages and repairs.can_help(env, spec.name):
+        return advice.own(env, "fix")
+    tried = f"An install could not get {backend} within the last hour; it gave the reason, and the ways out."
+    if backend in env.dispatcher.hub:
+        return tried
+    return f"{tried} For a wheel of {spec.name} from elsewhere, give `install` that file, a --source or --find-links."
+
+
+def after_check(env: Environment, findings: Sequence[Finding], named: Sequence[str] = ()) -> Command | None:
+    """Mend what is wrong, else add the best kernel. `named` are the backends that were asked about."""
+    packages = [spec.name if (spec := catalogue.package_of(name)) else "torch" for name in named]
+    if any(repairs.can_help(env, package) for package in packages) if named else repairs.can_help(env):
+        return advice.own(env, "fix")
+    faults = [finding for finding in errors(findings) if finding.fix]
+    step = unattended(faults[0]) if faults else None
+    if step or any(not _is_only_absent(env, fault) for fault in faults):
+        return step
     if (not named or errors(findings)) and best.to_install(env):
-        return advice.own(env, "install").argv
+        return advice.own(env, "install")
     return None
 
 
-def after_install(findings: Sequence[Finding]) -> tuple[str, ...] | None:
-    """After a failure, the first way out that needs no consent."""
-    ways = (_unattended(finding) for finding in findings if finding.code == "advice")
-    return next(filter(None, ways), None) if errors(findings) else None
+def _is_only_absent(env: Environment, fault: Finding) -> bool:
+    """Then another kernel is a way on, whatever the fix says."""
+    return fault.code in ("package-missing", "gpu-unsupported", "wrong-vendor") and env.torch is not None
 
 
-def _unattended(finding: Finding) -> tuple[str, ...] | None:
-    """Its fix, if a script may run that. To trust remote code is for the user alone."""
-    if isinstance(finding.fix, Command) and finding.fix.ours and finding.code != "hub-untrusted":
-        return finding.fix.argv
-    return None
+def after_failure(env: Environment, findings: Sequence[Finding], named: Sequence[str] = ()) -> Command | None:
+    """After a command that got nothing: mend what stays broken, else the first way out that needs no consent."""
+    packages = [spec.name for spec in map(catalogue.package_of, named) if spec]
+    if any(repairs.can_help(env, package) for package in packages or ["torch"]):
+        return advice.own(env, "fix")
+    return way_out(findings)
+
+
+def way_out(findings: Iterable[Finding]) -> Command | None:
+    """The first that needs no consent."""
+    ways = (unattended(finding) for finding in findings if finding.code == "advice")
+    return next(filter(None, ways), None)
+
+
+def words(step: Command | None) -> tuple[str, ...] | None:
+    """As a report's `next` holds it."""
+    return step.argv if step else None
+
+
+def unattended(finding: Finding) -> Command | None:
+    """Its fix, if that mends or adds something and a script may run it. To give consent is for the user alone."""
+    fix = finding.fix
+    return fix if isinstance(fix, Command) and fix.verb in MENDING and finding.code != "source-consent" else None
 
 
 def next_step(report: CheckReport) -> str | None:
@@ -46,4 +84,4 @@ def next_step(report: CheckReport) -> str | None:
         return advice.command(env.python, *report.next)
     if env.torch is None and not env.python.foreign:
         return advice.own(env, "check", "--python", "PATH") + "  (the Python or venv that runs your models)"
-    return next((finding.fix for finding in open_faults(env, report.findings)), None)
+    return next((finding.fix for finding in errors(report.findings) if finding.fix), None)

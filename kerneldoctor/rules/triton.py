@@ -91,8 +91,9 @@ def triton_findings(env: Environment) -> list[Finding]:
 def _toolchain(env: Environment) -> list[Finding]:
     libraries, python, found = env.libraries, env.python, []
     if libraries.compiler is False:
-        fix = "sudo apt-get install gcc" if python.os == "linux" else "Install a C compiler, or name one in CC."
-        fix = "conda install -c conda-forge c-compiler" if python.installer == "conda" else fix
+        fix = "Install a C compiler, or name one in CC."
+        fix = advice.command(python, "sudo", "apt-get", "install", "gcc") if python.os == "linux" else fix
+        fix = advice.conda(env, "c-compiler") if python.installer == "conda" else fix
         found.append(warning("triton-toolchain", "triton compiles C on first use, and no compiler is on PATH", fix))
     if libraries.python_headers is False:
         installed_backends = [spec.name for spec in catalogue.backends().values() if spec.package in env.packages]

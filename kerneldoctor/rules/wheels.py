@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment, Package
-from kerneldoctor.model.finding import Finding, errors, note
+from kerneldoctor.model.finding import Command, Finding, errors, note
 from kerneldoctor.rules import advice, builds, requirements, triton
 from kerneldoctor.rules.backends import hardware_findings
 from kerneldoctor.rules.machine import gpu_blocker, torch_missing
@@ -35,6 +35,14 @@ def another_build(env: Environment, package: Package) -> str:
     if env.gpu and errors(hardware_findings(env, backend)):  # no build of it would do
         return advice.own(env, "install")
     return advice.install(env, backend)
+
+
+def to_install(env: Environment, package: Package, path: str) -> Command | None:
+    """The next step for a wheel that fits, if it is a kernel's and is not the installed build."""
+    spec, installed = catalogue.packages().get(package.name), env.packages.get(package.name)
+    if not (spec and spec.installable and catalogue.usual_backend(spec.name) and env.gpu):
+        return None
+    return None if installed and installed.build == package.build else advice.own(env, "install", path)
 
 
 def _machine_findings(env: Environment, package: Package, backend: str | None) -> list[Finding]:

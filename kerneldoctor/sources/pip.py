@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import importlib.util
 import os
 import re
@@ -10,6 +12,7 @@ import tempfile
 from urllib.parse import unquote
 
 from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.model.plan import Progress
 from kerneldoctor.model.text import redact, shorten
 from kerneldoctor.model.versions import older
 from kerneldoctor.probe.machine import Machine
@@ -59,11 +62,15 @@ class PipIndex:
         if "KERNELDOCTOR_TIMEOUT" in os.environ:
             self._options += ["--timeout", str(network_timeout())]
 
-    def _run(self, *args: str, timeout: float) -> tuple[child.Result, str]:
+    def _run(self, *args: str, timeout: float, progress: Progress | None = None) -> tuple[child.Result, str]:
         """Only pip's log tells an index that is down from one that lacks the project."""
         with tempfile.TemporaryDirectory(prefix="kerneldoctor-", ignore_cleanup_errors=True) as folder:
             log = os.path.join(folder, "pip.log")
-            result = child.run([*self._pip, *args, *self._options, "--log", log], timeout=timeout, env=self._env)
+            watch = _Download(folder, progress)
+            with child.Child([*self._pip, *args, *self._options, "--log", log], {**self._env, "TMPDIR": folder}) as pip:
+                result = pip.finish(timeout=timeout, on_line=watch.hear, on_tick=watch.look)
+            if result.status == 0:
+                watch.finish()
             return result, read_text(log)
 
     def versions(self, name: str) -> tuple[list[str], KernelDoctorError | None]:
@@ -88,9 +95,10 @@ class PipIndex:
         # As in pip itself, pre-releases count only for a project that has nothing else.
         return [text for text in versions if not parse(text).is_prerelease] or versions, problem
 
-    def download(self, name: str, version: str, folder: str) -> tuple[str, str, bool]:
+    def download(self, name: str, version: str, folder: str, progress: Progress) -> tuple[str, str, bool]:
         """The file, its URL, and whether the index had a hash for pip to check it against."""
-        result, log = self._run("download", "--no-deps", "--dest", folder, f"{name}==={version}", timeout=3600)
+        args = ["download", "--no-deps", "--dest", folder, f"{name}==={version}"]
+        result, log = self._run(*args, timeout=3600, progress=progress)
         files = os.listdir(folder)
         if result.status or len(files) != 1:
             if re.search("DO NOT MATCH THE HASHES|is invalid|inconsistent version|invalid metadata", log):
@@ -104,6 +112,35 @@ class PipIndex:
         # The log shows the hash in an HTML page's link, and nothing of a JSON page, which always has one.
         unhashed = re.search(r"Fetched page http\S+ as \S*html", log) and f"{url}#" not in log
         return os.path.join(folder, files[0]), redact(url), not unhashed
+
+
+class _Download:
+    """Follows a download of pip's, by the size that it announces and the file that grows in its temporary folder."""
+
+    def __init__(self, folder: str, progress: Progress | None) -> None:
+        self._folder, self._progress = folder, progress
+        self._announced: tuple[str, int] | None = None
+
+    def hear(self, line: str) -> bool:
+        match = re.search(r"Downloading (\S+\.whl) \(([\d.]+) ([kM])B\)", line)
+        if match:
+            size = float(match[2]) * (1e6 if match[3] == "M" else 1e3)
+            self._announced = unquote(match[1].rpartition("/")[2]), round(size)
+        return False
+
+    def look(self) -> None:
+        if self._progress and self._announced:
+            label, total = self._announced
+            done = 0
+            for path in glob.glob("pip-unpack-*/*.whl", root_dir=self._folder):
+                with contextlib.suppress(OSError):  # pip may have just moved it
+                    done = os.path.getsize(os.path.join(self._folder, path))
+            self._progress(label, min(done, total - 1), total)  # the announced size is rounded
+
+    def finish(self) -> None:
+        if self._progress and self._announced:
+            label, total = self._announced
+            self._progress(label, total, total)
 
 
 def _url_in_log(log: str, filename: str) -> str:

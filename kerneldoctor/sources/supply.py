@@ -13,7 +13,7 @@ from pathlib import Path
 from kerneldoctor.catalogue.types import SourceSpec
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.finding import Finding, note, warning
-from kerneldoctor.model.plan import Candidate, Progress, Wheel
+from kerneldoctor.model.plan import Approve, Candidate, Progress, Wheel
 from kerneldoctor.model.serial import from_json, to_json
 from kerneldoctor.model.settings import Settings
 from kerneldoctor.planner.names import parse_name
@@ -30,15 +30,38 @@ from kerneldoctor.system import storage
 
 log = logging.getLogger("kerneldoctor")
 _LISTING_SECONDS = 300
+LARGE = 50_000_000  # bytes
+
+
+class _Large(Exception):
+    """Stops a download whose size has just become known, so that the user can be asked."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+
+class _Declined(Exception):
+    """No KernelDoctorError until it leaves the `with` block, since the planner would go on to the next wheel."""
 
 
 class Sources(contextlib.ExitStack):
     """Use it in a `with` block: fetched wheels may not outlive it."""
 
-    def __init__(self, machine: Machine, settings: Settings, progress: Progress | None, *, unattended: bool) -> None:
+    def __init__(
+        self,
+        machine: Machine,
+        settings: Settings,
+        progress: Progress | None,
+        *,
+        unattended: bool,
+        approve: Approve | None = None,
+    ) -> None:
+        """`approve` is asked before the first large download. If it says no, the block ends with `install-refused`."""
         super().__init__()
-        self._machine, self._progress, self._unattended = machine, progress, unattended
+        self._machine, self._progress, self._unattended, self._approve = machine, progress, unattended, approve
+        self.push(_as_refusal)
         self.settings = settings
+        self.only: dict[str, Candidate] = {}  # by package: a file that takes the place of every source
         self.wheelhouses = choice.wheelhouses(settings)
         self.indexes = choice.indexes(settings)
         self._listed: dict[tuple[SourceSpec, str], Listing] = {}
@@ -51,6 +74,9 @@ class Sources(contextlib.ExitStack):
 
     def tiers(self, name: str) -> Iterator[Listing]:
         """A package's candidates in the wheelhouses, then on the indexes, which are asked only if that is needed."""
+        if name in self.only:
+            yield Listing([self.only[name]])
+            return
         yield self._tier(name, [(source, 0) for source in self.wheelhouses])
         yield self._tier(name, [(source, rank) for rank, source in enumerate(self.indexes, 1)])
 
@@ -138,13 +164,27 @@ class Sources(contextlib.ExitStack):
                 raise bad_wheel(f"its sha256 is {sha256}, and its page says {candidate.sha256}")
             return candidate, path, sha256
         log.info("Fetching %s", candidate.label)
-        return self._download(candidate) if candidate.url else self._through_pip(candidate)
+        download = self._download if candidate.url else self._through_pip
+        try:
+            return download(candidate)
+        except _Large as large:
+            approve, self._approve = self._approve, None
+            if approve and not approve(candidate.label, large.size):
+                raise _Declined(f"the download of {candidate.label} was not confirmed") from None
+        return download(candidate)
+
+    def _on_progress(self, label: str, done: int, total: int | None) -> None:
+        if self._approve and total and done < total and total > LARGE:
+            raise _Large(total)
+        if self._progress:
+            self._progress(label, done, total)
 
     def _through_pip(self, candidate: Candidate) -> tuple[Candidate, str, str]:
         mirror = next(source.url for source in self.indexes if source.reader == "pip")
         with self._store.scratch() as folder:
             try:
-                path, url, checked = PipIndex(self._machine, mirror).download(candidate.name, candidate.version, folder)
+                index = PipIndex(self._machine, mirror)
+                path, url, checked = index.download(candidate.name, candidate.version, folder, self._on_progress)
             except KernelDoctorError as exc:
                 if exc.code == "source-unreachable":
                     self._down[candidate.source] = exc
@@ -158,7 +198,7 @@ class Sources(contextlib.ExitStack):
         from kerneldoctor.system.http import HttpError, TooLarge
 
         try:
-            return candidate, *self._store.download(candidate, self._progress)
+            return candidate, *self._store.download(candidate, self._on_progress)
         except TooLarge as exc:
             raise bad_wheel(str(exc)) from exc
         except HttpError as exc:
@@ -166,6 +206,11 @@ class Sources(contextlib.ExitStack):
             if exc.status != 404:  # do not wait for the same outage once for every wheel
                 self._down[candidate.source] = failure
             raise failure from exc
+
+
+def _as_refusal(_kind: object, exc: BaseException | None, _traceback: object) -> None:
+    if isinstance(exc, _Declined):
+        raise KernelDoctorError("install-refused", str(exc), "Run the same command with --yes.") from None
 
 
 def _remote_links(source: SourceSpec, url: str, name: str) -> tuple[list[Link], list[Finding]]:

@@ -100,12 +100,24 @@ class Child:
         self._family.release()
         self._send("")
 
-    def finish(self, text: str = "", *, timeout: float, on_line: Callable[[str], bool] | None = None) -> Result:
-        """Give it `text` as its input and wait. `on_line` sees stdout, and renews the deadline by returning True."""
+    def finish(
+        self,
+        text: str = "",
+        *,
+        timeout: float,
+        on_line: Callable[[str], bool] | None = None,
+        on_tick: Callable[[], None] | None = None,
+    ) -> Result:
+        """Give it `text` as its input and wait. `on_line` sees stdout, and renews the deadline by returning True.
+
+        `on_tick` is called in this thread, many times a second.
+        """
         process, stdout = self._process, self._readers[0]
         self._on_line, self._last_heard = on_line, time.monotonic()
         threading.Thread(target=self._send, args=(text,), daemon=True).start()  # it may never read
         while process.poll() is None and time.monotonic() < self._last_heard + timeout:
+            if on_tick:
+                on_tick()
             if stdout.is_alive():
                 stdout.join(0.05)  # wakes as soon as the child closes it
             else:

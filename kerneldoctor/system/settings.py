@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, get_args
 
 from kerneldoctor.errors import bad_input
 from kerneldoctor.model.settings import TRUE, Settings, is_true
@@ -46,6 +46,19 @@ def install_gate(value: str) -> Gate | None:
     if word in _FALSE:
         return "off"
     return None
+
+
+def install_limit(install: bool | str | None) -> Gate:
+    """What an `install=` argument allows, if the variable does too."""
+    limit = "replace" if install is None else install_gate(str(install))
+    if limit is None:
+        raise bad_input(f'install must be True, False or "auto", not {install!r}')
+    return limit
+
+
+def narrower(first: Gate, second: Gate) -> Gate:
+    """The one that allows less."""
+    return min(first, second, key=get_args(Gate).index)
 
 
 def seconds(variable: str, default: float) -> float:

@@ -27,7 +27,7 @@ def prepare(job: dict[str, Any], emit: Emit) -> None:
     """Raises KernelDoctorError."""
     name = job["backend"]
     package = catalogue.package_of(name)
-    if not job.get("diffusers", True):  # one that is installed is no concern of this app
+    if not job["diffusers"]:  # one that is installed is no concern of this app
         sys.modules["diffusers"] = None  # type: ignore[assignment]
     if package:
         _import_package(package, name, emit)
@@ -44,7 +44,7 @@ def prepare(job: dict[str, Any], emit: Emit) -> None:
         if through_diffusers(name):
             import_module(binding.DISPATCH)
         emit({"doing": f"loading {job['hub'][-1][0]}"})
-        load(name, job["hub"])
+        load(name, job["hub"], dispatched=job["diffusers"])
     if through_diffusers(name):
         _set_in_diffusers(name)
 

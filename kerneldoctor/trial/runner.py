@@ -14,7 +14,9 @@ from kerneldoctor.hub.cache import Build
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, Stage, error
 from kerneldoctor.model.text import shorten
+from kerneldoctor.rules import apps
 from kerneldoctor.rules.loading import loaded
+from kerneldoctor.rules.neighbours import model_blockers
 from kerneldoctor.system.child import Child, Result
 from kerneldoctor.trial.launch import Event, complete, start
 
@@ -61,6 +63,8 @@ def job(env: Environment, backend: str, builds: Sequence[Build] = ()) -> dict[st
         "extensions": [os.path.join(package.location, path) for path in readable] if package else [],
         "hub": [[build.repo, build.folder] for build in builds],
         "assumed_gpu": bool(env.gpu and env.gpu.assumed),
+        # What else keeps diffusers from importing is no fault of this backend's.
+        "diffusers": apps.dispatches(env) and not model_blockers(env),
     }
 
 

@@ -19,15 +19,17 @@ from kerneldoctor.model.plan import Progress
 from kerneldoctor.model.report import InstallReport
 from kerneldoctor.planner import retry, ways
 from kerneldoctor.planner.plan import Want
-from kerneldoctor.planner.wants import wants
+from kerneldoctor.planner.wants import Order, wants
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import headers
+from kerneldoctor.rules.neighbours import model_blockers
 from kerneldoctor.rules.readiness import obstacles, verdict
+from kerneldoctor.rules.repairs import without
 from kerneldoctor.sources.supply import Sources
 from kerneldoctor.system import lock
 from kerneldoctor.trial import memory
-from kerneldoctor.workflow import executing, planning, provisioning
+from kerneldoctor.workflow import executing, planning, provisioning, removing
 from kerneldoctor.workflow.looking import again
 from kerneldoctor.workflow.planning import Consent, Proposal
 
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from kerneldoctor.hub.fetch import Remote
 
 log = logging.getLogger("kerneldoctor")
+DECLINED = error("install-refused", "the plan was not confirmed", "Run the same command with --yes.")
 
 
 class Manner(NamedTuple):
@@ -46,6 +49,7 @@ class Manner(NamedTuple):
     progress: Progress | None = None
     unattended: bool = False  # inside an app: nobody is there to read a warning
     why: str = ""  # for the plan
+    order: Order = Order()
 
 
 @contextlib.contextmanager
@@ -70,15 +74,19 @@ def exclusive(machine: Machine) -> Iterator[Machine]:
         yield again(machine)
 
 
-def without_work(machine: Machine, names: Sequence[str]) -> InstallReport | None:
+def without_work(machine: Machine, names: Sequence[str], order: Order) -> InstallReport | None:
     """The answer, where it needs no plan: all is ready, or something stands in the way that no install cures."""
-    env = machine.env
+    env = without(machine.env, order.remove)
     verdicts = tuple(verdict(env, name) for name in names)
     blocked = obstacles(env, names)
+    if order.mending:
+        blocked = [finding for finding in blocked if finding not in model_blockers(env)]
     if not blocked and not headers.addable(env):  # no obstacle to `download`, whose wheels may be for another machine
         blocked = headers.lacking(env, names)
     if blocked:
         return InstallReport(False, unique(blocked), backends=verdicts)
+    if order.remove or any(not want.keep or want.newer_than for want in wants(env, names, order)):
+        return None
     if all(item.status == "ready" and item.name not in env.dispatcher.hub for item in verdicts):
         return InstallReport(True, unique(f for item in verdicts for f in item.findings), backends=verdicts)
     return None
@@ -86,10 +94,10 @@ def without_work(machine: Machine, names: Sequence[str]) -> InstallReport | None
 
 def attempt(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner) -> InstallReport:
     """Plan and, unless it is a dry run, carry out. The caller holds the lock."""
-    report = without_work(machine, names)
+    report = without_work(machine, names, manner.order)
     if report:
         return report
-    env = machine.env
+    env = without(machine.env, manner.order.remove)
     if not manner.unattended:  # asked for by a person, a build that once failed gets another trial
         current = {memory.key(env, name) for name in names}
         env = env._replace(failed_trials={key: f for key, f in env.failed_trials.items() if key in current})
@@ -99,8 +107,8 @@ def attempt(machine: Machine, names: Sequence[str], supply: Sources, manner: Man
         for remote in (remote for chain in remotes.values() for remote in chain):
             for path in integrity.bytecode(remote.build.folder):  # another Python's, which cannot be verified here
                 os.unlink(path)
-    needed = planning.with_hub_needs(env, wants(env, names), remotes)
-    if any(not want.keep for want in needed):
+    needed = planning.with_hub_needs(env, wants(env, names, manner.order), remotes)
+    if manner.order.remove or any(not want.keep for want in needed):
         writable_layout(machine.interpreter)  # refuse before downloading anything
     if headers.users(env, names):
         provisioning.check_writable(machine)
@@ -144,13 +152,18 @@ class _Attempt(NamedTuple):
 
     def _propose(self, failed: Sequence[Package]) -> Proposal:
         machine, manner = self.machine, self.manner
-        plan = planning.make_plan(machine, self.env, self.needed, self.supply, manner.consent, self.request, failed)
+        removed = manner.order.remove
+        plan = planning.make_plan(
+            machine, self.env, self.needed, self.supply, manner.consent, self.request, failed, removed
+        )
         users = headers.users(self.env, self.names)
         if users and not plan.failed:
             plan = provisioning.with_headers(machine, plan, users[0], self.supply, self.request)
         remotes = (remote for chain in self.remotes.values() for remote in chain)
         downloads = dict.fromkeys(_describe(remote) for remote in remotes if remote.entries)
-        return Proposal(planning.steps_of(machine, plan), tuple(downloads), plan, manner.why)
+        return Proposal(
+            planning.steps_of(machine, plan), tuple(downloads), plan, manner.why, removing.labels(machine, removed)
+        )
 
     def _carry_out(self, proposal: Proposal) -> InstallReport:
         """Raises FailedTest."""
@@ -159,18 +172,17 @@ class _Attempt(NamedTuple):
         if proposal.plan.failed:  # what is wrong with the installed build has its own way out
             broken = [finding for item in verdicts if item.status == "broken" for finding in item.findings]
             return report._replace(findings=unique([*report.findings, *broken]))
-        changes = bool(proposal.steps or proposal.hub)
+        changes = bool(proposal.steps or proposal.hub or proposal.removed)
         if manner.dry_run and changes:
             return report
         found: list[Finding] = []
         if changes:
             if manner.confirm and not manner.confirm(proposal):
-                refusal = error("install-refused", "the plan was not confirmed", "Run the same command with --yes.")
-                return report._replace(ok=False, findings=(refusal, *report.findings))
+                return report._replace(ok=False, findings=(DECLINED, *report.findings))
             try:
                 with as_findings():
                     verdicts, found = executing.carry_out(
-                        self.machine, self.names, proposal, self.remotes, manner.progress
+                        self.machine, self.names, proposal, self.remotes, manner.progress, manner.order.remove
                     )
             except (UsageError, executing.FailedTest):
                 raise
@@ -193,7 +205,8 @@ class _Attempt(NamedTuple):
 
 def _as_report(proposal: Proposal) -> InstallReport:
     plan = proposal.plan
-    return InstallReport(not plan.failed, plan.findings, proposal.steps, plan.rejected, hub=proposal.hub)
+    report = InstallReport(not plan.failed, plan.findings, proposal.steps, plan.rejected, hub=proposal.hub)
+    return report._replace(removed=() if plan.failed else proposal.removed)
 
 
 def _tried(failed: Sequence[Package]) -> list[Finding]:

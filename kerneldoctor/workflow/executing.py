@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.hub import cache
 from kerneldoctor.hub.cache import Build
@@ -20,7 +21,9 @@ from kerneldoctor.model.finding import Finding, Verdict
 from kerneldoctor.model.plan import Progress
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import record_rows
+from kerneldoctor.rules.neighbours import model_blockers
 from kerneldoctor.rules.readiness import verdict
+from kerneldoctor.rules.repairs import without
 from kerneldoctor.trial import launch, memory, runner
 from kerneldoctor.workflow import trials
 from kerneldoctor.workflow.looking import again
@@ -45,10 +48,12 @@ def carry_out(
     proposal: Proposal,
     remotes: Mapping[str, Sequence[Remote]],
     progress: Progress | None,
+    removed: Sequence[str],
 ) -> tuple[list[Verdict], list[Finding]]:
     """The verdicts afterwards, and what else there is to say. If it raises, the environment is as it was."""
     env, wheels, headers = machine.env, proposal.plan.wheels, proposal.plan.headers
     builds = _download(remotes, progress)
+    tested = names or ["native"] * bool(wheels)  # `kernels` may be replaced for no backend's sake
     outcomes: dict[str, runner.Outcome] = {}
     problems: list[Finding] = []
 
@@ -58,8 +63,14 @@ def carry_out(
         kernels = {
             name: HubKernel(chain[-1].repo, chain[-1].commit, chain[-1].variant) for name, chain in builds.items()
         }
-        future = env._replace(packages={**env.packages, **arriving}, hub={**env.hub, **kernels})
-        jobs = [runner.job(future, name, builds.get(name, ())) for name in names]
+        future = without(env, removed)
+        future = future._replace(
+            packages={**future.packages, **arriving},
+            versions={**future.versions, **{name: package.version for name, package in arriving.items()}},
+            hub={**env.hub, **kernels},
+        )
+        jobs = [runner.job(future, name, builds.get(name, ())) for name in tested]
+        unblocks = "kernels" in arriving or bool(model_blockers(env))
         real_gpu = bool(env.gpu and not env.gpu.assumed)
         sites = list(dict.fromkeys(roots.values()))
         outcomes.update(
@@ -71,22 +82,26 @@ def carry_out(
                 folders=staged.folders if staged else {},
                 hidden=departing,
                 started=child,
-                models="kernels" in arriving,
+                models=unblocks and not model_blockers(future),
             )
         )
         problems.extend(trials.remember(future, {memory.key(future, n): (n, o) for n, o in outcomes.items()}))
         for name, outcome in outcomes.items():
             if outcome.failure:
-                code, _, message, fix = trials.with_fix(outcome.failure)
+                code, _, message, fix = trials.with_fix(env, name, outcome.failure)
                 failure = FailedTest(code, f"{name} failed its test, so nothing was installed: {message}", fix)
+                spec = catalogue.package_of(name)
+                stage = "run" if outcome.in_kernel else "load"
+                failure.findings = (failure.finding.about(package=spec.name if spec else "kernels", stage=stage),)
                 failure.backend, failure.involved = name, _owners(staged, outcome.files)
                 raise failure
 
-    with launch.start(env.python.executable, "proof") as child:
+    with launch.start(env.python.executable, "proof") if tested else contextlib.nullcontext() as child:
         if proposal.steps:
             log.info("Staging %s", ", ".join(f"{step.name} {step.version}" for step in proposal.steps))
+        if proposal.steps or removed:
             layout, folders = writable_layout(machine.interpreter), headers.folders if headers else {}
-            transaction.install(machine, layout, wheels, proposal.steps, prove, folders)
+            transaction.install(machine, layout, wheels, proposal.steps, prove, folders, removed)
         else:
             prove(None, [])
             with contextlib.suppress(KernelDoctorError, OSError):  # a read-only environment has nothing to undo

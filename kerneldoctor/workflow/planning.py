@@ -15,7 +15,7 @@ from kerneldoctor.model.text import redact
 from kerneldoctor.model.versions import older
 from kerneldoctor.planner import rejections
 from kerneldoctor.planner.plan import Want, plan
-from kerneldoctor.planner.ways import Request, ways_out
+from kerneldoctor.planner.ways import Request, later_release, ways_out
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.sources import choice
 from kerneldoctor.sources.supply import Sources
@@ -33,6 +33,7 @@ class Proposal(NamedTuple):
     hub: tuple[str, ...]  # each Hub build to download, in words
     plan: Plan
     why: str = ""  # why this kernel, and whether it is exact
+    removed: tuple[str, ...] = ()  # the packages that leave with nothing in their place, with their versions
 
 
 def make_plan(
@@ -43,24 +44,31 @@ def make_plan(
     consent: Consent | None,
     request: Request,
     failed_tests: Sequence[Package] = (),
+    removed: Sequence[str] = (),
 ) -> Plan:
     """When the sources in use cannot serve, `consent` is asked about third parties, and the plan is made again."""
+
+    def installed(name: str) -> str | None:
+        return None if name in removed else machine.installed_version(name)
+
     asked: set[str] = set()
     while True:
-        result = plan(env, wants, sources, machine.installed_version, failed_tests)
-        failed = result.failed
-        unasked = choice.third_parties(failed, env, sources.indexes) if failed else []
-        if not (failed and unasked and consent) or failed in asked:
+        result = plan(env, wants, sources, installed, failed_tests)
+        lacking = result.failed or next(iter(result.second_best), None)
+        unasked = choice.third_parties(lacking, env, sources.indexes) if lacking and lacking not in sources.only else []
+        if not (lacking and unasked and consent) or lacking in asked:
             break
-        allowed = consent(failed, unasked)
+        allowed = consent(lacking, unasked)
         if not allowed:
             break
-        asked.add(failed)
+        asked.add(lacking)
         sources.indexes += allowed
     found = [*result.findings, *rejections.reasons(env, result.rejected)]
-    if failed:
-        backend = next(want.backends[0] for want in wants if want.package == failed)
+    backend = next((name for want in wants if want.package == lacking for name in want.backends), None)
+    if backend and result.failed:
         found += ways_out(env, backend, request, unasked, result.rejected)
+    elif backend and unasked:
+        found.append(later_release(env, backend, request, unasked))
     for wheel in result.wheels:
         if not wheel.candidate.sha256 and not wheel.candidate.url.startswith("file:"):
             message = (
@@ -80,8 +88,11 @@ def with_hub_needs(env: Environment, wants: list[Want], remotes: Mapping[str, Se
     """Add what the Hub kernels' own metadata demands to the want for `kernels`."""
     also, floor = cache.needs(remote.build for chain in remotes.values() for remote in chain)
     recent = not older(env.versions.get("kernels"), floor)
+    limits = [(f">={floor}", "the Hub kernel")] if floor else []
     return [
-        want._replace(also=also, floor=floor, keep=want.keep and recent) if want.package == "kernels" else want
+        want._replace(also=also, limits=(*want.limits, *limits), keep=want.keep and recent)
+        if want.package == "kernels"
+        else want
         for want in wants
     ]
 

@@ -15,21 +15,20 @@ from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.installer.recovery import recover
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error, errors, note, unique, warning
-from kerneldoctor.model.settings import Settings
 from kerneldoctor.model.text import shorten
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.app import Asker
 from kerneldoctor.probe.dispatcher import probe_dispatcher
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.site import Site
-from kerneldoctor.rules import advice, apps, best, use
+from kerneldoctor.rules import advice, apps, best, ranking, use
 from kerneldoctor.rules.readiness import verdict
 from kerneldoctor.system import settings, storage
 from kerneldoctor.trial import memory
 from kerneldoctor.workflow import ready
 from kerneldoctor.workflow.activating import activate
 from kerneldoctor.workflow.looking import examine, resolve
-from kerneldoctor.workflow.unattended import make_ready
+from kerneldoctor.workflow.unattended import Terms, make_ready
 
 log = logging.getLogger("kerneldoctor")
 _turn = threading.RLock()
@@ -63,7 +62,7 @@ def _fall_back(typed: Sequence[str], findings: list[Finding], *, strict: bool) -
     return Backend("native", False, unique(findings))
 
 
-def select(typed: Sequence[str], options: Settings, app: str | None, key: str, *, strict: bool, exact: bool) -> Backend:
+def select(typed: Sequence[str], terms: Terms, app: str | None, key: str, *, strict: bool, exact: bool) -> Backend:
     """The first of these that works, else native. A ready answer is stored under `key`."""
     _check_names(typed)
     if app is not None:
@@ -71,7 +70,7 @@ def select(typed: Sequence[str], options: Settings, app: str | None, key: str, *
     findings: list[Finding] = []
     with _turn:
         try:
-            backend = _Search(typed, options, Asker.of(app, in_process=True), key, findings, exact=exact).run()
+            backend = _Search(typed, terms, Asker.of(app, in_process=True), key, findings, exact=exact).run()
             if backend:
                 backend.strict = strict
                 return backend
@@ -95,18 +94,19 @@ class _Search:
     """Looks for the first backend that works. `findings` collects why the others do not."""
 
     def __init__(
-        self, typed: Sequence[str], options: Settings, asker: Asker, key: str, findings: list[Finding], *, exact: bool
+        self, typed: Sequence[str], terms: Terms, asker: Asker, key: str, findings: list[Finding], *, exact: bool
     ) -> None:
         self.names = names = [str(word).strip().lower() for word in typed]
-        self.options, self.key, self.findings, self.exact = options, key, findings, exact
-        hardware = probe_gpus(options.gpu)
+        self.key, self.findings, self.exact = key, findings, exact
+        hardware = probe_gpus(terms.options.gpu)
         value = os.environ.get("KERNELDOCTOR_INSTALL", "")
         gate = settings.install_gate(value)
         if gate is None:
             message = f"KERNELDOCTOR_INSTALL={shorten(value, 40)!r} is not a known value, so nothing is installed"
             findings.append(warning("bad-input", message, "Set it to auto, 1 or 0."))
             log.warning("%s", message)
-        self.gate: settings.Gate = gate or "off"
+        allowed = settings.narrower(gate or "off", terms.gate)
+        self.terms = terms._replace(gate=allowed, narrowed=allowed != (gate or "off"))
         # Would the same files give the same answer with no work at all?
         self.repeatable = gate is not None and bool(key) and not hardware.driver_fault
         python = interpreter.running()
@@ -126,7 +126,7 @@ class _Search:
                     return self._chosen(name, found)
             else:
                 (name,) = resolve(self.machine.env, [typed])
-                found = self._obtain(name, "off" if typed == "auto" else self.gate)
+                found = self._obtain(name, self.terms._replace(gate="off") if typed == "auto" else self.terms)
                 if not errors(found):
                     return self._chosen(name, found)
             self.findings += found
@@ -135,14 +135,15 @@ class _Search:
 
     def _best(self) -> tuple[str, list[Finding]]:
         env, results = self.machine.env, {}
+        terms = self.terms._replace(no_legacy=not best.takes_legacy(env))
 
         def obtain(name: str) -> list[Finding]:
-            results[name] = self._obtain(name, self.gate)
+            results[name] = self._obtain(name, terms)
             return results[name]
 
         pick = best.walk(env, obtain, exact=self.exact, first=best.settled(env, exact=self.exact))
         # A Hub kernel may become ready with no change to a file that is watched.
-        higher = itertools.takewhile(lambda name: name != pick.backend, best.listed(env, exact=self.exact))
+        higher = itertools.takewhile(lambda name: name != pick.backend, ranking.listed(env, exact=self.exact))
         self.repeatable &= not any(name in env.dispatcher.hub for name in higher)
         if pick.backend != "native":
             return pick.backend, [*results[pick.backend], *pick.findings]
@@ -154,11 +155,11 @@ class _Search:
             log.warning("Using native attention: %s", _with_fixes(pick.findings))
         return "native", [note("advice", pick.why), *pick.findings]
 
-    def _obtain(self, name: str, gate: settings.Gate) -> list[Finding]:
+    def _obtain(self, name: str, terms: Terms) -> list[Finding]:
         """Make it ready and usable in this process. It is, unless a finding is an error."""
         if self.exact and not getattr(catalogue.backends().get(name), "exact", False):
             return [error("call-unsupported", f"{name} is {best.precision(name)}, and exact=True rules that out")]
-        self.machine, found = make_ready(self.machine, name, self.options, gate)
+        self.machine, found = make_ready(self.machine, name, terms)
         env = self.machine.env
         if not errors(found):
             try:
@@ -197,4 +198,4 @@ def _activate(env: Environment, backend: Backend) -> None:
     if not located.builds:
         found = located.findings or [error("hub-tampered", f"{env.dispatcher.hub[name].repo} has just vanished")]
         raise KernelDoctorError.of(f._replace(fix=f.fix or advice.install(env, name)) for f in found)
-    load(name, [(build.repo, build.folder) for build in located.builds])
+    load(name, [(build.repo, build.folder) for build in located.builds], dispatched=backend.dispatched)

@@ -11,6 +11,7 @@ from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Evidence, Finding, Verdict
 from kerneldoctor.model.report import CheckReport
 from kerneldoctor.rules import advice
+from kerneldoctor.rules.backends import instead
 from kerneldoctor.rules.diagnosis import summarise
 from kerneldoctor.rules.readiness import all_verdicts, verdict
 from kerneldoctor.trial import memory, runner
@@ -60,18 +61,18 @@ def remember(env: Environment, outcomes: dict[str, tuple[str, Outcome]]) -> list
     return []
 
 
-def with_fix(failure: Finding) -> Finding:
+def with_fix(env: Environment, backend: str, failure: Finding) -> Finding:
     """A failed trial with the advice that goes with it."""
     if failure.code == "triton-toolchain":
         return failure
-    return failure._replace(fix="Use another backend, or another build of this one.")
+    return failure._replace(fix=instead(env, backend))
 
 
 def after_trial(env: Environment, before: Verdict, outcome: Outcome) -> Verdict:
     """The verdict, now that the backend has been tested."""
     evidence: Evidence = "ran-on-assumed-gpu" if env.gpu and env.gpu.assumed else "ran"
     if outcome.failure:
-        found = (with_fix(outcome.failure), *before.findings)
+        found = (with_fix(env, before.name, outcome.failure), *before.findings)
         return Verdict(before.name, "broken", found, evidence if outcome.in_kernel else "files")
     if outcome.finding:
         return before._replace(findings=(*before.findings, outcome.finding))

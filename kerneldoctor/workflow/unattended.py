@@ -1,4 +1,4 @@
-"""The install inside an app: gated, once per process, and remembered briefly when it fails."""
+"""The install inside an app: gated, once per process for the same arguments, and remembered briefly when it fails."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ import logging
 import os
 import sys
 import time
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error, errors, note
+from kerneldoctor.model.plan import Progress
 from kerneldoctor.model.settings import Settings
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import advice, headers
@@ -27,10 +28,20 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("kerneldoctor")
 _FAILURE_SECONDS = 300
-_attempts: dict[str, tuple[Finding, ...]] = {}  # by package or Hub repository: why this process's one try failed
+_attempts: dict[object, tuple[Finding, ...]] = {}  # by what was asked for, and how: why this process's try failed
 
 
-def make_ready(machine: Machine, name: str, options: Settings, gate: settings.Gate) -> tuple[Machine, list[Finding]]:
+class Terms(NamedTuple):
+    """On which an app lets a kernel be installed."""
+
+    options: Settings
+    gate: settings.Gate
+    progress: Progress | None = None
+    narrowed: bool = False  # the gate is that of the `install` argument, which allows less than the variable
+    no_legacy: bool = False
+
+
+def make_ready(machine: Machine, name: str, terms: Terms) -> tuple[Machine, list[Finding]]:
     """The backend's findings after any install; it is ready if none is an error."""
     judged = verdict(machine.env, name)
     if judged.status in ("ready", "unsupported") or catalogue.package_of(name) is None:
@@ -42,18 +53,19 @@ def make_ready(machine: Machine, name: str, options: Settings, gate: settings.Ga
     subject = env.dispatcher.hub[name].repo if name in env.dispatcher.hub else _package(name)
     # Mid-swap, a package looks broken; only the lock tells that from one that is.
     unsettled = env.interrupted_install or machine.site.watch.changed()
-    if gate == "off" or (not unsettled and needs_replacing(env, name) and gate != "replace"):
-        return machine, [*judged.findings, *_why_not(env, name, gate)]
-    if subject in _attempts:
-        return machine, [*_attempts[subject], *judged.findings]
-    failure = _install(machine, name, subject, options, gate)
+    if terms.gate == "off" or (not unsettled and needs_replacing(env, name) and terms.gate != "replace"):
+        return machine, [*judged.findings, *_why_not(env, name, terms)]
+    asked = (subject, terms.options, terms.gate, terms.no_legacy and _has_legacy(name))
+    if asked in _attempts:
+        return machine, [*_attempts[asked], *judged.findings]
+    failure = _install(machine, name, asked, terms)
     importlib.invalidate_caches()
     machine = again(machine)
     found = list(verdict(machine.env, name).findings)
     if not errors(found):
         return machine, found
     if all(finding.code != "hub-untrusted" for finding in errors(found)):  # a grant may follow at any time
-        _attempts[subject] = tuple(failure)
+        _attempts[asked] = tuple(failure)
     return machine, [*failure, *found]
 
 
@@ -62,13 +74,20 @@ def _package(name: str) -> str:
     return spec.name if spec else name
 
 
-def _why_not(env: Environment, name: str, gate: settings.Gate) -> list[Finding]:
-    why = "forbids installing" if gate == "off" else "is not 1, so nothing that is installed gets replaced"
-    return [note("install-refused", f"KERNELDOCTOR_INSTALL {why}", advice.install(env, name))]
+def _has_legacy(name: str) -> bool:
+    spec = catalogue.package_of(name)
+    return bool(spec and spec.legacy)
 
 
-def _install(machine: Machine, name: str, subject: str, options: Settings, gate: settings.Gate) -> list[Finding]:
+def _why_not(env: Environment, name: str, terms: Terms) -> list[Finding]:
+    who = "the argument install=" if terms.narrowed else "KERNELDOCTOR_INSTALL"
+    why = "forbids installing" if terms.gate == "off" else "is not 1, so nothing that is installed gets replaced"
+    return [note("install-refused", f"{who} {why}", advice.install(env, name))]
+
+
+def _install(machine: Machine, name: str, asked: object, terms: Terms) -> list[Finding]:
     """One attempt, under the environment's lock. Returns why it failed, if it did."""
+    from kerneldoctor.planner.wants import Order
     from kerneldoctor.sources.supply import Sources
     from kerneldoctor.workflow import attempting
 
@@ -79,24 +98,27 @@ def _install(machine: Machine, name: str, subject: str, options: Settings, gate:
                 return []
             if headers.users(env, [name]):  # they went while this process waited for the lock
                 return headers.lacking(env, [name])
-            if needs_replacing(env, name) and gate != "replace":
-                return _why_not(env, name, gate)
-            entry = _failure_entry(machine, name, subject, options)
+            if needs_replacing(env, name) and terms.gate != "replace":
+                return _why_not(env, name, terms)
+            entry = _failure_entry(machine, name, asked, terms.options)
             failure = storage.recall(entry)
             if 0 <= time.time() - failure.get("time", 0) < _FAILURE_SECONDS:
                 return [Finding(*row) for row in failure["findings"]]
             vetoes: list[Finding] = []
 
             def confirm(proposal: Proposal) -> bool:
-                vetoes.extend(_veto(env, name, proposal, gate))
+                vetoes.extend(_veto(env, name, proposal, terms))
                 return not vetoes
 
-            log.info("Installing %s for the %s attention backend", subject, name)
+            log.info("Installing the %s attention backend", name)
+            order = Order(no_legacy=terms.no_legacy)
+            manner = attempting.Manner(confirm=confirm, progress=terms.progress, unattended=True, order=order)
             try:
-                with Sources(machine, options, None, unattended=True) as supply, attempting.as_findings():
-                    report = attempting.attempt(
-                        machine, [name], supply, attempting.Manner(confirm=confirm, unattended=True)
-                    )
+                with (
+                    Sources(machine, terms.options, terms.progress, unattended=True) as supply,
+                    attempting.as_findings(),
+                ):
+                    report = attempting.attempt(machine, [name], supply, manner)
                 found = [] if report.ok else list(report.findings)
             except KernelDoctorError as exc:
                 found = list(exc.findings)
@@ -107,13 +129,13 @@ def _install(machine: Machine, name: str, subject: str, options: Settings, gate:
         return list(exc.findings)
 
 
-def _veto(env: Environment, name: str, proposal: Proposal, gate: settings.Gate) -> list[Finding]:
+def _veto(env: Environment, name: str, proposal: Proposal, terms: Terms) -> list[Finding]:
     """A package is replaced only when the gate says so, and never under the feet of this process."""
     for step in (step for step in proposal.steps if step.replaces):
-        if gate != "replace":
-            return [finding._replace(severity="error") for finding in _why_not(env, name, gate)]
+        if terms.gate != "replace":
+            return [finding._replace(severity="error") for finding in _why_not(env, name, terms)]
         modules = catalogue.packages()[step.name].modules
-        if any(loaded.partition(".")[0] in modules for loaded in list(sys.modules)):
+        if any(f"{loaded}.".startswith(f"{module}.") for loaded in list(sys.modules) for module in modules):
             message = (
                 f"{step.name} {step.replaces} is already imported, so it cannot be replaced; run this, then restart"
             )
@@ -121,7 +143,7 @@ def _veto(env: Environment, name: str, proposal: Proposal, gate: settings.Gate) 
     return []
 
 
-def _failure_entry(machine: Machine, name: str, subject: str, options: Settings) -> str:
+def _failure_entry(machine: Machine, name: str, asked: object, options: Settings) -> str:
     """A failure holds only while nothing that could cure it has changed."""
     env = machine.env
     houses = [source.url for source in choice.wheelhouses(options)]
@@ -131,5 +153,5 @@ def _failure_entry(machine: Machine, name: str, subject: str, options: Settings)
         item for item in os.environ.items() if item[0].startswith(("PIP_", "HF_", "KERNELDOCTOR_", "DIFFUSERS_"))
     )
     stamps = [(place, Watch.signature(place)) for place in sorted(places)]
-    digest = storage.digest(name, subject, options, env.gpu and env.gpu.arch, env.versions, variables, stamps)
+    digest = storage.digest(name, asked, env.gpu and env.gpu.arch, env.versions, variables, stamps)
     return f"failures/{digest}.json"

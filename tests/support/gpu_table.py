@@ -1,7 +1,7 @@
 """The README's table of GPUs. `python -m tests.support.gpu_table` prints it."""
 
 from kerneldoctor import catalogue
-from kerneldoctor.rules import best
+from kerneldoctor.rules import best, ranking
 from tests.support.facts import environment
 
 
@@ -18,7 +18,7 @@ def table():
         env = environment(f"sm_{row.nvidia[0].low}" if row.nvidia else row.amd[0])
         cells = [
             ", ".join(
-                _typed(name) + "\\*" * (best.precision(name) != "exact") for name in best.listed(env, exact=exact)
+                _typed(name) + "\\*" * (best.precision(name) != "exact") for name in ranking.listed(env, exact=exact)
             )
             for exact in (False, True)
         ]

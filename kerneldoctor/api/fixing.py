@@ -1,0 +1,96 @@
+"""`fix`: mend all that is broken and that kerneldoctor may touch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kerneldoctor.errors import KernelDoctorError, UsageError
+from kerneldoctor.installer.recovery import recover
+from kerneldoctor.model.finding import errors, unique
+from kerneldoctor.model.plan import Approve, Progress
+from kerneldoctor.model.report import InstallReport
+from kerneldoctor.planner import ways
+from kerneldoctor.probe.machine import Machine
+from kerneldoctor.rules import repairs, steps
+from kerneldoctor.rules.diagnosis import diagnose
+from kerneldoctor.sources.supply import Sources
+from kerneldoctor.system import settings
+from kerneldoctor.trial import memory
+from kerneldoctor.workflow import mending
+from kerneldoctor.workflow.attempting import Manner, as_findings, exclusive
+from kerneldoctor.workflow.looking import again, look
+from kerneldoctor.workflow.planning import Consent, Proposal
+
+
+def fix(
+    *,
+    dry_run: bool = False,
+    python: settings.StrPath | None = None,
+    gpu: str | None = None,
+    app: str | None = None,
+    sources: settings.Many = None,
+    find_links: settings.Many = None,
+    no_index: bool = False,
+    confirm: Callable[[Proposal], bool] | None = None,
+    consent: Consent | None = None,
+    progress: Progress | None = None,
+    approve: Approve | None = None,
+) -> InstallReport:
+    """In one transaction, replace each kernel that is stale, remove one that has no wheel, and add what they lack.
+
+    `ok` says that nothing is left broken. The callbacks are those of `install`.
+    """
+    options = settings.load(python, gpu, sources, find_links, no_index)
+    machine, answers = look(options, app), []
+
+    def ask(proposal: Proposal) -> bool:
+        answers.append(confirm is None or confirm(proposal))
+        return answers[-1]
+
+    def ask_size(label: str, size: int) -> bool:
+        answers.append(approve is None or approve(label, size))
+        return answers[-1]
+
+    manner = Manner(dry_run, ask, None if options.sources or options.no_index else consent, progress)
+    try:
+        with (
+            Sources(machine, options, progress, unattended=False, approve=approve and ask_size) as supply,
+            as_findings(),
+        ):
+            report = _mend(machine, supply, manner)
+    except UsageError:
+        raise
+    except KernelDoctorError as exc:
+        report = InstallReport(False, exc.findings)
+    planned = dry_run and report.ok and (report.steps or report.hub or report.removed)
+    if planned or not all(answers):
+        return report
+    env = again(machine).env
+    if not dry_run:
+        left = [repair.key(env) for repair in repairs.repairs(env)]
+        memory.record_attempt(env, [*left, *([repairs.INTERRUPTED] * env.interrupted_install)], failed=True)
+        env = env._replace(passed_over=memory.passed_over(env))
+    after = diagnose(env)
+    # What it has just tried for a package is no fix for that package.
+    tried = env._replace(passed_over=(*env.passed_over, *(n for r in repairs.repairs(env) for n in r.backends)))
+    remaining = [finding for finding in after.findings if finding.severity != "note" or finding.code == "no-gpu"]
+    findings = unique(ways.with_sources(env, steps.without_failed(tried, [*report.findings, *remaining]), options))
+    return report._replace(
+        ok=report.ok and after.ok and not errors(findings),
+        findings=findings,
+        use=after.use if report.changed else None,
+        use_needs=after.use_needs if report.changed else None,
+        next=steps.words(ways.repeating(env, steps.after_check(env, after.findings), options)),
+    )
+
+
+def _mend(machine: Machine, supply: Sources, manner: Manner) -> InstallReport:
+    if manner.dry_run:
+        return mending.mend(machine, supply, manner)
+    settled = recover(machine.interpreter)
+    machine = again(machine)
+    if not repairs.repairs(machine.env):  # not even a lock file is written
+        return InstallReport(True, tuple(settled))
+    with exclusive(machine) as locked:
+        report = mending.mend(locked, supply, manner)
+    return report._replace(findings=(*settled, *report.findings))

@@ -1,0 +1,35 @@
+"""The kernels that are worth having on a GPU, in the catalogue's order."""
+
+from __future__ import annotations
+
+from kerneldoctor import catalogue
+from kerneldoctor.catalogue.types import Ranking
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.gpu import SOME_AMD
+from kerneldoctor.rules import apps
+
+
+def row_for(env: Environment) -> Ranking | None:
+    """The catalogue's row for this GPU."""
+    gpu = env.gpu
+    if gpu is None:
+        return None
+    for row in catalogue.rankings():
+        # An AMD GPU of unknown model is on Windows or WSL, and so one of the desktop cards, whose row comes first.
+        of_amd = gpu.arch in row.amd or (row.amd and gpu.arch == SOME_AMD)
+        if of_amd or any(span.holds(gpu.sm) for span in row.nvidia):
+            return row
+    return None
+
+
+def listed(env: Environment, *, exact: bool = False) -> list[str]:
+    """The kernels that are worth having on this GPU and that the app can call, best first."""
+    return [name for name in ranked(env, exact=exact) if apps.can_call(env, name)]
+
+
+def ranked(env: Environment, *, exact: bool = False) -> list[str]:
+    """Whatever the app. Which name diffusers has for a kernel may depend on its release."""
+    row = row_for(env)
+    names = [name for name in row.order if not exact or catalogue.backends()[name].exact] if row else []
+    current = (*env.dispatcher.names, *catalogue.builtin_dispatcher().names)
+    return [name for name in names if name in current or catalogue.is_ours(name)]

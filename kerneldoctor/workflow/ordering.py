@@ -1,0 +1,97 @@
+"""What may be typed after `install`: a backend, one with a range of versions, or a wheel file."""
+
+from __future__ import annotations
+
+import os
+import pathlib
+import re
+import shutil
+import tempfile
+from collections.abc import Sequence
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from kerneldoctor import catalogue
+from kerneldoctor.errors import bad_input
+from kerneldoctor.model.plan import Candidate
+from kerneldoctor.model.text import shorten
+from kerneldoctor.planner.names import parse_name
+from kerneldoctor.planner.wants import Order
+from kerneldoctor.probe.machine import Machine
+from kerneldoctor.sources.supply import Sources
+from kerneldoctor.workflow.looking import resolve
+
+
+class Typed(NamedTuple):
+    """The arguments, understood."""
+
+    words: tuple[str, ...]  # a backend's name for each
+    order: Order
+
+
+def understand(machine: Machine, typed: Sequence[str], supply: Sources, *, upgrade: bool) -> Typed:
+    """A file becomes its package's only source. Raises UsageError, or `bad-wheel`."""
+    words, ranges, replace, seen = [], {}, [], set()
+    for text in typed:
+        word, specifier = re.fullmatch(r"(?s)([^=<>!~]*)(.*)", text).groups()  # type: ignore[union-attr]
+        if text.lower().endswith(".whl"):
+            name, word, differs = _file(machine, text, supply)
+            replace += [name] if differs else []
+        elif specifier and word.strip():
+            name = _package(machine, word)
+            ranges[name] = _range(text, specifier)
+        else:
+            words.append(text)
+            continue
+        if name in seen:
+            raise bad_input(f"{name} is asked for twice")
+        seen.add(name)
+        words.append(word)
+    return Typed(tuple(words), Order(ranges, tuple(replace), upgrade=upgrade))
+
+
+def _package(machine: Machine, word: str) -> str:
+    (backend,) = resolve(machine.env, [word], to_fetch=True)
+    spec = catalogue.package_of(backend)
+    if spec is None or backend in machine.env.dispatcher.hub or word.strip().lower() in ("best", "auto"):
+        raise bad_input(f"{shorten(word, 60)} is no wheel, so it has no version to choose")
+    return spec.name
+
+
+def _range(text: str, specifier: str) -> str:
+    try:
+        return str(SpecifierSet(specifier))
+    except InvalidSpecifier as exc:
+        raise bad_input(f"{shorten(text, 80)!r} is no version; write one like sageattention==2.2.0") from exc
+
+
+def _file(machine: Machine, typed: str, supply: Sources) -> tuple[str, str, bool]:
+    """Its package and backend, and whether it differs from the build that is installed."""
+    if "://" in typed:
+        raise bad_input("a wheel's address goes after --find-links, with the backend's name")
+    path = os.path.abspath(os.path.expanduser(typed))
+    if not os.path.isfile(path):
+        raise bad_input(f"there is no file at {shorten(typed, 200)!r}")
+    # As browsers save it: "%2B" for the plus sign, and a number on a second download.
+    filename = re.sub(r"(?i)( ?\(\d+\))?\.whl$", ".whl", unquote(os.path.basename(path)))
+    parsed = parse_name(filename)
+    if parsed is None:
+        raise bad_input(f"{shorten(filename, 200)!r} is not named like a wheel", "Give it back its publisher's name.")
+    backend = catalogue.usual_backend(parsed.name)
+    if backend is None or not catalogue.packages()[parsed.name].installable:
+        raise bad_input(f"{parsed.name} is no attention kernel, and kerneldoctor changes no other package")
+    if filename != os.path.basename(path):  # pip goes by the name
+        folder = supply.enter_context(tempfile.TemporaryDirectory(prefix="kerneldoctor-"))
+        path = shutil.copyfile(path, os.path.join(folder, filename))
+    url = pathlib.Path(path).as_uri()
+    candidate = Candidate(parsed.name, str(parsed.version), "the file", filename, url, named=True)
+    supply.only[parsed.name] = candidate
+    installed = machine.env.packages.get(parsed.name)
+    package = supply.fetch(candidate).package
+    return (
+        parsed.name,
+        backend,
+        installed is None or (installed.version, installed.build) != (package.version, package.build),
+    )
