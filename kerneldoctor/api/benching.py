@@ -14,7 +14,7 @@ from kerneldoctor.model.plan import Progress
 from kerneldoctor.model.report import BenchReport, Timing
 from kerneldoctor.model.serial import from_json
 from kerneldoctor.model.text import shorten
-from kerneldoctor.rules import auto, steps
+from kerneldoctor.rules import auto, model_trials, steps
 from kerneldoctor.rules.readiness import all_verdicts, verdict
 from kerneldoctor.system import settings
 from kerneldoctor.trial import memory, runner
@@ -46,7 +46,7 @@ def bench(
     if dtype not in ("float16", "bfloat16") or not 3 <= repeats <= 1000 or not sizes:
         raise bad_input("bench needs a shape, float16 or bfloat16, and 3 to 1000 repeats")
     env = look(settings.load(python, gpu), app).env
-    names, fresh = resolve(env, backends), env._replace(failed_trials={})
+    names, fresh = resolve(env, backends), env._replace(failed_trials=model_trials.outcomes(env))
     # What `auto` would be without results always runs too, as the one to beat.
     baselines = ["native", auto.choose(fresh, ())]
     verdicts = [verdict(fresh, name) for name in dict.fromkeys([*baselines, *names])] if names else all_verdicts(fresh)

@@ -161,6 +161,7 @@ class Companion(NamedTuple):
     source: str
     loads: str | None = None  # a pattern for the compiled files that its import fails without
     with_torch: bool = False  # it is built with each torch, and published beside it
+    any_torch_from: str | None = None  # from this release, one build also serves every later torch
 
 
 class Import(NamedTuple):

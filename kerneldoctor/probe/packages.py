@@ -76,7 +76,31 @@ def _companion(spec: Companion, dist: Dist, site: Site, loader: Loader) -> Packa
         extensions = contents.read_extensions(present, opener, loader, dist.root)
     except OSError:  # it went away, or cannot be read
         return package
-    return package._replace(build=contents.build_id(rows) if rows else "", marks=marks, extensions=extensions)
+    missing = tuple(path for path in wanted if path not in present and path not in marked)
+    build = contents.build_id(rows) if rows else ""
+    return package._replace(build=build, marks=marks, extensions=extensions, missing_files=missing)
+
+
+def altered_files(dist: Dist) -> list[str]:
+    """Those that are gone, and the sources that are not as installed. It reads them all, so no mere look asks."""
+    import base64
+    import hashlib
+
+    found = []
+    for path, digest, _ in record_rows(dist.record()):
+        if path.endswith(".pyc") or path.startswith("..") or ".dist-info/" in path:
+            continue
+        try:
+            with open(os.path.join(dist.root, path), "rb") as file:
+                source = file.read() if path.endswith(".py") else None
+        except OSError:
+            found.append(path)
+            continue
+        if source is not None and digest.startswith("sha256="):
+            now = base64.urlsafe_b64encode(hashlib.sha256(source).digest()).decode().rstrip("=")
+            if digest.rstrip("=") != f"sha256={now}":
+                found.append(path)
+    return found
 
 
 def _linked_dependencies(packages: dict[str, Package], site: Site, loader: Loader) -> dict[str, Package]:

@@ -7,6 +7,7 @@ import re
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment, Extension, Package, Torch
 from kerneldoctor.model.finding import Finding, error, errors
+from kerneldoctor.model.text import listing
 from kerneldoctor.model.versions import minor, older
 from kerneldoctor.rules import importers, loading, replacing
 from kerneldoctor.rules.extensions import load_findings, source_findings
@@ -22,14 +23,12 @@ def blockers(env: Environment) -> list[Finding]:
         importer = importers.of(env, package)
         fault = _sure_fault(env, package) if importer else None
         if fault:
-            message = f"{fault.message}. {importer} imports it, so no model loads"
-            fault = error(fault.code, message)
+            fault = error(fault.code, f"{fault.message}. {importer} imports it, so no model loads")
         else:
             fault = _conflict(env, package)
         if fault:
-            found.append(
-                fault._replace(fix=replacing.companion(env, package)).about(package=package.name, stage="models")
-            )
+            fix = replacing.companion(env, package)
+            found.append(fault._replace(fix=fix).about(package=package.name, stage="models"))
     return found
 
 
@@ -63,6 +62,8 @@ def _installed(env: Environment) -> list[Package]:
 def _sure_fault(env: Environment, package: Package) -> Finding | None:
     """Why importing it fails. A wrong answer would call every backend broken, so a doubtful fault is none."""
     if "needs-its-binaries" in package.marks:
+        if package.missing_files:
+            return Subject.of(package).error("package-damaged", f"lacks {listing(package.missing_files)}")
         extensions = {extension.path: extension for extension in loading.loaded(env, package, None)}
         for fault in errors(load_findings(env, package)):
             extension = extensions.get(fault.facts.path or "")
@@ -101,6 +102,8 @@ def _declared_mismatch(env: Environment, package: Package) -> Finding | None:
 
 
 def _fits(package: Package, torch: Torch) -> bool:
+    if package.conda and torch.conda:  # conda-forge builds a release for other torches than its makers do
+        return True
     declared = replacing.declares(package, torch)
     if declared is not None:
         return declared

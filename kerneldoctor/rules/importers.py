@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Import
 from kerneldoctor.model.environment import Environment, Package
@@ -15,6 +17,12 @@ def of(env: Environment, package: Package) -> str | None:
         if not older(package.version, row.package_from):
             return label(env, row)
     return None
+
+
+def is_required(env: Environment, module: str) -> bool:
+    """Is it among those that the app's models are imported from? Then the app cannot do without it."""
+    models = catalogue.models().get(env.app.name)
+    return models is not None and any(re.split("[:.]", name)[0] == module for name in models.names)
 
 
 def rows(env: Environment, name: str) -> list[Import]:

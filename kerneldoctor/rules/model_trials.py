@@ -21,19 +21,23 @@ def corrected(env: Environment, guesses: list[Finding]) -> list[Finding]:
     if not _any_stored(env):
         return guesses
     kept = [guess for guess in guesses if not (guess.facts.package and pass_key(env, guess) in env.failed_trials)]
-    found = _failure(env)
-    return [found, *kept] if found and not _foreseen(found, kept) else kept
+    found = _any_failure(env)
+    if found is None or _foreseen(found, kept):
+        return kept
+    if _failure(env, stored=True) is None:  # `fix` will not see it, so it must not pass for a fault that `fix` mends
+        found = found.about(package=None)
+    return [found, *kept]
 
 
 def confirmations(env: Environment, guesses: Sequence[Finding]) -> list[Finding]:
     """A failure that was foreseen is no second fault, so it is only noted."""
-    found = _failure(env)
+    found = _any_failure(env)
     return [found._replace(severity="note", fix="")] if found and _foreseen(found, guesses) else []
 
 
 def blames(env: Environment, name: str) -> bool:
     """Did the import fail in this package?"""
-    found = _failure(env)
+    found = _any_failure(env)
     return found is not None and found.facts.package == name
 
 
@@ -50,6 +54,11 @@ def fix_for(env: Environment, package: Package) -> str:
     return replacing.removal(env, package)
 
 
+def outcomes(env: Environment) -> dict[str, Finding]:
+    """Its entries of `failed_trials`, for a command that forgets those of the backends."""
+    return {key: env.failed_trials[key] for key in own_keys(env)}
+
+
 def own_keys(env: Environment) -> list[str]:
     """Of the outcomes that are stored for this app here, current or not."""
     return [key for key in env.failed_trials if key.startswith(_prefix(env))]
@@ -62,25 +71,32 @@ def pass_key(env: Environment, guess: Finding) -> str:
     return f"{_prefix(env)}passed:{_digest(guess.identity, build, libraries, env.torch)}"
 
 
-def failure_key(env: Environment, culprit: str | None) -> str:
-    """Names every build and version that is known here, since a change of any may mend the import."""
+def failure_key(env: Environment, culprit: str | None, *, stored: bool) -> str:
+    """Names every build and version that is known here, since a change of any may mend the import.
+
+    A failure that is `stored` lies in the build of a package that `is_read`, and gets its fix when it is read back.
+    """
     builds = [_build(package) for name, package in sorted(env.packages.items()) if is_read(name)]
     variables = sorted(item for item in env.variables.items() if item[0].startswith("XFORMERS_"))
     state = _digest(builds, sorted(env.versions.items()), variables, env.torch, env.python.version)
-    return f"{_prefix(env)}failed:{state}:{culprit or ''}"
+    return f"{_prefix(env)}{'failed' if stored else 'failed-now'}:{state}:{culprit or ''}"
 
 
-def _failure(env: Environment) -> Finding | None:
+def _failure(env: Environment, *, stored: bool) -> Finding | None:
     if not _any_stored(env):
         return None
-    start = failure_key(env, None)
+    start = failure_key(env, None, stored=stored)
     for key, finding in env.failed_trials.items():
         if key.startswith(start):
             name = key[len(start) :]
-            if is_read(name) and name in env.packages:  # a stored fix has lost its words
+            if stored and name in env.packages:
                 finding = finding._replace(fix=fix_for(env, env.packages[name]))
             return finding.about(package=name or None, stage="models")
     return None
+
+
+def _any_failure(env: Environment) -> Finding | None:
+    return _failure(env, stored=True) or _failure(env, stored=False)
 
 
 def _foreseen(found: Finding, guesses: Sequence[Finding]) -> bool:

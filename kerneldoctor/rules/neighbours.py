@@ -7,7 +7,17 @@ from kerneldoctor.model.environment import Environment, Package
 from kerneldoctor.model.finding import Finding, error, errors, note, warning
 from kerneldoctor.model.settings import is_true
 from kerneldoctor.model.versions import older
-from kerneldoctor.rules import advice, apps, builds, companions, dependencies, model_trials, requirements, triton
+from kerneldoctor.rules import (
+    advice,
+    apps,
+    builds,
+    companions,
+    dependencies,
+    model_trials,
+    replacing,
+    requirements,
+    triton,
+)
 from kerneldoctor.rules.backends import own_verdict
 from kerneldoctor.rules.extensions import load_findings
 from kerneldoctor.rules.subject import Subject
@@ -70,7 +80,7 @@ def _failing_imports(env: Environment) -> list[Finding]:
                 f"cannot be imported, and importing a diffusers {diffusers} model imports it, "
                 "so every model fails to load"
             )
-            fix = advice.pip(env, "uninstall", package.name)
+            fix = replacing.removal(env, package)
             found.append(Subject.of(package).error("import-failed", predicate, fix).about(stage="models"))
     return found
 

@@ -22,7 +22,7 @@ from kerneldoctor.planner.plan import Want
 from kerneldoctor.planner.wants import Order, wants
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import headers
+from kerneldoctor.rules import headers, model_trials
 from kerneldoctor.rules.neighbours import model_blockers
 from kerneldoctor.rules.readiness import obstacles, verdict
 from kerneldoctor.rules.repairs import without
@@ -99,7 +99,7 @@ def attempt(machine: Machine, names: Sequence[str], supply: Sources, manner: Man
         return report
     env = without(machine.env, manner.order.remove)
     if not manner.unattended:  # asked for by a person, a build that once failed gets another trial
-        current = {memory.key(env, name) for name in names}
+        current = {*(memory.key(env, name) for name in names), *model_trials.own_keys(env)}
         env = env._replace(failed_trials={key: f for key, f in env.failed_trials.items() if key in current})
     request = ways.Request("install", (), supply.settings)
     remotes = _hub_kernels(env, names, request)

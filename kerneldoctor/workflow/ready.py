@@ -28,7 +28,7 @@ _PREFIXES = (
     "LD_LIBRARY_PATH",
     "CC",
 )
-_RULES = 3  # an answer that other rules gave does not count
+_RULES = 4  # an answer that other rules gave does not count
 
 
 def key(*question: object) -> str:
