@@ -1,6 +1,8 @@
 """Which app is answered for, its floors, and the packages that only other apps import."""
 
 import json
+import os
+import shutil
 
 import pytest
 
@@ -83,6 +85,7 @@ def test_the_note_on_sage_1_gives_a_command_that_upgrades_it(plain, house):
     assert not any("--upgrade" in f["fix"] and "--source" not in f["fix"] for f in newest.doc["findings"])
     wheels.light_sage(house, "2.2.0")
     assert not plain.cli("install", "sage", "--yes", "--json").doc["changed"]
+    shutil.rmtree(os.environ["KERNELDOCTOR_CACHE"])  # an hour later
     (note,) = (finding for finding in check(python=plain.python).findings if finding.code == "advice")
     upgraded = cli(*note.command[note.command.index("install") :], "--yes", "--json")
     assert [(step["version"], step["replaces"]) for step in upgraded.doc["steps"]] == [("2.2.0", "1.0.6")]

@@ -188,7 +188,7 @@ def test_exact_and_dry_runs_and_mixtures(light, house):
     assert light.cli("install", "--dry-run", "--json").doc["best"] == "kitchen"
     planned = light.cli("install", "--exact", "--dry-run", "--json").doc
     assert (planned["best"], light.snapshot()) == ("flash", before)
-    assert 'ensure_backend("best", exact=True)' in planned["use"]
+    assert 'ensure_backend("best", exact=True' in planned["use"]
     assert [light.cli("install", *words).returncode for words in (["best", "sage"], ["sage", "--exact"])] == [2, 2]
 
 
@@ -223,11 +223,10 @@ def test_a_driver_below_the_floor_passes_kitchen_over(light, house, tmp_path, mo
     assert result.stdout.splitlines()[-1].startswith("Nothing to install: native is the best here")
 
 
-def test_a_failure_with_other_sources_or_long_ago_does_not_silence_check(light, house, tmp_path, monkeypatch):
+def test_a_failure_long_ago_does_not_silence_check(light, house, tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
-    assert light.cli("install", "--yes", "--find-links", tmp_path / "empty").returncode == 0
     assert light.cli("check", "--json").next[0] == "install"
-    light.cli("install", "--yes")
+    assert light.cli("install", "--yes", "--find-links", tmp_path / "empty").returncode == 0
     assert "could not get sage (8-bit), kitchen (8-bit)" in light.cli("check", "--json").doc["why"]
     later = time.time() + 3601
     monkeypatch.setattr(time, "time", lambda: later)

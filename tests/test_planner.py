@@ -9,7 +9,7 @@ from kerneldoctor.model.environment import Extension, Package
 from kerneldoctor.model.finding import warning
 from kerneldoctor.model.plan import Candidate, Wheel
 from kerneldoctor.planner.plan import Listing, plan
-from kerneldoctor.planner.wants import wants
+from kerneldoctor.planner.wants import Order, wants
 from kerneldoctor.rules.readiness import obstacles
 from tests.support.facts import WINDOWS, codes, environment
 
@@ -35,7 +35,7 @@ class Shelf:
 
 
 def make(env, backend, shelf):
-    return plan(env, wants(env, [backend]), shelf, env.versions.get)
+    return plan(env, wants(env, [backend], Order()), shelf, env.versions.get)
 
 
 def chosen(result):

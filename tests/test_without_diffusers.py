@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import kitchen, wheels
-from tests.support.envs import TEST_SITE, Venv, layer
+from tests.support.envs import TEST_SITE, Venv, cli, layer
 
 pytestmark = pytest.mark.torch
 PROGRAM = """
@@ -31,14 +31,31 @@ print(json.dumps(calls))
 """
 
 
-@pytest.mark.slow
-def test_every_kind_of_kernel_installs_runs_and_applies(tmp_path, house, hub, monkeypatch):
+@pytest.fixture
+def rest(tmp_path, monkeypatch):
+    """The test environment's packages, less diffusers."""
     monkeypatch.setenv("KERNELDOCTOR_GPU", "sm_86")
     rest = tmp_path / "rest"
     rest.mkdir()
     for entry in TEST_SITE.iterdir():
         if not entry.name.startswith("diffusers") and entry.suffix != ".pth":
             (rest / entry.name).symlink_to(entry)
+    return rest
+
+
+def test_a_kernel_that_returns_zeros_is_found_out_and_a_right_one_is_timed(rest, tmp_path, house):
+    venv = Venv(tmp_path / "venv", rest)
+    venv.add(wheels.sage(tmp_path, "2.1.1", then="sageattn = lambda q, *args, **options: torch.zeros_like(q)"))
+    wrong = venv.cli("check", "sage", "--run", "--json")
+    assert (wrong.returncode, wrong.codes[0], wrong.next[0]) == (1, "wrong-output", "fix")
+    wheels.sage(house)
+    assert cli(*wrong.next, "--yes").returncode == 0
+    timed = venv.cli("bench", "sage", "--shape", "1,64,2,64", "--repeats", "3", "--json").doc["results"]
+    assert {timing["backend"] for timing in timed} == {"native", "sage"}
+
+
+@pytest.mark.slow
+def test_every_kind_of_kernel_installs_runs_and_applies(rest, tmp_path, house, hub):
     venv = Venv(tmp_path / "venv", kitchen.real(), layer("kernels==0.19.3", "tomlkit"), rest)
     wheels.sage(house)
     wheels.flash(house)

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import platform
+import re
 import shutil
 import sys
 import zipfile
@@ -11,7 +12,7 @@ import zipfile
 import pytest
 
 from tests.support import nuget, wheels
-from tests.support.envs import ASK, ROOT, TEST_SITE, cli, registry_wheel, run
+from tests.support.envs import ASK, ROOT, TEST_SITE, cli, registry_wheel, run, shell
 from tests.windows.portable import COMPILES, FULL_PYTHON, portable
 
 VERSION = platform.python_version()
@@ -85,10 +86,33 @@ def test_one_install_adds_triton_the_headers_and_sage(comfy, house):
     assert result.returncode == 0, result.stdout + result.stderr
     assert f"add python-headers {VERSION}, from this machine" in result.stderr
     assert f"Installed python-headers {VERSION}, sageattention 2.2.0, triton-windows 3.5" in result.stdout
+    assert result.stdout.splitlines()[-1].endswith("main.py --windows-standalone-build --use-sage-attention")
     assert compiles(comfy).returncode == 0
     assert comfy.cli("check", "sage", "--json").status == {"sage": "ready"}
     assert f"python-headers {VERSION}" in comfy.cli("undo", "--json").doc["removed"]
     assert contents(comfy) == before
+
+
+def test_the_readmes_lines_and_the_printed_ones_can_be_pasted(comfy, house, tmp_path, monkeypatch):
+    add(comfy, registry_wheel("pip"))
+    add_light_triton(comfy, tmp_path)
+    wheels.light_sage(house)
+    project = comfy.folder / "kerneldoctor"
+    shutil.copytree(ROOT / "kerneldoctor", project / "kerneldoctor", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, project)
+    lines = re.search(r"(?s)```bat\n(.+?)\n +```", (ROOT / "README.md").read_text(encoding="utf-8"))[1].splitlines()
+    env = {**comfy.variables, "KERNELDOCTOR_GPU": "sm_86"}
+    with monkeypatch.context() as patch:
+        patch.chdir(comfy.folder)
+        for line in (*lines[:-1], f"{lines[-1]} --yes"):
+            result = shell(line.strip(), env)
+            assert result.returncode == 0, result.stdout + result.stderr
+        assert result.stdout.splitlines()[-1].endswith("--use-sage-attention")
+        shutil.rmtree(comfy.site / "sageattention")
+        checked = shell(lines[-1].strip().replace("install", "check"), env)
+    step = re.search(r"(?m)^Next: (.+)$", checked.stdout)[1]
+    assert shell(f"{step} --yes", env).returncode == 0 and (comfy.site / "sageattention").exists()
 
 
 def test_the_package_mends_an_installed_sage_whose_python_has_other_headers(comfy, alone, server, tmp_path):
