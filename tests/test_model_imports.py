@@ -1,9 +1,11 @@
 """`check --run` imports the app's models, and what it saw overrules what the files suggest."""
 
 import json
+import shutil
 
 import pytest
 
+import kerneldoctor
 from tests.support import wheels
 from tests.support.envs import cli, run
 
@@ -32,7 +34,7 @@ def put(light, tmp_path):
 
     def put(name, version, source="", files=None, **options):
         files = {f"{name}/__init__.py": source, **(files or {})}
-        light.add("--force-reinstall", wheels.wheel(tmp_path, name, version, files, **options))
+        shutil.unpack_archive(wheels.wheel(tmp_path, name, version, files, **options), light.site, "zip")
 
     put("diffusers", "0.43.0", DIFFUSERS.format(first="pass"))
     return put
@@ -45,7 +47,7 @@ def tried(venv, **options):
 
 
 def is_ready(venv):
-    return venv.cli("check", "cudnn").returncode == 0
+    return kerneldoctor.check("cudnn", python=venv.python).ok
 
 
 def follow(finding, house):
@@ -105,6 +107,7 @@ def test_a_companion_that_crashes_is_named_and_replaced(light, put, house):
     assert tried(light)[1] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "source", "requires", "damaged", "words"),
     [
@@ -134,6 +137,7 @@ def test_the_app_is_never_told_to_remove_its_own_library(light, put):
     assert (finding["command"], "diffusers>0.43.0" in finding["fix"]) == (None, True)
 
 
+@pytest.mark.slow
 def test_an_import_that_does_not_end_is_unknown(light, put):
     put("torchao", "0.15.0", "import time; time.sleep(60)")
     (finding,) = tried(light, env={"KERNELDOCTOR_CHILD_TIMEOUT": 3})[1]

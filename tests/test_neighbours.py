@@ -40,6 +40,7 @@ def said(env, name):
 
 AUDIO = Package("torchaudio", "2.9.1", extensions=(AUDIO_12,), marks=("needs-its-binaries",))
 AO = Package("torchao", "0.18.0", marks=("needs-torch-2.10",))
+OLD_AO = Package("torchao", "0.12.0", marks=("fails-from-torch-2.9",))
 NEW = {"torch": "2.14.1", "cuda": "13.0"}
 
 
@@ -61,6 +62,8 @@ NEW = {"torch": "2.14.1", "cuda": "13.0"}
         (machine(AUDIO, **NEW), "torchaudio", "warning"),
         (machine(AO), "torchao", "error"),
         (machine(AO, **NEW), "torchao", None),
+        (machine(OLD_AO), "torchao", "warning"),  # diffusers takes it for absent
+        (machine(OLD_AO, Package("diffusers", "0.41.0")), "torchao", "error"),
         (machine(AO, Package("diffusers", "0.36.0"), **NEW), "torchao", "error"),
     ],
 )
@@ -85,7 +88,8 @@ CONDA = "conda install --prefix /env -c conda-forge --freeze-installed"
         (machine(vision(), conda=True), f"{CONDA} torchvision==0.24.*"),
         (machine(AO), "pip install --no-deps torchao==0.15.*"),
         (machine(AO._replace(conda=True), conda=True), f"{CONDA} torchao==0.15.*"),
-        (machine(AO, Package("diffusers", "0.36.0"), **NEW), "pip uninstall torchao"),
+        (machine(AO, Package("diffusers", "0.36.0"), **NEW), "pip install --no-deps torchao==0.15.*"),
+        (machine(AO, torch="2.7.1"), "pip uninstall torchao"),
         (machine(AO._replace(conda=True), torch="2.7.1", conda=True), "conda remove --prefix /env --force torchao"),
     ],
 )
@@ -142,7 +146,7 @@ def paper_vision(folder, version, symbol):
     files = {
         "torchvision/__init__.py": "",
         "torchvision/_meta_registrations.py": '@torch.library.register_fake("torchvision::nms")\n',
-        f"torchvision/_C{wheels.MODULE}": wheels.extension(symbols=tuple({wheels.REAL_SYMBOL, symbol}), links=()),
+        f"torchvision/_C{wheels.MODULE}": wheels.extension(symbols=(wheels.REAL_SYMBOL, symbol), links=()),
     }
     return wheels.wheel(folder, "torchvision", version, files)
 
@@ -150,7 +154,7 @@ def paper_vision(folder, version, symbol):
 def test_a_stale_torchvision_is_seen_by_every_command_and_fix_only_prints_it(light, house, tmp_path):
     paper_package(light.site, "diffusers", "0.43.0")
     stale = paper_vision(tmp_path, "0.23.0", wheels.GONE_SYMBOL)
-    light.add(stale)
+    shutil.unpack_archive(stale, light.site, "zip")
     before = light.snapshot()
     for command in (["check"], ["fix", "--yes"], ["inspect", stale]):
         result = light.cli(*command, "--json")
@@ -162,7 +166,7 @@ def test_a_stale_torchvision_is_seen_by_every_command_and_fix_only_prints_it(lig
 
 def test_a_companion_that_lost_its_library(light, tmp_path):
     paper_package(light.site, "diffusers", "0.43.0")
-    light.add(paper_vision(tmp_path, "0.24.1+cu128", wheels.REAL_SYMBOL))
+    shutil.unpack_archive(paper_vision(tmp_path, "0.24.1+cu128", wheels.REAL_SYMBOL), light.site, "zip")
     assert light.cli("check").returncode == 0
     (light.site / f"torchvision/_C{wheels.MODULE}").unlink()
     first = light.cli("check", "--json").doc["findings"][0]
@@ -173,7 +177,7 @@ def test_a_companion_that_lost_its_library(light, tmp_path):
 def test_a_ready_answer_does_not_outlive_a_new_neighbour(app, tmp_path):
     paper_package(app.site, "diffusers", "0.43.0")
     assert app.ask('"cudnn"')[1]
-    app.add(paper_vision(tmp_path, "0.23.0", wheels.GONE_SYMBOL))
+    shutil.unpack_archive(paper_vision(tmp_path, "0.23.0", wheels.GONE_SYMBOL), app.site, "zip")
     assert app.ask('"cudnn"')[1:] == [False, ["torch-mismatch"]]
 
 

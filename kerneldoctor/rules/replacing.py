@@ -86,9 +86,13 @@ def _pins_another_patch(package: Package, torch: Torch) -> bool:
 
 def _another_release(env: Environment, package: Package, torch: Torch) -> str | None:
     series = paired(package.name, torch)
+    for row in importers.rows(env, package.name):
+        if series and row.fails_from and not older(series, row.fails_from):
+            earlier = [
+                other for other in catalogue.version_table(package.name).values() if older(other, row.fails_from)
+            ]
+            series = max(earlier, key=numbers, default=None)
     if series is None or series == minor(package.version):
-        return None
-    if any(row.fails_from and not older(series, row.fails_from) for row in importers.rows(env, package.name)):
         return None
     wanted = f"{package.name}=={series}.*"
     return _conda(env, [wanted]) if package.conda else advice.pip(env, "install", "--no-deps", wanted)
