@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from kerneldoctor.catalogue.names import app_name, assumed_gpu
 from kerneldoctor.explainer import source
+from kerneldoctor.explainer.aiming import aimed, next_command
 from kerneldoctor.explainer.case import Case
 from kerneldoctor.explainer.cleaning import clean
 from kerneldoctor.explainer.clues import read_clues
@@ -16,7 +17,7 @@ from kerneldoctor.explainer.ranking import out_of_memory, rank
 from kerneldoctor.explainer.search import Text
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, note
-from kerneldoctor.rules import apps
+from kerneldoctor.rules import advice, apps
 from kerneldoctor.system import settings
 from kerneldoctor.system.settings import StrPath
 
@@ -27,6 +28,7 @@ class ExplainReport(NamedTuple):
     ok: bool  # a cause is named
     findings: tuple[Finding, ...]  # the root cause first; with no cause, one `unknown` note
     environment: Environment  # the facts that were used
+    next: tuple[str, ...] | None = None  # the kerneldoctor command that mends the first finding
 
 
 def explain(
@@ -57,10 +59,12 @@ def explain(
             hardware = facts.env.hardware._replace(gpus=(assumed_gpu(gpu),))
             facts = facts._replace(env=facts.env._replace(hardware=hardware))
         if app is not None:
-            facts = facts._replace(env=apps.as_named(facts.env, app_name(app)))
-    case = Case(searchable, facts)
-    findings = rank(case, read_clues(case), rule_findings(facts))
-    return ExplainReport(bool(findings), findings or (_no_cause(case),), facts.env)
+            facts = facts._replace(env=apps.as_named(facts.env, app_name(app)), app_known=True)
+    case = Case(searchable, facts._replace(app_given=app is not None))
+    findings = aimed(case, rank(case, read_clues(case), rule_findings(case)))
+    if not findings:
+        return ExplainReport(False, (_no_cause(case),), facts.env)
+    return ExplainReport(True, findings, facts.env, next_command(findings))
 
 
 def explain_file(
@@ -84,6 +88,5 @@ def _no_cause(case: Case) -> Finding:
         return note("unknown", "no cause recognised, in the text or in the environment")
     if not case.text.flat:
         return note("unknown", "the text is empty", "Errors go to standard error; capture it with 2>&1.")
-    return note(
-        "unknown", "no cause recognised", "Give the whole traceback, with the output of `kerneldoctor check --json`."
-    )
+    check = advice.own(case.env, "check", "--json")
+    return note("unknown", "no cause recognised", f"Give the whole traceback, with the output of `{check}`.")

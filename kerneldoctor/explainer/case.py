@@ -9,7 +9,6 @@ from kerneldoctor.explainer.facts.gather import Facts
 from kerneldoctor.explainer.facts.printed import find_printed
 from kerneldoctor.explainer.search import Hit, Text, within
 from kerneldoctor.model.gpu import Gpu
-from kerneldoctor.rules import advice
 from kerneldoctor.rules.hardware import accepts
 
 # How each package shows in paths, module names and messages. Where two start at one place, the first wins.
@@ -18,11 +17,12 @@ _SIGNS = {
     "spargeattn": r"sparge_?att(?:ention|n)|spas_sage(?:_attn|2?_attn)?",
     "flashinfer": r"flashinfer",
     "natten": r"(?<![a-z])(?:lib)?natten(?!tion)",
-    "sageattn3": r"sageattn3|fp4attn_cuda|fp4quant_cuda",
-    "sageattention": r"(?<!mes)sage[-_]?att(?:ention|n)|attention_sage|(?<=backend\(')_?sage|_qattn|_fused(?:\.|:)",
-    "flash-attn-4": r"flash[-_]attn(?:[-_]4|[./]cute)",
+    "sageattn3": r"sageattn3|sageattention3_blackwell|fp4attn_cuda|fp4quant_cuda",
+    "sageattention": r"(?<!mes)sage[-_]?att(?:ention|n)|attention_sage|(?<=backend\(')_?sage|_qattn|_fused(?:\.|:)"
+    r"|csrc/(?:qattn|fused)/|qk_int_sv_f",
+    "flash-attn-4": r"flash[-_]attn(?:[-_]4|[./]cute)|flash[-_]?attention[-_]?4(?![\d.])",
     "flash-attn-3": r"flash[-_]?att(?:n|ention)(?:[-_]?3|/hopper)|(?<!flash_attn[./])flash_attn_interface",
-    "flash-attn": r"flash[-_]?attn|flash-?attention",
+    "flash-attn": r"flash[-_]?attn|flash-?attention|flash_attention_2|flash_[fb]wd_(?:split_)?hdim",
     "aiter": r"(?<![a-z])aiter(?![a-z_])",
     "kernels": r"packages/kernels/|kernels-community|kernels--",
     "triton": r"triton(?!client|server|_?inference)",
@@ -32,7 +32,6 @@ _TORCH = r"torch|c10|nvidia/|libcu|diffusers"
 ATTENTION = tuple(name for name in _SIGNS if name not in ("kernels", "triton"))
 # Where a text says whose error it is: a package that is installed, built or loaded.
 _OWNER = r"wheel for|\.whl|-packages/|required by|collecting|\.c:\d|[a-z]==\d|depends on|/simple/\w|\.git|package'\w"
-_FROM_THE_HUB = r"packages/kernels/|kernels--|_hub\b"
 _EXCERPT = 1500
 CHECK = "`kerneldoctor check` on that machine"
 
@@ -73,6 +72,7 @@ class Case:
         printed = find_printed(text)
         self.text = printed.rest if printed else text
         self.facts, self.env = facts, facts.env
+        self.app = facts.env.app.name if facts.app_known else None
         self.gpu, self.torch = facts.env.gpu, facts.env.torch
         self.torch_cuda = self.torch.cuda if self.torch else None
         self.torch_hip = self.torch.hip if self.torch else None
@@ -120,22 +120,3 @@ class Case:
         if name is None or gpu is None or package == "kernels":
             return "unknown"
         return accepts(catalogue.hardware_of(name, None), gpu, self.env.python.os)
-
-    def reinstall(self, package: str | None) -> str:
-        """The step that gets a build of this package that fits."""
-        backend = backend_of(package)
-        if backend is None:
-            return f"Reinstall {package or 'that package'} from a build made for {self.the_torch}, with --no-deps."
-        twin = catalogue.backends()[backend].twin
-        if twin and catalogue.is_ours(backend) and self.text.first(_FROM_THE_HUB):
-            backend = twin
-        spec = catalogue.package_of(backend)
-        if spec and spec.guide and not spec.installable:
-            return advice.build_guide(self.env, spec.name)
-        return advice.install(self.env, backend)
-
-    def other_torch(self, at_least: str | None = None) -> str:
-        """The step that gets a torch for this GPU and driver."""
-        if self.gpu or at_least:
-            return advice.another_torch(self.env, at_least=at_least)
-        return f"Install the torch build for this GPU and driver; {CHECK} prints the command."

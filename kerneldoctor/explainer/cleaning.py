@@ -1,4 +1,4 @@
-"""Undoes what terminals, loggers and Markdown do to text. The result is ASCII."""
+"""Undoes what terminals, loggers and Markdown do to text."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def clean(text: str) -> str:
     stripped = "".join(_PREFIXES.sub("\n", _STAMP.sub("", piece)) for piece in pieces(text))
     if len(stripped) != len(text):  # the lines may have been wrapped before they got their prefixes
         text = _unwrap(stripped)
-    return text.encode("ascii", "ignore").translate(None, _CONTROLS).decode()
+    return text.encode("utf-8", "ignore").translate(None, _CONTROLS).decode()
 
 
 def pieces(text: str, size: int = 2**18) -> Iterator[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kerneldoctor.explainer import data
+from kerneldoctor.explainer import data, fixes
 from kerneldoctor.explainer.case import ATTENTION, Case
 from kerneldoctor.explainer.guessing import guess
 from kerneldoctor.explainer.readers import READERS
@@ -50,7 +50,7 @@ def _for_this_vendor(case: Case, clue: Clue) -> Clue:
     code, package = clue.finding.code, clue.package
     if code == "driver-too-old" and case.cuda_is_foreign:
         message = f"{case.the_torch} looks for an NVIDIA GPU, and {case.the_gpu} is of another make"
-        return clue._replace(finding=error("wrong-vendor", message, case.other_torch()), package=None)
+        return clue._replace(finding=error("wrong-vendor", message, fixes.other_torch(case)), package=None)
     if not case.not_nvidia or package not in ATTENTION or code not in _ON_FOREIGN_GPU:
         return clue
     if case.vendor == "apple":
@@ -59,4 +59,10 @@ def _for_this_vendor(case: Case, clue: Clue) -> Clue:
         message = f"{case.named(package)} is made for NVIDIA GPUs, and {case.the_gpu} is of another make"
     else:
         return clue
-    return clue._replace(finding=error("wrong-vendor", message, data.errors().phrases["other_backend"]))
+    return clue._replace(finding=error("wrong-vendor", message, _without(case, package, code)))
+
+
+def _without(case: Case, package: str, code: str) -> str:
+    if package == "xformers" and code != "package-missing":  # programs use it whenever it imports
+        return fixes.remove(case, package)
+    return fixes.to_native(case)

@@ -17,6 +17,7 @@ _FRESH = re.compile(
     r"\s*(?:$|File \"|Traceback|```|[A-Z][a-z]+ [a-z(]|\[|\d+%|Using |WARNING\b|[\w.]*(?:Error|Warning)\b)"
 )
 _SEQUEL = re.compile(r"\W*(?:Caused by|The conflict|Cannot uninstall|hint|AssertionError$)")
+_EXCEPTIONS = (r"traceback \(most", r"error:(?<=[a-z]{3}error:)(?<!importerror:)(?<!notfounderror:)")
 _REACH = 700
 _WRAPPED = 60  # no narrower line was broken for lack of room
 
@@ -129,7 +130,9 @@ def _complaint(case: Case, hit: Hit, words: str) -> Complaint:
     if "kernel" in named:
         named.add("call")
     denial = says(words, "<denial>") and not says(words, "<goes_on>") and _alone(case, words)
-    return Complaint(hit, words, bool(says(words, "<raised>") or denial), package, named, beside)
+    # Beside an exception, a fallback is only a remark from the start of the log.
+    falls_back = "kernel" in named and says(words, "<falls_back>") and not case.text.first(*_EXCEPTIONS)
+    return Complaint(hit, words, bool(says(words, "<raised>") or denial or falls_back), package, named, beside)
 
 
 def _alone(case: Case, words: str) -> bool:

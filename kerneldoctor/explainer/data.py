@@ -56,6 +56,7 @@ class Errors(NamedTuple):
     """errors.json."""
 
     phrases: Mapping[str, str]  # sentences that several readings share
+    settings: Mapping[str, Mapping[str, str]]  # how each is made, by app, and in "any" other
     terms: Mapping[str, str]
     errors: tuple[KnownError, ...]
 
@@ -108,6 +109,11 @@ class History(NamedTuple):
     extension_owners: Mapping[str, str]
     kernel_dependencies: Mapping[str, str]  # what only kernels import, and the distribution that provides it
     safe_to_install: tuple[str, ...]  # modules whose distribution is known, so that a command may name it
+    safe_to_upgrade: tuple[str, ...]  # callers of kernels whose upgrade leaves torch alone
+    transformers_dropped: Mapping[str, str]  # the release that dropped the names with each ending
+    systems: Mapping[str, tuple[str, ...]]  # of the packages that do not install on every one
+    cute: Mapping[str, str]  # for each package that is written in the CuTe DSL, the requirement that mends it
+    python_folders: Mapping[str, str]  # patterns for the path of each kind of environment
 
 
 def _load(kind: type[T], name: str) -> T:

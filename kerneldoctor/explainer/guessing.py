@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kerneldoctor.explainer import data
-from kerneldoctor.explainer.case import ATTENTION, Case
+from kerneldoctor.explainer import data, fixes
+from kerneldoctor.explainer.case import ATTENTION, Case, package_in
 from kerneldoctor.explainer.complaints import Complaint, complaints, says
 from kerneldoctor.explainer.facts.machine import in_group
 from kerneldoctor.explainer.sighting import Clue, Sighting
@@ -20,6 +20,8 @@ def guess(case: Case) -> Iterator[Clue]:
         return
     complaint, rules = found
     package = complaint.package
+    if package is None and "build" in complaint.named:  # the compiler's last line names no source file
+        package = package_in(complaint.hit.around(4000))
     if "hub" in complaint.named and package not in ATTENTION:
         package = "kernels"
     given = {"complaint": complaint.words, "areas": " ".join(sorted(complaint.named))}
@@ -55,9 +57,16 @@ def _codes(case: Case, complaint: Complaint, rules: list[data.GuessRule]) -> lis
         codes.insert(0, "import-failed")  # it is there, so a guarded import hid the reason
     if codes[0] in ("call-unsupported", "arch-missing") and case.answer(complaint.package, case.gpu) == "no":
         codes.insert(0, "gpu-unsupported")
+    if codes[0] in ("package-missing", "import-failed") and _gave_way(case, complaint):
+        codes.insert(0, "gpu-unsupported")
     needs_hopper = codes[0] == "call-unsupported" and "flashattention 3" in complaint.words
     if needs_hopper and case.gpu and not in_group(case.gpu, "hopper"):
         codes.insert(0, "gpu-unsupported")
     if codes[0] == "no-gpu" and case.vendor in ("apple", "intel"):
         codes.insert(0, "wrong-vendor")
     return list(dict.fromkeys(codes))
+
+
+def _gave_way(case: Case, complaint: Complaint) -> bool:
+    """Programs call a kernel unavailable when it is the GPU that rules it out."""
+    return bool(says(complaint.words, "<falls_back>")) and fixes.never_runs(case, complaint.package)

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 from kerneldoctor import catalogue
-from kerneldoctor.explainer.case import ATTENTION, backend_of
-from kerneldoctor.explainer.facts.gather import Facts
+from kerneldoctor.explainer import fixes
+from kerneldoctor.explainer.case import ATTENTION, Case, backend_of
 from kerneldoctor.model.finding import Finding, unique
 from kerneldoctor.model.versions import older
-from kerneldoctor.rules import apps
+from kerneldoctor.rules import advice, apps
 from kerneldoctor.rules.diagnosis import diagnose, general_findings
+from kerneldoctor.rules.machine import gpu_blocker
 from kerneldoctor.rules.readiness import verdict
 
 # What the rules conclude from something not being there. A paste shows only part of an environment.
 _FROM_ABSENCE = ("no-gpu", "torch-missing", "package-missing", "dependency-missing", "triton-missing", "import-failed")
 
 
-def rule_findings(facts: Facts) -> tuple[Finding, ...]:
+def rule_findings(case: Case) -> tuple[Finding, ...]:
     """The faults that the facts show, whatever the error is."""
-    env = facts.env
+    facts, env = case.facts, case.env
     if facts.complete:
         return diagnose(env, facts.wanted).findings
     if facts.reported is not None:
@@ -34,10 +35,20 @@ def rule_findings(facts: Facts) -> tuple[Finding, ...]:
         )
         found = [finding for finding in found if finding.code != "torch-too-old"]
     for name in dict.fromkeys([*facts.wanted, *filter(None, installed)]):
-        findings = verdict(env, name).findings
+        findings = [_with_fix(case, name, finding) for finding in verdict(env, name).findings]
         # That the GPU cannot run a package is no fault until somebody wants it.
         unasked = () if name in facts.wanted else ("gpu-unsupported", "wrong-vendor", "cuda-mismatch")
         of_dispatcher = () if dispatches else ("package-too-old", "api-drift")
         found += [finding for finding in findings if finding.code not in (*unasked, *of_dispatcher)]
     kept = [finding for finding in found if finding.code not in _FROM_ABSENCE and finding.severity != "note"]
     return unique(sorted(kept, key=lambda finding: finding.severity != "error"))
+
+
+def _with_fix(case: Case, backend: str, finding: Finding) -> Finding:
+    """The rules leave it to an install to learn that there is no wheel, and to `check` to list other backends."""
+    spec = catalogue.package_of(backend)
+    if spec and spec.name != "kernels" and finding.command == advice.install(case.env, backend).argv:
+        return finding._replace(fix=fixes.reinstall(case, spec.name, finding.code))
+    if finding.code in ("gpu-unsupported", "wrong-vendor") and finding != gpu_blocker(case.env):
+        return finding._replace(fix=fixes.to_native(case))
+    return finding

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kerneldoctor.explainer import fixes
 from kerneldoctor.explainer.case import ATTENTION, CHECK, Case
 from kerneldoctor.explainer.sighting import Clue, Weight
 from kerneldoctor.model.finding import Finding, error, note, unique
@@ -77,7 +78,7 @@ def _cpu_torch(case: Case, best: Clue) -> Finding | None:
     meant = best.finding.code in ("no-gpu", "torch-cpu-only") or best.package in ATTENTION
     if case.torch and case.torch.cpu_only and not case.not_nvidia and meant:
         message = f"{case.the_torch} is a CPU-only build, so no GPU kernel can be built or loaded beside it"
-        return error("torch-cpu-only", message, case.other_torch())
+        return error("torch-cpu-only", message, fixes.other_torch(case))
     return None
 
 

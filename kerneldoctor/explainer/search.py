@@ -42,11 +42,12 @@ def within(squeezed: str, pattern: str) -> re.Match[str] | None:
 
 
 class Text:
-    """Cleaned text in `lines`, and its squeezed copy in `flat`."""
+    """Cleaned text in `written`, the ASCII of it in `lines`, and a squeezed copy of that in `flat`."""
 
     def __init__(self, cleaned: str) -> None:
-        self.lines = cleaned
-        blocks = [cleaned[at : at + _BLOCK].translate(_SQUEEZE) for at in range(0, len(cleaned), _BLOCK)]
+        self.written = cleaned
+        self.lines = lines = cleaned if cleaned.isascii() else cleaned.encode("ascii", "ignore").decode()
+        blocks = [lines[at : at + _BLOCK].translate(_SQUEEZE) for at in range(0, len(lines), _BLOCK)]
         self._starts = [0, *accumulate(map(len, blocks))]
         self.flat = "".join(blocks).lower()
         self._firsts: dict[tuple[str, ...], Hit | None] = {}
@@ -115,6 +116,11 @@ class Hit:
         end = self._text.place(self.at)
         return "".join(self._text.lines[max(0, end - 200) : end].split()[-count:]).lower().translate(_SQUEEZE)
 
+    def written_before(self, size: int) -> str:
+        """The text before the match, in its own case and lines."""
+        end = self._text.place(self.at)
+        return self._text.lines[max(0, end - size) : end]
+
     def before(self, size: int = 300) -> str:
         """The squeezed text before the match."""
         return self._text.flat[max(0, self.at - size) : self.at]
@@ -133,14 +139,16 @@ class Hit:
 
     def frames(self, count: int = _FRAMES) -> str:
         """The last files of the traceback that ends here, innermost last; empty without one."""
-        return "".join(self._frames[-count:])
+        return "".join(self.frame_list[-count:])
 
     @cached_property
-    def _frames(self) -> list[str]:
+    def frame_list(self) -> list[str]:
+        """Those files, one by one."""
         trace = self.before(8000).rpartition(_TRACEBACK)[2]
         found = list(_FRAME.finditer(trace))
         if not found or len(trace) - found[-1].end() > 1200:
             return []
         paths = (trace[max(0, frame.start() - 200) : frame.start() + 3] for frame in found[-_FRAMES:])
-        # What a user calls the folders above site-packages says nothing about the code.
-        return [re.split(r"file'|[',()]|-(?=packages/)", path)[-1] for path in paths]
+        # The folders above site-packages say nothing about the code, and nor does the name of a custom node.
+        files = (re.split(r"file'|[',()]|-(?=packages/)", path)[-1] for path in paths)
+        return [re.sub(r".*custom_nodes/+[^/]+/", "custom_nodes/", file) for file in files]

@@ -19,7 +19,7 @@ from kerneldoctor.model.finding import Finding, error
 from kerneldoctor.model.versions import older
 
 # One level of nesting, as in {pip install kernels<{floor NAME}}.
-PLACEHOLDER = re.compile(r"\{([a-z](?:[^{}|]|\{[^{}]*\})*)(?:\|([^{}]*))?\}")
+PLACEHOLDER = re.compile(r"\{([a-z](?:[^{}|]|\{[^{}]*\})*)(?:\|((?:[^{}]|\{[^{}]*\})*))?\}")
 
 
 class Weight(IntEnum):
@@ -51,6 +51,7 @@ class Sighting(NamedTuple):
     given: Mapping[str, str]  # plain values, such as a pattern's detail
     own_terms: Mapping[str, str]
     package: str | None = None
+    code: str = ""  # of the reading whose fix is being filled in
 
     def about(self, package: str | None) -> Sighting:
         """The same match, blamed on this package."""
@@ -80,7 +81,7 @@ class Sighting(NamedTuple):
 
     def clue(self, weight: Weight, code: str, message: str, fix: str = "", decider: str = "") -> Clue:
         """A clue at this match. Without a fix, the package is to be reinstalled."""
-        finding = error(code, message, fix or self.case.reinstall(self.package))
+        finding = error(code, message, fix or self._replace(code=code).value("reinstall"))
         return Clue(finding, weight, self.hit.at, self.package, decider)
 
     def read(self, readings: Iterable[data.Reading]) -> Iterator[Clue]:
@@ -89,11 +90,13 @@ class Sighting(NamedTuple):
         if first is None:
             return
         for reading in (first, *(rival for rival in first.rivals if self.holds(rival.when))):
-            message, fix, decider = map(self.fill, (reading.message, reading.fix, reading.decider))
+            message, fix, decider = map(
+                self._replace(code=reading.code).fill, (reading.message, reading.fix, reading.decider)
+            )
             yield self.clue(Weight[reading.weight.upper()], reading.code, message, fix, decider)
 
     def _placeholder(self, match: re.Match[str]) -> str:
-        return self.value(match[1]) or match[2] or ""
+        return self.value(match[1]) or self.fill(match[2] or "")
 
     def _term(self, term: str) -> str:
         if term.startswith("not "):
@@ -122,6 +125,8 @@ class Sighting(NamedTuple):
             return terms.ABOUT_TERM[name](self._term(argument).lower())
         if name in terms.ABOUT_PACKAGE:
             return terms.ABOUT_PACKAGE[name](self.case, self.package)
+        if name in terms.ABOUT_FAULT:
+            return terms.ABOUT_FAULT[name](self.case, self.hit, self.package, self.code)
         if name in terms.ABOUT_MATCH:
             return terms.ABOUT_MATCH[name](self.case, self.hit, argument)
         return terms.ABOUT_CASE[name](self.case, argument if name == "anywhere" else self.fill(argument))

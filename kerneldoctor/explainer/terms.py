@@ -7,15 +7,16 @@ from collections.abc import Callable
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import BadBuild
-from kerneldoctor.explainer import data
+from kerneldoctor.explainer import callers, data, fixes
 from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, in_stack, package_in
 from kerneldoctor.explainer.facts.machine import in_group
 from kerneldoctor.explainer.facts.statements import VERSION
 from kerneldoctor.explainer.search import Hit
 from kerneldoctor.model.environment import App
+from kerneldoctor.model.finding import CODES
 from kerneldoctor.model.versions import minor, numbers, older
-from kerneldoctor.rules import advice, apps, builds, dependencies, triton
-from kerneldoctor.rules.hardware import accepts
+from kerneldoctor.rules import advice, builds, dependencies, triton
+from kerneldoctor.rules.hardware import accepts, driver_floor
 from kerneldoctor.rules.machine import paired_torchvision
 
 _REPO = r"[a-z0-9][\w.-]{0,60}/[\w.-]{1,80}"
@@ -99,7 +100,24 @@ def _python_headers(case: Case) -> str:
     release = minor(case.env.python.version or "3").removesuffix(".0")
     if case.env.python.os == "windows":
         return f"Copy the include and libs folders of a full Python {release} beside python.exe."
-    return f"sudo apt-get install python{release}-dev"
+    return advice.command(case.env.python, "sudo", "apt-get", "install", f"python{release}-dev")
+
+
+def _conda(case: Case, *words: str) -> str:
+    """Installs from conda-forge, into the environment that the text names."""
+    python = case.env.python
+    prefix = re.sub(r"(?:/bin)?[\\/][^\\/]+$", "", python.executable)
+    place = ["--prefix", prefix] if python.installer == "conda" else []
+    return advice.command(python, "conda", "install", *place, "-c", "conda-forge", *words)
+
+
+def _reinstall(case: Case, hit: Hit, package: str | None, code: str) -> str:
+    """A file that does not load may be of a package that is no kernel."""
+    if package is None and code in (*CODES["binary"].split(), "package-damaged", "runtime-too-old"):
+        package = callers.library(hit)
+        if package and (package in data.history().safe_to_upgrade or code == "arch-missing"):
+            package = None  # they hold no GPU code, and a GPU's error surfaces anywhere
+    return fixes.reinstall(case, package, code)
 
 
 def _paired_torchvision(case: Case) -> str | None:
@@ -135,6 +153,7 @@ ABOUT_MATCH: dict[str, Callable[[Case, Hit, str], object]] = {
     "culprit": lambda case, hit, _: case.culprit(hit),
     "suspect": lambda case, hit, _: case.suspect(hit),
     "tied": lambda case, hit, _: case.tied(hit),
+    "caller": lambda case, hit, _: callers.label(case, hit),
     "repository": lambda case, hit, _: _repository(case, hit),
     "hub_builds": lambda case, hit, _: _hub_builds(hit),
     "being_installed": lambda case, hit, _: _being_installed(hit),
@@ -153,6 +172,7 @@ ABOUT_CASE: dict[str, Callable[[Case, str], object]] = {
     "unowned": lambda case, _: case.unowned,
     "of_stack": lambda case, _: case.of_stack,
     "wanted": lambda case, _: bool(case.facts.wanted),
+    "app": lambda case, _: case.app,
     "os": lambda case, _: case.env.python.os,
     "python": lambda case, _: case.env.python.version,
     "installer": lambda case, _: case.env.python.installer,
@@ -164,6 +184,7 @@ ABOUT_CASE: dict[str, Callable[[Case, str], object]] = {
     "cuda_is_foreign": lambda case, _: case.cuda_is_foreign,
     "driver": lambda case, _: case.env.hardware.driver,
     "driver_cuda": lambda case, _: case.env.hardware.driver_cuda,
+    "needed_driver": lambda case, _: driver_floor(case.cuda),
     "newest_driver": lambda case, _: max(catalogue.version_table("drivers").values()),
     "gpu": lambda case, _: case.the_gpu,
     "has_gpu": lambda case, _: case.gpu is not None,
@@ -182,11 +203,17 @@ ABOUT_CASE: dict[str, Callable[[Case, str], object]] = {
     "instead_of_bad_build": lambda case, mark: getattr(_bad_build(case, mark), "instead", None),
     "check": lambda case, _: CHECK,
     # Fixes
-    "to_native": lambda case, _: apps.spec(case.env).to_native,
+    "to_native": lambda case, _: fixes.to_native(case),
+    "setting": fixes.setting,
+    "command": lambda case, words: advice.command(case.env.python, *words.split()),
+    "conda": lambda case, words: _conda(case, *words.split()),
+    "remove": fixes.remove,
     "pip": lambda case, words: advice.pip(case.env, *words.split()),
     "kerneldoctor": lambda case, words: advice.own(case.env, *words.split()),
-    "other_torch": lambda case, least: case.other_torch(least or None),
-    "install_triton": lambda case, flags: advice.pip(case.env, "install", *flags.split(), triton.requirement(case.env)),
+    "other_torch": lambda case, least: fixes.other_torch(case, least or None),
+    "newer_torch": lambda case, _: fixes.newer_torch(case),
+    "same_torch": lambda case, _: fixes.same_torch(case),
+    "install_triton": lambda case, flags: fixes.install_triton(case, *flags.split()),
     "older_triton": lambda case, _: _older_triton(case),
     "python_headers": lambda case, _: _python_headers(case),
     "paired_torchvision": lambda case, _: _paired_torchvision(case),
@@ -200,7 +227,13 @@ ABOUT_PACKAGE: dict[str, Callable[[Case, str | None], object]] = {
     "is_attention": lambda case, package: package in ATTENTION,
     "runs": lambda case, package: case.answer(package, case.gpu),
     "refused_gpu": _refused_gpu,
-    "reinstall": lambda case, package: case.reinstall(package),
+    "never_runs": fixes.never_runs,
+    "for_cute": fixes.for_cute,
+}
+# Each gets the case, the match, the package at fault and the finding's code.
+ABOUT_FAULT: dict[str, Callable[[Case, Hit, str | None, str], object]] = {
+    "reinstall": _reinstall,
+    "update_caller": lambda case, hit, package, _: callers.update(case, hit, package),
 }
 # Each gets the value of the term that follows it.
 ABOUT_TERM: dict[str, Callable[[str], object]] = {
@@ -212,4 +245,4 @@ ABOUT_TERM: dict[str, Callable[[str], object]] = {
     "dotted": lambda text: text.replace(",", "."),
     "spaced_archs": lambda text: " ".join(re.findall(r"(?:sm|compute)_\d{2,3}a?", text)),
 }
-NAMES = {*ABOUT_MATCH, *ABOUT_CASE, *ABOUT_PACKAGE, *ABOUT_TERM}
+NAMES = {*ABOUT_MATCH, *ABOUT_CASE, *ABOUT_PACKAGE, *ABOUT_FAULT, *ABOUT_TERM}

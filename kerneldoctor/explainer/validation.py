@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import cache
 
+from kerneldoctor import catalogue
 from kerneldoctor.explainer import data, terms
 from kerneldoctor.explainer.readers import READERS
 from kerneldoctor.explainer.sighting import PLACEHOLDER
@@ -22,6 +23,8 @@ def validate() -> None:
     shared = {*terms.NAMES, *errors.terms, *errors.phrases}
     used = _names_in([*errors.terms.values(), *_placeholders(errors.phrases.values())])
     _require("errors.json", "term", used, shared)
+    for name, ways in errors.settings.items():
+        _require(f"errors.json: {name}", "app", ways, ["any", *catalogue.apps()])
     for entry in errors.errors:
         where = f"errors.json: {entry.id}"
         readings = _with_rivals(entry.readings)
@@ -62,7 +65,10 @@ def _expressions(readings: Iterable[data.Reading]) -> Iterator[str]:
 
 
 def _placeholders(wordings: Iterable[str]) -> Iterator[str]:
-    return (match[1] for wording in wordings for match in PLACEHOLDER.finditer(wording))
+    for wording in wordings:
+        for match in PLACEHOLDER.finditer(wording):
+            yield match[1]
+            yield from _placeholders([match[2] or ""])
 
 
 def _names_in(expressions: Iterable[str]) -> Iterator[str]:

@@ -11,7 +11,7 @@ from kerneldoctor.explainer.facts import machine, software
 from kerneldoctor.explainer.facts.printed import find_printed
 from kerneldoctor.explainer.facts.statements import statements
 from kerneldoctor.explainer.search import Text
-from kerneldoctor.model.environment import App, Environment
+from kerneldoctor.model.environment import App, Environment, Python
 from kerneldoctor.model.finding import Finding
 
 _ORIGIN = {"facts": "pasted text; whatever it leaves out is unknown"}
@@ -27,6 +27,8 @@ class Facts(NamedTuple):
     vendor: str | None = None  # of a GPU whose model is not known
     reported: tuple[Finding, ...] | None = None  # by a pasted `check`, which saw more than it printed
     cudnn: str | None = None  # the major version of the cuDNN that is said to be there
+    app_known: bool = True  # false where nothing shows the app, and the environment's is only the default
+    app_given: bool = False  # the user named it
 
     @property
     def complete(self) -> bool:
@@ -44,6 +46,7 @@ def gather(text: Text) -> Facts:
     if python.machine is None and any(machine.is_on_arm(gpu) for gpu in hardware.gpus):
         python = python._replace(machine="aarch64")
     versions = software.read_versions(text, said, lower)
+    app = _app(text, versions, python)
     env = Environment(
         python,
         hardware,
@@ -52,7 +55,7 @@ def gather(text: Text) -> Facts:
         {name: software.package(name, version, python) for name, version in versions.items()},
         versions,
         origins=_ORIGIN,
-        app=_app(text, versions),
+        app=app or App(),
     )
     absent = software.read_absent(said) - set(versions)
     toolkit = machine.stated(said, "cuda", r"v?(1\d\.\d)")
@@ -60,15 +63,19 @@ def gather(text: Text) -> Facts:
     wheels = (version[0] for name, version in versions.items() if name.startswith("nvidia-cudnn"))
     cudnn = next(wheels, None) or machine.stated(said, "cudnn", r"v?([789])")
     reported = printed.findings if printed else None
-    return Facts(env, absent, toolkit, wanted, machine.read_vendor(said), reported, cudnn)
+    return Facts(env, absent, toolkit, wanted, machine.read_vendor(said), reported, cudnn, app is not None)
 
 
-def _app(text: Text, versions: Mapping[str, str]) -> App:
+def _app(text: Text, versions: Mapping[str, str], python: Python) -> App | None:
     """A text shows only a part of what is installed, so one that shows no app is not taken for plain torch."""
     for spec in catalogue.apps().values():
-        if spec.distribution in versions or (spec.traces and text.first(*spec.traces)):
+        if spec.traces and text.first(*spec.traces):
+            # A command finds diffusers by itself, and ComfyUI beside its embedded Python.
+            found_again = spec.name == App().name or python.installer == "embedded"
+            return App(spec.name, option=None if found_again else spec.name)
+        if spec.distribution in versions:
             return App(spec.name)
-    return App()
+    return None
 
 
 def _backends(values: list[str]) -> tuple[str, ...]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 
-from kerneldoctor.explainer.readers import builds, libraries, modules, names, symbols
+from kerneldoctor.explainer.readers import builds, hosts, libraries, modules, names, symbols
 from kerneldoctor.explainer.sighting import Clue, Sighting
 
 READERS: dict[str, Callable[[Sighting], Iterator[Clue]]] = {
@@ -15,6 +15,7 @@ READERS: dict[str, Callable[[Sighting], Iterator[Clue]]] = {
     "missing_module": modules.missing_module,
     "missing_name": names.missing_name,
     "other_signature": names.other_signature,
+    "host_fault": hosts.host_fault,
     "no_gpu_code": builds.no_gpu_code,
     "kernels_conflict": builds.kernels_conflict,
     "backend_not_usable": builds.backend_not_usable,

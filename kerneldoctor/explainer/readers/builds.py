@@ -27,11 +27,11 @@ def no_gpu_code(seen: Sighting) -> Iterator[Clue]:
     elif "hopper/flash_" in hit.before(80) + hit[0] and not in_group(case.gpu, "hopper"):
         # Many packages bundle this kernel, and choose it for every newer GPU.
         message = f"FlashAttention 3's Hopper kernel, in {what}, has no code for {case.the_gpu}"
-        fix = case.reinstall(package) if package == "xformers" else seen.value("other_backend")
+        fix = "" if package == "xformers" else seen.value("to_native")
         yield seen.clue(Weight.SURE, "arch-missing", message, fix)
     elif case.answer(package, case.gpu) == "no":
         message = f"no build of {what} runs on {case.the_gpu}"
-        yield seen.clue(Weight.SURE, "gpu-unsupported", message, seen.value("other_backend"))
+        yield seen.clue(Weight.SURE, "gpu-unsupported", message, seen.value("to_native"))
     elif has_code:
         yield in_kernel
     else:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 
 from kerneldoctor import catalogue
+from kerneldoctor.explainer import callers
 from kerneldoctor.explainer.sighting import Clue, Sighting, Weight
 from kerneldoctor.model.versions import numbers, older
 
@@ -45,7 +46,7 @@ def missing_library(seen: Sighting) -> Iterator[Clue]:
     else:
         by_name = re.match(_OF_GPU, name) or (case.of_stack and re.match(_UNDER_TORCH, name))
         if by_name or case.culprit(hit) or "/torch/" in hit.frames(1):
-            yield seen.clue(Weight.SURE, "dependency-missing", needs, seen.value("restore_library"))
+            yield seen.clue(Weight.SURE, "dependency-missing", needs, seen.value("same_torch"))
 
 
 def missing_cuda(seen: Sighting) -> Iterator[Clue]:
@@ -64,11 +65,18 @@ def _of_torch(seen: Sighting, needs: str, name: str) -> Clue:
     if re.match(r"libtorch_cuda_c(?:u|pp)\.", name):
         return seen.clue(Weight.SURE, "torch-mismatch", f"{needs}: only torch 1 had it")
     if not re.match(r"lib(?:torch|c10)_(?:cuda|hip)\.", name):
-        return seen.clue(Weight.LIKELY, "import-failed", f"{needs} until torch is loaded", "Import torch first.")
+        return seen.clue(
+            Weight.LIKELY,
+            "import-failed",
+            f"{needs} until torch is loaded",
+            f"Put `import torch` above the import of {seen.package or 'the extension'}.",
+        )
     if "hip" in name or case.torch_hip:
         message = f"{needs}, so {case.the_torch} is for another make of GPU"
-        return seen.clue(Weight.LIKELY, "wrong-vendor", message, case.other_torch())
-    return seen.clue(Weight.LIKELY, "torch-cpu-only", f"{needs}, so {case.the_torch} has no CUDA", case.other_torch())
+        return seen.clue(Weight.LIKELY, "wrong-vendor", message, seen.value("other_torch"))
+    return seen.clue(
+        Weight.LIKELY, "torch-cpu-only", f"{needs}, so {case.the_torch} has no CUDA", seen.value("other_torch")
+    )
 
 
 def _cudnn(seen: Sighting, needs: str, name: str) -> Iterator[Clue]:
@@ -79,10 +87,11 @@ def _cudnn(seen: Sighting, needs: str, name: str) -> Iterator[Clue]:
         present = "8" if older(case.torch.version, catalogue.floor("torch-cudnn-9")) else "9"
     differs = wanted and present and wanted[1] != present
     other, absent = (Weight.LIKELY, Weight.POSSIBLE) if differs else (Weight.POSSIBLE, Weight.LIKELY)
-    fix = "Use builds made for the cuDNN that torch brings, or reinstall torch with its dependencies."
+    user = case.named(seen.package or callers.library(seen.hit), "the library that asks for it")
+    fix = f"Replace {user} with a build for cuDNN {present or 9}, which {case.the_torch} brings."
     decider = "the nvidia-cudnn line of `pip list`"
     yield seen.clue(other, "cudnn-mismatch", f"{needs}: another cuDNN is installed", fix, decider)
-    yield seen.clue(absent, "dependency-missing", needs, seen.value("restore_library"), decider)
+    yield seen.clue(absent, "dependency-missing", needs, seen.value("same_torch"), decider)
 
 
 def _cuda(seen: Sighting, needs: str, name: str, major: int) -> Iterator[Clue]:
@@ -98,4 +107,4 @@ def _cuda(seen: Sighting, needs: str, name: str, major: int) -> Iterator[Clue]:
         other, absent = (Weight.LIKELY, Weight.POSSIBLE) if linked else (Weight.POSSIBLE, Weight.SURE)
         decider = "the value of torch.version.cuda"
         yield seen.clue(other, "cuda-mismatch", f"{needs}: it is for CUDA {major}, and torch is not", decider=decider)
-        yield seen.clue(absent, "dependency-missing", needs, seen.value("restore_library"), decider)
+        yield seen.clue(absent, "dependency-missing", needs, seen.value("same_torch"), decider)

@@ -15,6 +15,7 @@ from kerneldoctor.rules import advice, triton
 
 _MODULE = r"(?<=['\"`])[\w.\s-]{1,80}(?=['\"`])|[\w.-]{1,80}"  # between quotes, it may have been wrapped
 _HARMLESS = r"warning|fall(?:ing)? ?back|proceeding without|will not be enabled|caught was|optional|skipping"
+CUTE = ("cutlass", "quack", "tvm_ffi")
 _SETUP_NEEDS = ("packaging", "wheel", "psutil", "ninja", "pkg_resources")
 
 
@@ -30,8 +31,14 @@ def no_distributed(seen: Sighting) -> Clue:
     """torch was built without torch.distributed, as on some Windows and ARM systems."""
     seen = seen.about(seen.case.suspect(seen.hit))
     message = seen.fill("{what|a package} needs torch.distributed to import, and {torch} has none")
-    fix = seen.fill("{package AND pip uninstall {package}|Use a torch built with distributed support.}")
+    fix = seen.fill("{is_attention AND remove {package}|Use a torch built with USE_DISTRIBUTED=1.}")
     return seen.clue(Weight.LIKELY, "import-failed", message, fix)
+
+
+def remove_copy(seen: Sighting, module: str) -> str:
+    """The step for a module that a file or folder of its name hides."""
+    check = advice.own(seen.case.env, "check")
+    return f"Rename the other file or folder called {module}, or run from another folder; `{check}` shows its path."
 
 
 def _owner(module: str) -> str | None:
@@ -54,10 +61,11 @@ def _module(seen: Sighting, name: str) -> Iterator[Clue]:
         yield from _lost(seen, name)
     elif owner == "triton" and "." in name:
         message = f"{seen.value('the_triton')} has no {name}, which its caller expects"
-        yield seen.clue(Weight.SURE, "triton-mismatch", message, seen.value("update_caller OR reinstall_triton"))
+        yield seen.clue(Weight.SURE, "triton-mismatch", message, seen.value("update_bitsandbytes OR reinstall_triton"))
     elif owner == "triton":
         user = case.culprit(seen.hit)
         finding = triton.missing(case.env, user if user and user in ATTENTION else "the program")
+        finding = finding._replace(fix=seen.value("install_triton --no-deps"))
         yield Clue(finding, Weight.SURE, seen.hit.at, owner, "")
     elif top in history.extension_owners:
         yield _extension(seen.about(history.extension_owners[top]), top)
@@ -84,10 +92,11 @@ def _dependency(seen: Sighting, name: str) -> Iterator[Clue]:
         return
     elif top in ("cuda", "cutlass", "quack") and case.not_nvidia:
         message = f"the kernel imports {name}, which is for NVIDIA GPUs, and {case.the_gpu} is of another make"
-        yield seen.clue(Weight.SURE, "wrong-vendor", message, seen.value("other_backend"))
+        yield seen.clue(Weight.SURE, "wrong-vendor", message, seen.value("to_native"))
     elif provider and inner:
         message = f"the installed {provider} has no {name}: it is not the release that the kernel expects"
-        yield seen.clue(Weight.SURE, "dependency-conflict", message, "Install the version that the kernel declares.")
+        fix = seen.value("for_cute") if top in CUTE else advice.pip(case.env, "install", "--upgrade", provider)
+        yield seen.clue(Weight.SURE, "dependency-conflict", message, fix if top in history.safe_to_install else "")
     elif version:
         fix = advice.pip(case.env, "install", "--force-reinstall", "--no-deps", f"{provider}=={version}")
         yield seen.clue(
@@ -95,9 +104,11 @@ def _dependency(seen: Sighting, name: str) -> Iterator[Clue]:
         )
     elif inner and re.fullmatch(r"\w+_[0-9a-f]{7,16}", top) and package_in(top):  # how `kernels` names a loaded build
         message = f"the Hub kernel's build lacks its own module {inner}"
-        yield seen.clue(Weight.LIKELY, "package-damaged", message, "Use a later revision of the kernel.")
+        yield seen.clue(Weight.LIKELY, "package-damaged", message, seen.value("later_hub_kernel"))
     elif provider or (top and package_in(hit.frames(1))) or (top == "einops" and seen.package):
-        fix = f"Install the package that provides {top}."
+        fix = f"Install {provider or top} for {case.env.python.executable}."
+        if provider == top:  # flash-attn's source has these, and no index
+            fix = seen.value("without_fused_layers")
         if top in history.safe_to_install:  # the name comes from the text
             fix = advice.pip(case.env, "install", provider or top)
         message = f"{case.named(seen.package, 'the kernel')} imports {name}, which is absent"
@@ -112,7 +123,7 @@ def _is_setup(seen: Sighting, module: str) -> bool:
 
 def _hidden(seen: Sighting, name: str, weight: Weight) -> Clue:
     message = f"{name} is hidden by another {name.partition('.')[0]} that comes first on the path"
-    return seen.clue(weight, "package-clash", message, "Remove or rename the other copy, then reinstall.", CHECK)
+    return seen.clue(weight, "package-clash", message, remove_copy(seen, name.partition(".")[0]), CHECK)
 
 
 def _lost(seen: Sighting, name: str) -> Iterator[Clue]:
@@ -130,7 +141,7 @@ def _extension(seen: Sighting, name: str) -> Clue:
     package, version, frame = seen.package, seen.case.version(seen.package), seen.hit.frames(1)
     if name == "flash_attn_cuda" and version and not version.startswith(("0.", "1.")):
         message = f"the caller imports {name} of flash-attn 1, which {version} no longer has"
-        return seen.clue(Weight.LIKELY, "api-drift", message, seen.value("update_program"))
+        return seen.clue(Weight.LIKELY, "api-drift", message, seen.value("update_caller"))
     if within(frame, r"flash-attention[\w.-]{0,20}/flash_attn/") and "packages/" not in frame:
         message = f"Python imported the source checkout of {package}, which has no compiled {name}"
         fix = seen.fill("Run from another folder, after: {reinstall}")
@@ -145,19 +156,20 @@ def _part_of_torch(seen: Sighting, name: str) -> Iterator[Clue]:
     if name == "torch._C._distributed_c10d":
         yield no_distributed(seen)
     elif name.startswith(("torch._C", "torch.version")) and not seen.value("not_a_package"):
-        yield seen.clue(Weight.LIKELY, "package-damaged", f"torch has lost its {name}", seen.case.other_torch())
+        yield seen.clue(Weight.LIKELY, "package-damaged", f"torch has lost its {name}", seen.value("same_torch"))
     elif not name.startswith("torch._six"):  # that one was removed, not added
         message = f"{seen.case.the_torch} has no {name}; unless that is a typo, it came in a later release"
-        yield seen.clue(Weight.LIKELY, "torch-too-old", message, seen.value("upgrade_torch"))
+        yield seen.clue(Weight.LIKELY, "torch-too-old", message, seen.value("newer_torch"))
 
 
 def _no_torch(seen: Sighting) -> Iterator[Clue]:
     case, hit = seen.case, seen.hit
     decider = "whether the error came from `pip install`"
-    absent = seen.clue(Weight.LIKELY, "torch-missing", "the Python that ran has no torch", case.other_torch(), decider)
+    fix = seen.value("other_torch")
+    absent = seen.clue(Weight.LIKELY, "torch-missing", "the Python that ran has no torch", fix, decider)
     seen = seen.about(package_in(hit.around(2500)) or case.suspect(hit))
     message = seen.fill("pip compiles {package|a package} in an isolated environment, where its setup finds no torch")
-    fix = seen.fill("{package AND reinstall|Use a wheel, or install torch first and add --no-build-isolation.}")
+    fix = "" if seen.package else "Add --no-build-isolation to that pip command, with torch installed first."
     isolated = seen.clue(Weight.SURE, "source-build", message, fix, decider)
     # Whoever quotes only this line beside a kernel's installation has torch, and is puzzled by it.
     quoted = "traceback" not in hit.before(600) and "metadata" not in hit[0]
@@ -189,7 +201,11 @@ def _kernel(seen: Sighting, name: str) -> Iterator[Clue]:
         yield seen.clue(Weight.LIKELY, "package-missing", message)
     elif inner.startswith("_qattn_sm"):  # setup.py leaves out the GPUs that it does not see
         yield seen.clue(Weight.LIKELY, "arch-missing", f"{what} was built without {inner}")
-    elif re.match(r"_C|_qattn|_fused|jit\.module_", inner):
+    elif inner.startswith("jit.module_"):
+        message = f"{what} compiles {inner.removeprefix('jit.')} on first use, and that failed"
+        yield seen.clue(Weight.LIKELY, "source-build", message, seen.value("after_jit"))
+    elif re.match(r"_C|_qattn|_fused", inner):
         yield seen.clue(Weight.LIKELY, "package-damaged", f"{what} lacks its compiled {name}")
     else:
-        yield seen.clue(Weight.LIKELY, "api-drift", f"{what} has no {name}, which its caller expects")
+        message = f"{what} has no {name}, which {seen.fill('{caller|the program}')} expects"
+        yield seen.clue(Weight.LIKELY, "api-drift", message, seen.value("update_caller"))

@@ -93,7 +93,7 @@ def _other_symbol(seen: Sighting, symbol: str, file: str) -> Clue:
         message = f"two cuDNN versions are mixed: {name} is undefined"
         return seen.about(None).clue(Weight.SURE, "cudnn-mismatch", message, seen.value("one_cudnn"))
     if re.match(r"cu[A-Z]|nvml", symbol):
-        return seen.clue(Weight.LIKELY, "driver-too-old", f"{needs} the driver lacks", "Update the NVIDIA driver.")
+        return seen.clue(Weight.LIKELY, "driver-too-old", f"{needs} the driver lacks", seen.value("update_driver"))
     if re.match(r"_*(?:cuda|nvJit|cublas|cusparse|cusolver|cupti|nvrtc|hip)", symbol):
         message = f"{needs} the CUDA library that was loaded lacks"
         return seen.clue(Weight.SURE, "cuda-mismatch", message, seen.value("one_cuda"))
@@ -104,14 +104,14 @@ def _other_symbol(seen: Sighting, symbol: str, file: str) -> Clue:
         return seen.clue(Weight.SURE, "runtime-too-old", f"{needs} the C++ runtime lacks", seen.value("libstdcxx"))
     if case.not_nvidia and "cuda" in symbol:
         message = f"{needs} exists only for NVIDIA GPUs"
-        return seen.clue(Weight.LIKELY, "wrong-vendor", message, seen.value("other_backend"))
+        return seen.clue(Weight.LIKELY, "wrong-vendor", message, seen.value("to_native"))
     if seen.package or "Tensor" in symbol:
         message = f"{needs} nothing defines: its files are incomplete or come from two builds"
         return seen.clue(Weight.LIKELY, "package-damaged", message)
     copies = [name for name in case.env.versions if "nccl" in name]
     if "nccl" in symbol and len(copies) > 1:
         message = f"{needs} the NCCL that was loaded lacks: {copies[0]} and {copies[1]} write the same file"
-        return seen.clue(Weight.SURE, "package-clash", message, "Uninstall both, then reinstall torch.")
+        return seen.clue(Weight.SURE, "package-clash", message, seen.value("same_torch"))
     library = next((name for sign, name in (("nccl", "NCCL"), ("iJIT", "MKL")) if sign in symbol), "library")
     message = f"{needs} the {library} that was loaded lacks"
     return seen.clue(Weight.SURE, "dependency-conflict", message, seen.value("torch_dependencies_only"))

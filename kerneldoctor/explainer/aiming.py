@@ -1,0 +1,55 @@
+"""The last look at the fixes: does each command reach the Python that failed?"""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Sequence
+
+from kerneldoctor.explainer import fixes
+from kerneldoctor.explainer.case import Case
+from kerneldoctor.model.finding import Command, Finding, note
+
+_UNNAMED = "the text does not name the Python that failed, so these commands may reach another one"
+_HOW = (
+    "Add --python PATH to kerneldoctor's commands, and put PATH in place of python in pip's. "
+    "PATH is the Python that runs the app."
+)
+
+
+def aimed(case: Case, findings: Sequence[Finding]) -> tuple[Finding, ...]:
+    """The findings, with a last note where it is left to the user to aim their commands."""
+    if case.facts.complete:
+        return tuple(findings)
+    found = [finding._replace(fix=_usable(case, finding.fix)) for finding in findings]
+    if not case.env.python.foreign and any(_needs_python(finding.fix) for finding in found):
+        found.append(note("advice", _UNNAMED, _HOW))
+    return tuple(found)
+
+
+def next_command(findings: Sequence[Finding]) -> tuple[str, ...] | None:
+    """The first finding's fix, if a script may run it. To trust remote code is for the user alone."""
+    first = findings[0]
+    if isinstance(first.fix, Command) and first.fix.ours and first.code != "hub-untrusted":
+        return first.fix.argv
+    return None
+
+
+def _needs_python(fix: str) -> bool:
+    if not isinstance(fix, Command):
+        return False
+    return "pip" in fix.argv or (fix.ours and "trust" not in fix.argv)
+
+
+def _usable(case: Case, fix: str) -> str:
+    if not isinstance(fix, Command):
+        return fix
+    if fix.ours and fixes.python_too_old(case):
+        needs = f"kerneldoctor needs Python {fixes.OLDEST_PYTHON} or later, and this is {case.env.python.version}"
+        return f"{needs}. Install the app again with a newer Python. Until then: {fixes.to_native(case)}"
+    if fix.ours or not any(word.startswith("~/") for word in fix.argv):
+        return fix
+    # A notebook shortens the home folder, and a shell expands that only outside quotes.
+    words = (f"~/{shlex.quote(word[2:])}" if word.startswith("~/") else shlex.quote(word) for word in fix.argv)
+    spelled = Command(" ".join(words))
+    spelled.argv = fix.argv
+    return spelled

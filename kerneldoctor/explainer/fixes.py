@@ -1,0 +1,208 @@
+"""The steps that get a kernel or a torch, or do without one. None is a command that the facts say must fail."""
+
+from __future__ import annotations
+
+from kerneldoctor import catalogue
+from kerneldoctor.catalogue.types import PackageSpec
+from kerneldoctor.explainer import data
+from kerneldoctor.explainer.case import Case, backend_of
+from kerneldoctor.model.finding import CODES, Command
+from kerneldoctor.model.versions import minor, older
+from kerneldoctor.rules import advice, apps, builds, triton
+from kerneldoctor.rules.hardware import accepts
+
+OLDEST_PYTHON = "3.10"  # that kerneldoctor can act on
+_FROM_THE_HUB = r"packages/kernels/|kernels--|_hub\b"
+# The files show nothing wrong after these, so a plain install would keep them.
+_NEEDS_NEWER = ("package-too-old", "api-drift", "known-bad-build")
+
+
+def setting(case: Case, name: str) -> str:
+    """How one of errors.json's settings is made in this app."""
+    ways = data.errors().settings[name]
+    return ways.get(case.app or "", ways["any"])
+
+
+def to_native(case: Case) -> str:
+    """How this app does without any kernel."""
+    return apps.spec(case.env).to_native or setting(case, "native")
+
+
+def python_too_old(case: Case) -> bool:
+    """Would a kerneldoctor command refuse this Python?"""
+    return older(case.env.python.version, OLDEST_PYTHON)
+
+
+def reinstall(case: Case, package: str | None, code: str = "") -> str:
+    """The step that gets a build of this package that fits, after an error with this code."""
+    if package is None:
+        return _for_unnamed(case, code)
+    if package.startswith("torch") and package in catalogue.neighbours():
+        return same_torch(case)
+    if package == "triton":
+        return install_triton(case, "--force-reinstall", "--no-deps")
+    backend = _backend(case, package)
+    spec = catalogue.package_of(backend) if backend else None
+    if backend is None or spec is None:
+        return f"Replace {case.named(package)} with a build made for {case.the_torch}, and install it with --no-deps."
+    obstacle = _obstacle(case, spec, backend)
+    if obstacle is None:
+        return _install(case, spec, backend, code)
+    if package == "xformers" and code not in ("package-missing", *CODES["wheel"].split()):
+        return remove(case, package)  # programs use it whenever it imports
+    return f"{obstacle}. {to_native(case)}"
+
+
+def remove(case: Case, package: str) -> str:
+    """Takes a kernel package out."""
+    backend = catalogue.usual_backend(package)
+    if backend is None or python_too_old(case):
+        return advice.pip(case.env, "uninstall", package)
+    return advice.own(case.env, "uninstall", catalogue.backends()[backend].install_as or backend)
+
+
+def never_runs(case: Case, package: str | None) -> bool:
+    """Does every release that the app accepts refuse this GPU?"""
+    backend = catalogue.usual_backend(package or "")
+    if backend is None or case.gpu is None:
+        return False
+    releases = [catalogue.hardware_of(backend, None)]
+    if _takes_legacy(case, backend):
+        releases.append(catalogue.hardware_of(backend, builds.floor(case.env, backend)))
+    return all(accepts(hardware, case.gpu, case.env.python.os) == "no" for hardware in releases)
+
+
+def _takes_legacy(case: Case, backend: str) -> bool:
+    return catalogue.legacy_of(backend, builds.floor(case.env, backend)) is not None
+
+
+def _for_unnamed(case: Case, code: str) -> str:
+    if code not in CODES["wheel"].split():
+        return advice.own(case.env, "fix")
+    wheel = advice.own(case.env, "install", "NAME")
+    return (
+        f"The text does not say which kernel this is. With sage, flash or xformers for NAME, `{wheel}` takes a wheel."
+    )
+
+
+def _backend(case: Case, package: str) -> str | None:
+    backend = backend_of(package)
+    twin = catalogue.backends()[backend].twin if backend else None
+    if backend and twin and catalogue.is_ours(backend) and case.text.first(_FROM_THE_HUB):
+        return twin
+    return backend
+
+
+def _obstacle(case: Case, spec: PackageSpec, backend: str) -> str | None:
+    """Why no install of it can succeed."""
+    os = case.env.python.os
+    if spec.name == "kernels":
+        runs = accepts(catalogue.hardware_of(backend, None), case.gpu, os) if case.gpu else "unknown"
+        return f"{backend} does not run on {case.the_gpu}" if runs == "no" else None
+    if never_runs(case, spec.name) or case.vendor not in (None, "nvidia", "amd"):
+        return f"{spec.name} does not run on {case.the_gpu}"
+    if spec.installable and not _has_wheels(case, spec, backend):
+        system = "ROCm" if case.not_nvidia else (os or "").capitalize()
+        return f"No source has a wheel of {spec.name} for {system}, so it would have to be compiled ({spec.guide})"
+    needed = _xformers_torch(case) if spec.name == "xformers" else None
+    if needed:
+        return f"On {case.the_gpu}, xformers needs torch {needed} or later"
+    return None
+
+
+def _has_wheels(case: Case, spec: PackageSpec, backend: str) -> bool:
+    os = case.env.python.os
+    if os and os not in data.history().systems.get(spec.name, (os,)):
+        return False
+    if not case.not_nvidia or spec.any_torch or _takes_legacy(case, backend):
+        return True
+    # pytorch.org's ROCm builds are for Linux.
+    listing = [source for source in catalogue.sources() if spec.name in source.packages]
+    return os != "windows" and any(not source.cuda_only for source in listing)
+
+
+def _xformers_torch(case: Case) -> str | None:
+    """Each xformers is for one torch. The oldest torch whose xformers runs on this GPU, where this one is older."""
+    pairs = catalogue.version_table("xformers_torch")
+    torch = case.torch.version if case.torch else pairs.get(case.version("xformers") or "")
+    for use in catalogue.packages()["xformers"].extensions:
+        on_gpu = case.gpu and any(span.holds(case.gpu.sm) for span in use.gpus)
+        if on_gpu and use.below_version and older(torch, pairs[use.below_version]):
+            return minor(pairs[use.below_version])
+    return None
+
+
+def _install(case: Case, spec: PackageSpec, backend: str, code: str) -> str:
+    env = case.env
+    if spec.guide and not spec.installable:
+        return advice.build_guide(env, spec.name)
+    if python_too_old(case):
+        source = spec.guide or "PyPI"
+        return f"Install a wheel of {spec.name} for Python {env.python.version} and {case.the_torch}, from {source}."
+    words = ["install", catalogue.backends()[backend].install_as or backend]
+    if code in _NEEDS_NEWER:
+        words.append("--upgrade")
+    if apps.can_call(env, backend):
+        return advice.own(env, *words)
+    # The app never calls this kernel, so other code in its environment does.
+    plain = advice.own(apps.as_named(env, apps.PLAIN), *words)
+    if case.facts.app_given:
+        return f"{apps.lack(env, backend)}. {to_native(case)} For other code that imports it, run `{plain}`."
+    return plain
+
+
+def install_triton(case: Case, *flags: str) -> str:
+    """Installs the triton that pairs with this torch."""
+    if case.vendor == "apple":
+        return f"triton has no build for macOS, so leave torch.compile off. {to_native(case)}"
+    if case.not_nvidia and not triton.installed(case.env) and case.env.python.os != "windows":
+        return same_torch(case)  # it brings its own triton, which PyPI does not have
+    return advice.pip(case.env, "install", *flags, triton.requirement(case.env))
+
+
+def other_torch(case: Case, at_least: str | None = None) -> str:
+    """The step that gets a torch for this GPU and driver, and not the one that is there."""
+    if at_least and case.torch and not older(case.torch.version, at_least):
+        return newer_torch(case)
+    if case.gpu is None and (at_least is None or case.env.python.os == "windows"):  # PyPI's is for the CPU there
+        wanted = f"torch {at_least} or later" if at_least else "torch"
+        check = advice.own(case.env, "check")
+        return f"Install {wanted} for this GPU and driver from pytorch.org; `{check}` prints the command."
+    fix = advice.another_torch(case.env, at_least=at_least)
+    return newer_torch(case) if _is_installed(case, fix) else fix
+
+
+def newer_torch(case: Case) -> str:
+    """The step that gets a later release of torch."""
+    if case.torch is None:
+        return other_torch(case, catalogue.floor("torch-string-annotations"))
+    later = [release for release in catalogue.torch_releases() if older(minor(case.torch.version), release)]
+    if not later:
+        return f"No release after {case.the_torch} is known. {to_native(case)}"
+    return other_torch(case, later[0])
+
+
+def same_torch(case: Case) -> str:
+    """The step that restores torch's files, its dependencies, and a torchvision and torchaudio that pair with it."""
+    if case.gpu:
+        return advice.another_torch(case.env)
+    return (
+        f"Reinstall {case.the_torch}, with any torchvision and torchaudio, from its own index with --force-reinstall."
+    )
+
+
+def _is_installed(case: Case, fix: str) -> bool:
+    torch = case.torch
+    if torch is None or not isinstance(fix, Command):
+        return False
+    build = torch.version.partition("+")[2]
+    return f"torch=={minor(torch.version)}.*" in fix.argv and fix.argv[-1].endswith(f"/{build}")
+
+
+def for_cute(case: Case, package: str | None) -> str:
+    """FlashAttention 4, quack and the CuTe DSL are tested together, and kerneldoctor moves only the first."""
+    history = data.history()
+    if case.version("flash-attn") and not case.version("flash-attn-4") and package != "flashinfer":
+        return advice.pip(case.env, "install", history.cute["flash-attn"])
+    own = [history.cute["flash-attn-4"]] if package == "flash-attn-4" or case.version("flash-attn-4") else []
+    return advice.pip(case.env, "install", "--upgrade", *own, "quack-kernels", "nvidia-cutlass-dsl")
