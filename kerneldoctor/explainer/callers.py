@@ -74,6 +74,7 @@ def update_node(name: str) -> str:
 def update(case: Case, hit: Hit, package: str | None) -> str:
     """The step after a caller and a kernel have drifted apart."""
     found = caller(hit)
+    kernel = case.named(package, "the installed kernel")
     distribution = catalogue.apps()[case.app].distribution if case.app in catalogue.apps() else None
     if found is None and distribution:
         found = Caller("library", distribution)
@@ -83,7 +84,9 @@ def update(case: Case, hit: Hit, package: str | None) -> str:
         step = update_node(found.name)
     elif found and found.kind == "comfyui":
         step = "Update ComfyUI and its custom nodes."
+    elif found and found.kind == "file":
+        step = f"Update the program, or change the call in {found.name} to what {kernel} takes and returns."
     else:
         who = found.label if found else "the program"
-        step = f"Update {who} to a version that is written for {case.named(package, 'this kernel')}."
+        step = f"Update {who} to a version that is written for {kernel}."
     return f"{step} Until then: {fixes.to_native(case)}"

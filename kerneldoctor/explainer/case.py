@@ -22,7 +22,7 @@ _SIGNS = {
     r"|csrc/(?:qattn|fused)/|qk_int_sv_f",
     "flash-attn-4": r"flash[-_]attn(?:[-_]4|[./]cute)|flash[-_]?attention[-_]?4(?![\d.])",
     "flash-attn-3": r"flash[-_]?att(?:n|ention)(?:[-_]?3|/hopper)|(?<!flash_attn[./])flash_attn_interface",
-    "flash-attn": r"flash[-_]?attn|flash-?attention|flash_attention_2|flash_[fb]wd_(?:split_)?hdim",
+    "flash-attn": r"flash[-_]?attn|flash-?attention|flash_attention_(?:2|utils)|flash_[fb]wd_(?:split_)?hdim",
     "aiter": r"(?<![a-z])aiter(?![a-z_])",
     "kernels": r"packages/kernels/|kernels-community|kernels--",
     "triton": r"triton(?!client|server|_?inference)",

@@ -15,6 +15,9 @@ OLDEST_PYTHON = "3.10"  # that kerneldoctor can act on
 _FROM_THE_HUB = r"packages/kernels/|kernels--|_hub\b"
 # The files show nothing wrong after these, so a plain install would keep them.
 _NEEDS_NEWER = ("package-too-old", "api-drift", "known-bad-build")
+_STALE = ("torch-mismatch", "cxx-abi-mismatch", "cuda-mismatch")
+# After any other, the program has asked for more than a package's old generation has.
+_ANY_RELEASE_HELPS = ("", "package-missing", "package-damaged", "import-failed")
 
 
 def setting(case: Case, name: str) -> str:
@@ -44,8 +47,10 @@ def reinstall(case: Case, package: str | None, code: str = "") -> str:
     backend = _backend(case, package)
     spec = catalogue.package_of(backend) if backend else None
     if backend is None or spec is None:
-        return f"Replace {case.named(package)} with a build made for {case.the_torch}, and install it with --no-deps."
-    obstacle = _obstacle(case, spec, backend)
+        return f"Install a build of {package} that was made for {case.the_torch}, with --no-deps."
+    obstacle = _obstacle(case, spec, backend, code)
+    if obstacle is None and package == "xformers" and code in _STALE and not python_too_old(case):
+        return advice.own(case.env, "fix")  # many a torch has no xformers, and then it must go
     if obstacle is None:
         return _install(case, spec, backend, code)
     if package == "xformers" and code not in ("package-missing", *CODES["wheel"].split()):
@@ -55,25 +60,28 @@ def reinstall(case: Case, package: str | None, code: str = "") -> str:
 
 def remove(case: Case, package: str) -> str:
     """Takes a kernel package out."""
-    backend = catalogue.usual_backend(package)
-    if backend is None or python_too_old(case):
+    if package not in catalogue.packages() or python_too_old(case):
         return advice.pip(case.env, "uninstall", package)
-    return advice.own(case.env, "uninstall", catalogue.backends()[backend].install_as or backend)
+    return advice.own(case.env, "uninstall", package)
 
 
-def never_runs(case: Case, package: str | None) -> bool:
+def never_runs(case: Case, package: str | None, code: str = "") -> bool:
     """Does every release that the app accepts refuse this GPU?"""
     backend = catalogue.usual_backend(package or "")
     if backend is None or case.gpu is None:
         return False
     releases = [catalogue.hardware_of(backend, None)]
-    if _takes_legacy(case, backend):
-        releases.append(catalogue.hardware_of(backend, builds.floor(case.env, backend)))
+    if _takes_legacy(case, backend, code):
+        releases.append(catalogue.hardware_of(backend, _floor(case, backend)))
     return all(accepts(hardware, case.gpu, case.env.python.os) == "no" for hardware in releases)
 
 
-def _takes_legacy(case: Case, backend: str) -> bool:
-    return catalogue.legacy_of(backend, builds.floor(case.env, backend)) is not None
+def _floor(case: Case, backend: str) -> str | None:
+    return builds.floor(apps.as_named(case.env, case.app or apps.PLAIN), backend)
+
+
+def _takes_legacy(case: Case, backend: str, code: str) -> bool:
+    return code in _ANY_RELEASE_HELPS and catalogue.legacy_of(backend, _floor(case, backend)) is not None
 
 
 def _for_unnamed(case: Case, code: str) -> str:
@@ -93,28 +101,28 @@ def _backend(case: Case, package: str) -> str | None:
     return backend
 
 
-def _obstacle(case: Case, spec: PackageSpec, backend: str) -> str | None:
+def _obstacle(case: Case, spec: PackageSpec, backend: str, code: str) -> str | None:
     """Why no install of it can succeed."""
     os = case.env.python.os
     if spec.name == "kernels":
         runs = accepts(catalogue.hardware_of(backend, None), case.gpu, os) if case.gpu else "unknown"
         return f"{backend} does not run on {case.the_gpu}" if runs == "no" else None
-    if never_runs(case, spec.name) or case.vendor not in (None, "nvidia", "amd"):
+    if never_runs(case, spec.name, code) or case.vendor not in (None, "nvidia", "amd"):
         return f"{spec.name} does not run on {case.the_gpu}"
-    if spec.installable and not _has_wheels(case, spec, backend):
+    if spec.installable and not _has_wheels(case, spec, backend, code):
         system = "ROCm" if case.not_nvidia else (os or "").capitalize()
-        return f"No source has a wheel of {spec.name} for {system}, so it would have to be compiled ({spec.guide})"
+        return f"No source has a wheel of {spec.name} for {system} (its own guide is {spec.guide})"
     needed = _xformers_torch(case) if spec.name == "xformers" else None
     if needed:
         return f"On {case.the_gpu}, xformers needs torch {needed} or later"
     return None
 
 
-def _has_wheels(case: Case, spec: PackageSpec, backend: str) -> bool:
+def _has_wheels(case: Case, spec: PackageSpec, backend: str, code: str) -> bool:
     os = case.env.python.os
     if os and os not in data.history().systems.get(spec.name, (os,)):
         return False
-    if not case.not_nvidia or spec.any_torch or _takes_legacy(case, backend):
+    if not case.not_nvidia or spec.any_torch or _takes_legacy(case, backend, code):
         return True
     # pytorch.org's ROCm builds are for Linux.
     listing = [source for source in catalogue.sources() if spec.name in source.packages]
@@ -142,7 +150,8 @@ def _install(case: Case, spec: PackageSpec, backend: str, code: str) -> str:
     words = ["install", catalogue.backends()[backend].install_as or backend]
     if code in _NEEDS_NEWER:
         words.append("--upgrade")
-    if apps.can_call(env, backend):
+    no_dispatcher = apps.dispatches(env) and older(case.version("diffusers"), catalogue.floor("diffusers"))
+    if apps.can_call(env, backend) and (case.facts.app_given or not no_dispatcher):
         return advice.own(env, *words)
     # The app never calls this kernel, so other code in its environment does.
     plain = advice.own(apps.as_named(env, apps.PLAIN), *words)

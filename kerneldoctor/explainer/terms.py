@@ -15,8 +15,8 @@ from kerneldoctor.explainer.search import Hit
 from kerneldoctor.model.environment import App
 from kerneldoctor.model.finding import CODES
 from kerneldoctor.model.versions import minor, numbers, older
-from kerneldoctor.rules import advice, builds, dependencies, triton
-from kerneldoctor.rules.hardware import accepts, driver_floor
+from kerneldoctor.rules import advice, builds, dependencies, headers, triton
+from kerneldoctor.rules.hardware import accepts
 from kerneldoctor.rules.machine import paired_torchvision
 
 _REPO = r"[a-z0-9][\w.-]{0,60}/[\w.-]{1,80}"
@@ -97,10 +97,19 @@ def _older_triton(case: Case) -> str:
 
 
 def _python_headers(case: Case) -> str:
-    release = minor(case.env.python.version or "3").removesuffix(".0")
-    if case.env.python.os == "windows":
-        return f"Copy the include and libs folders of a full Python {release} beside python.exe."
-    return advice.command(case.env.python, "sudo", "apt-get", "install", f"python{release}-dev")
+    env, python = case.env, case.env.python
+    if python.os == "windows" and python.installer == "embedded" and case.text.first("sage"):
+        return f"{headers.by_hand(env)} `{advice.install(env, 'sage')}` offers to do that."
+    if python.os == "windows":
+        return headers.by_hand(env)
+    if python.version is None:
+        return "Install Python's headers: python3-dev with apt, python3-devel with dnf."
+    packager = None
+    if python.installer == "conda":
+        packager = ("conda",)
+    elif case.text.first("ubuntu", "debian", "dist-packages", "/lib/x86_64-linux-gnu"):
+        packager = ("sudo", "apt-get")
+    return headers.by_hand(env._replace(libraries=env.libraries._replace(python_packager=packager)))
 
 
 def _conda(case: Case, *words: str) -> str:
@@ -184,7 +193,6 @@ ABOUT_CASE: dict[str, Callable[[Case, str], object]] = {
     "cuda_is_foreign": lambda case, _: case.cuda_is_foreign,
     "driver": lambda case, _: case.env.hardware.driver,
     "driver_cuda": lambda case, _: case.env.hardware.driver_cuda,
-    "needed_driver": lambda case, _: driver_floor(case.cuda),
     "newest_driver": lambda case, _: max(catalogue.version_table("drivers").values()),
     "gpu": lambda case, _: case.the_gpu,
     "has_gpu": lambda case, _: case.gpu is not None,

@@ -17,10 +17,15 @@ from kerneldoctor.explainer import data
 
 _KEPT = 60  # paths that are weighed, from each end of the text
 _LONGEST = 400
+_WRAPPED = 60  # no narrower line was broken for lack of room
 _STATED = re.compile(r"(?:ython executable|sys\.executable)\*{0,2} ?[:=][ *`'\"]{1,6}([^\n]{1,400})")
+_IN_CHECK = re.compile(r"ython[:* ]{1,8}3\.[\w.]{1,10}, \w{3,9} \w{3,9}(?:, glibc [\d.]{3,5})?, ([^\n]{1,400})")
 _PROGRAM = re.compile(r"(?i)(.*[\\/]python[\d.]{0,5}?[tw]?(?:\.exe)?)(?:['\"` ]|$)")
 _PACKAGES = re.compile(r"-\n?packages\b")
-_ROOT = re.compile(r"(?<![^\s\"'`(\[=:])(?:(?<![A-Za-z]:)/|[A-Za-z]:[\\/]|~[\\/]|\.{1,2}[\\/]|\\\\)")
+# Undoing a wrap may have taken the space before a path.
+_ROOT = re.compile(
+    r"(?:(?<![^\s\"'`(\[=:])|(?<=required by))(?:(?<![A-Za-z]:)/|[A-Za-z]:[\\/]|~[\\/]|\.{1,2}[\\/]|\\\\)"
+)
 _POSIX_SITE = re.compile(r"(.+)/(lib|lib64)/python(3(?:\.\d{1,2}t?)?)/(site|dist)")
 _WINDOWS_SITE = re.compile(r"(?i)(.+)\\lib\\site")
 # What a shell acts on, what stands for a part that was left out, prose, and another machine's share.
@@ -57,7 +62,7 @@ def read_interpreter(written: str, *, lacks_module: bool) -> Interpreter | None:
 
 
 def _stated(written: str) -> Iterator[Interpreter]:
-    for line in islice(_STATED.finditer(written), _KEPT):
+    for line in (*islice(_STATED.finditer(written), _KEPT), *islice(_IN_CHECK.finditer(written), _KEPT)):
         program = _PROGRAM.match(line[1])
         path = _spelled(program[1]) if program and _ROOT.match(program[1]) else None
         if path:
@@ -67,7 +72,7 @@ def _stated(written: str) -> Iterator[Interpreter]:
 def _by_packages(written: str) -> Iterator[Interpreter]:
     matches = _PACKAGES.finditer(written)
     for match in (*islice(matches, _KEPT), *deque(matches, maxlen=_KEPT)):
-        line = written[max(0, match.start() - _LONGEST) : match.start()].rpartition("\n")[2]
+        line = _last_line(written[max(0, match.start() - _LONGEST) : match.start()])
         site = _spelled(_path_at_end(line))
         if site is None or _is("temporary", site):
             continue
@@ -76,6 +81,16 @@ def _by_packages(written: str) -> Iterator[Interpreter]:
             found = found._replace(evidence=Evidence.OF_PIP)
         if found:
             yield found
+
+
+def _last_line(text: str) -> str:
+    """With the start of a path that was wrapped into it."""
+    above, _, line = text.rpartition("\n")
+    start = above.rpartition("\n")[2]
+    unfinished = re.search(r"[\\/][\w.-]*$", start) and not re.search(r"-packages|\.py$", start)
+    if unfinished and len(start) >= _WRAPPED and not re.match(r"\s|File |[A-Za-z]:|\w+: ", line):
+        return start + line
+    return line
 
 
 def _path_at_end(line: str) -> str:

@@ -47,7 +47,7 @@ def missing_in_host(seen: Sighting, module: str, name: str) -> Iterator[Clue]:
         yield node_and_comfyui(seen, lacks)
         return
     user = callers.label(case, seen.hit) or "the program"
-    message = f"{user} was written for another release than {case.named('transformers')}: {lacks}"
+    message = f"{user} was written for another release of transformers: {lacks}"
     dropped = [release for ending, release in data.history().transformers_dropped.items() if name.endswith(ending)]
     words = [f"transformers<{dropped[0]}"] if dropped else ["--upgrade", "transformers"]
     yield seen.about(None).clue(Weight.SURE, "api-drift", message, advice.pip(case.env, "install", *words))

@@ -133,7 +133,7 @@ def other_signature(seen: Sighting) -> Iterator[Clue]:
     case, package, keyword = seen.case, seen.package, seen.value("keyword")
     if seen.value("of_comfyui"):
         lacks = f"takes no {keyword}" if keyword else "takes other arguments"
-        yield hosts.node_and_comfyui(seen, f"an attention function {lacks}")
+        yield hosts.node_and_comfyui(seen, f"a function that one of them calls {lacks}")
         return
     if not seen.value("of_kernel"):
         return
