@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kerneldoctor.catalogue.names import app_name, assumed_gpu
 from kerneldoctor.explainer import source
@@ -22,13 +22,22 @@ from kerneldoctor.system import settings
 from kerneldoctor.system.settings import StrPath
 
 
-class ExplainReport(NamedTuple):
-    """What `explain` made of a text."""
-
+class _Answer(NamedTuple):
     ok: bool  # a cause is named
     findings: tuple[Finding, ...]  # the root cause first; with no cause, one `unknown` note
     environment: Environment  # the facts that were used
-    next: tuple[str, ...] | None = None  # the kerneldoctor command that mends the first finding
+
+
+class ExplainReport(_Answer):
+    """What `explain` made of a text. It unpacks to `ok`, `findings` and `environment`."""
+
+    @property
+    def next(self) -> tuple[str, ...] | None:
+        """The kerneldoctor command that mends the first finding."""
+        return next_command(self.findings)
+
+    def _asdict(self) -> dict[str, Any]:
+        return {**super()._asdict(), "next": self.next}
 
 
 def explain(
@@ -64,7 +73,7 @@ def explain(
     findings = aimed(case, rank(case, read_clues(case), rule_findings(case)))
     if not findings:
         return ExplainReport(False, (_no_cause(case),), facts.env)
-    return ExplainReport(True, findings, facts.env, next_command(findings))
+    return ExplainReport(True, findings, facts.env)
 
 
 def explain_file(

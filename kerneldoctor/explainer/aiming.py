@@ -12,7 +12,7 @@ from kerneldoctor.model.finding import Command, Finding, note
 _UNNAMED = "the text does not name the Python that failed, so these commands may reach another one"
 _HOW = (
     "Add --python PATH to kerneldoctor's commands, and put PATH in place of python in pip's. "
-    "PATH is the Python that runs the app."
+    "PATH is the Python that runs the app; --python also takes its venv, or ComfyUI's folder."
 )
 
 

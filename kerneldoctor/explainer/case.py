@@ -21,7 +21,8 @@ _SIGNS = {
     "sageattention": r"(?<!mes)sage[-_]?att(?:ention|n)|attention_sage|(?<=backend\(')_?sage|_qattn|_fused(?:\.|:)"
     r"|csrc/(?:qattn|fused)/|qk_int_sv_f",
     "flash-attn-4": r"flash[-_]attn(?:[-_]4|[./]cute)|flash[-_]?attention[-_]?4(?![\d.])",
-    "flash-attn-3": r"flash[-_]?att(?:n|ention)(?:[-_]?3|/hopper)|(?<!flash_attn[./])flash_attn_interface",
+    "flash-attn-3": r"flash[-_]?att(?:n|ention)(?:[-_]?3|/hopper)|(?<!flash_attn[./])flash_attn_interface"
+    r"|instantiations/flash_\w{0,80}",
     "flash-attn": r"flash[-_]?attn|flash-?attention|flash_attention_(?:2|utils)|flash_[fb]wd_(?:split_)?hdim",
     "aiter": r"(?<![a-z])aiter(?![a-z_])",
     "kernels": r"packages/kernels/|kernels-community|kernels--",

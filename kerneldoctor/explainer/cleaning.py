@@ -48,10 +48,12 @@ _PREFIX = "|".join(
 _PREFIXES = re.compile(rf"\n(?: {{0,4}}(?:{_PREFIX}) ?){{1,8}}")
 # What starts a line of its own, and so is not the rest of a wrapped one.
 _FRESH = (
-    rf"\s\s|\n|```|[|+#>]|[-*] |{_PREFIX}|[A-Z][a-z]+ [a-z(]|[\w.]{{0,60}}(?:Error|Warning|ERROR|WARNING)\b"
+    rf"\s\s|\n|```|[|+#>]|[-*] |\*\* |{_PREFIX}|[A-Z][a-z]+ [a-z(]|[\w.]{{0,60}}(?:Error|Warning|ERROR|WARNING)\b"
     r"|(?i:os|gpu|cuda|python|(?:py)?torch|driver|wanted|backend|machine|platform|packages|hip)\b ?\w{0,8}:"
     r"|[A-Za-z][\w-]{2,40}(?:==|: | {2,60})\d|Using |[\w/.-]{1,80}:\d{1,5}:\d{1,3}: "
 )
+# A line that ends in an interpreter is whole, though it is often the longest.
+_UNFINISHED = r"(?<!python\.exe\n)(?<!/bin/python\n)(?<!/bin/python3\n)(?<!/bin/python3\.\d\d\n)"
 _NARROWEST, _WIDEST = 40, 250
 
 
@@ -86,4 +88,4 @@ def _unwrap(text: str) -> str:
     # Where every line was given a prefix and then wrapped, a line without one can only be the rest of another.
     wrapped = len(list(islice(re.finditer(rf"\n[^\n]{{{width}}}", text), 2))) == 2
     prefixed = wrapped and not re.search(rf"(?:\A|\n[^\n]{{0,{width - 1}}})\n(?!{_PREFIX}|\Z)", text)
-    return re.sub(rf"\n(?<=[^\n]{{{width}}}\n)(?!{_PREFIX if prefixed else _FRESH}|\Z)", "", text)
+    return re.sub(rf"\n(?<=[^\n]{{{width}}}\n){_UNFINISHED}(?!{_PREFIX if prefixed else _FRESH}|\Z)", "", text)

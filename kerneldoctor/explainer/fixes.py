@@ -49,12 +49,14 @@ def reinstall(case: Case, package: str | None, code: str = "") -> str:
     if backend is None or spec is None:
         return f"Install a build of {package} that was made for {case.the_torch}, with --no-deps."
     obstacle = _obstacle(case, spec, backend, code)
-    if obstacle is None and package == "xformers" and code in _STALE and not python_too_old(case):
-        return advice.own(case.env, "fix")  # many a torch has no xformers, and then it must go
+    stale = code in _STALE and spec.installable and spec.name != "kernels"
+    if obstacle is None and stale and not python_too_old(case):
+        return advice.own(case.env, "fix")  # where no wheel fits this torch, the kernel must go
     if obstacle is None:
         return _install(case, spec, backend, code)
-    if package == "xformers" and code not in ("package-missing", *CODES["wheel"].split()):
-        return remove(case, package)  # programs use it whenever it imports
+    # Programs import a stale kernel whatever their setting, and use xformers whenever it imports.
+    if stale or (package == "xformers" and code not in ("package-missing", *CODES["wheel"].split())):
+        return remove(case, package)
     return f"{obstacle}. {to_native(case)}"
 
 

@@ -236,6 +236,7 @@ ABOUT_PACKAGE: dict[str, Callable[[Case, str | None], object]] = {
     "runs": lambda case, package: case.answer(package, case.gpu),
     "refused_gpu": _refused_gpu,
     "never_runs": fixes.never_runs,
+    "wheel": lambda case, package: fixes.reinstall(case, package, "source-build"),
     "for_cute": fixes.for_cute,
 }
 # Each gets the case, the match, the package at fault and the finding's code.

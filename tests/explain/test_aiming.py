@@ -62,6 +62,24 @@ def test_a_stated_interpreter_beats_the_paths(line):
     assert python_of(line + "\n" + frame(r"C:\Python312\Lib\site-packages")) == r"C:\My AI\.venv\Scripts\python.exe"
 
 
+@pytest.mark.parametrize("following", ["** ComfyUI Path: /srv/a", "torch.py", "0.0 seconds"])
+@pytest.mark.parametrize("python", ["/home/ann/comfy/.venv/bin/python3.12", r"C:\My AI\Comfy\.venv\Scripts\python.exe"])
+def test_the_longest_line_may_end_in_the_interpreter(python, following):
+    assert python_of(f"** Python executable: {python}\n{following}") == python
+
+
+@pytest.mark.parametrize(
+    ("text", "folder"),
+    [
+        (r'File "D:\My AI\ComfyUI_windows_portable\ComfyUI\execution.py", line 3', r"D:\My AI\ComfyUI_windows_portable"),
+        (r"E:\comfy>.\python_embeded\python.exe -s ComfyUI\main.py", r"E:\comfy"),
+    ],
+)
+def test_a_portable_comfyui_names_its_python_without_a_frame_of_a_package(text, folder):
+    assert python_of(text) == rf"{folder}\python_embeded\python.exe"
+    assert python_of(text + "\n" + frame(r"C:\Python312\Lib\site-packages")) == r"C:\Python312\python.exe"
+
+
 def test_the_place_where_pip_put_it_is_not_where_it_is_missed():
     satisfied = "Requirement already satisfied: sageattention in /usr/lib/python3.12/site-packages (1.0.6)\n"
     assert python_of(satisfied) is None

@@ -30,7 +30,7 @@ def test_unrelated_text_names_no_cause(text):
 
 
 def test_an_open_case_is_ranked_and_says_what_would_decide():
-    first, second, decider = explain(NO_IMAGE).findings
+    first, second, decider, _ = explain(NO_IMAGE).findings
     assert (first.code, second.code, second.severity) == ("torch-lacks-arch", "arch-missing", "note")
     assert "get_arch_list" in decider.message
 
@@ -44,7 +44,7 @@ def test_the_deciding_fact_removes_the_rival():
 def test_the_message_states_the_evidence():
     (finding,) = explain(undefined(NO_STRING) + "\ntorch==2.9.1\nflash_attn==2.7.4").findings
     assert all(part in finding.message for part in ("flash-attn 2.7.4", "at::_ops::zeros_like::call", "torch 2.9.1"))
-    assert finding.fix == "kerneldoctor install flash"
+    assert finding.fix == "kerneldoctor fix --python /opt/venv/bin/python"
 
 
 def test_a_wrapper_gives_way_to_the_error_that_it_wraps():
@@ -60,7 +60,7 @@ def test_a_warning_at_start_up_ranks_below_the_error_that_ended_the_run():
 def test_one_error_is_found_in_a_flood_of_others():
     flood = "ModuleNotFoundError: No module named 'cv2'\n" * 2000
     assert codes(flood + undefined(NO_STRING) + "\n" + flood) == ["torch-mismatch"]
-    assert codes(flood + "ModuleNotFoundError: No module named 'xformers'\n" + flood) == ["package-missing"]
+    assert codes(flood + "ModuleNotFoundError: No module named 'xformers'\n" + flood) == ["package-missing", "advice"]
     assert codes((undefined(NO_STRING) + "\n") * 2000) == ["torch-mismatch"]
 
 

@@ -26,6 +26,8 @@ HOSTS = [
         "dependency-conflict",
         "5.10",
     ),
+    ("transformers: 5.20.0\nKeyError: 'flash_attn'", "package-clash", "Remove the stub"),
+    (traceback(FLASH_UTILS, "NameError: name '_flash_flags' is not defined"), "api-drift", "--upgrade transformers"),
     (traceback(FLASH_UTILS, "UnboundLocalError: cannot access 'flags'"), "api-drift", "--upgrade transformers"),
     (
         traceback(FLASH_UTILS, "ValueError: too many values to unpack (expected 4)", "a, b, c, d = unpad_input(q)"),
@@ -49,6 +51,7 @@ WITHOUT_EXCEPTION = [
     (logged("flash-attn unavailable; defaulting to eager") + "\nflash-attn: 2.8.3", "import-failed", "install flash"),
     (logged("flash-attn unavailable; defaulting to eager") + "\ngpu: T4", "gpu-unsupported", "sdpa"),
     (logged("SageAttention is not supported on this GPU, skipping the patch"), "gpu-unsupported", "sdpa"),
+    (logged("Chosen attention: sageattn3") + "\ngpu: RTX 4090", "gpu-unsupported", "sdpa"),
     (logged("Using flash_attention_3") + "\ngpu: RTX 5090", "gpu-unsupported", "sdpa"),
     (logged('attn_implementation="flash_attention_2"') + "\ngpu: V100", "gpu-unsupported", "sdpa"),
 ]
@@ -63,6 +66,16 @@ CRASHES_AND_BUILDS = [
     ("ModuleNotFoundError: No module named 'aiter.jit.module_norm'", "source-build", "hipcc"),
     (f"csrc/qattn/a.cu(3): error: expected a type\n{NVCC}", "source-build", "install sage"),
     (f"csrc/flash_attn/b.cu(3): error: expected a type\n{NVCC}", "source-build", "install flash"),
+    (f"instantiations/flash_fwd_hdim64_sm90.cu(3): error: expected a type\n{NVCC}", "source-build", "install _flash_3"),
+    (f"{RTX_50}I chose sageattn_qk_int8_pv_fp16_triton.\nSegmentation fault", "known-bad-build", "auto"),
+    (undefined(NO_STRING, "sageattention/_fused.so"), "torch-mismatch", "kerneldoctor fix"),
+    (undefined(NO_STRING) + "\ntorch: 2.9.1+rocm6.4", "torch-mismatch", "uninstall flash-attn"),
+    (
+        "Building wheel for flash-attn\nRuntimeError: The detected CUDA version (11.8) mismatches the version that was "
+        "used to compile PyTorch (12.8).",
+        "cuda-mismatch",
+        "install flash",
+    ),
     ("No module named 'cutlass.gone'\nflash-attn-4: 4.0.0b4", "dependency-conflict", "flash-attn-4>="),
     ("No module named 'cutlass.gone'\nflash-attn: 2.8.3", "dependency-conflict", "nvidia-cutlass-dsl<"),
     (undefined(NO_STRING, "vllm/_C.abi3.so"), "torch-mismatch", "vllm"),

@@ -21,6 +21,10 @@ _WRAPPED = 60  # no narrower line was broken for lack of room
 _STATED = re.compile(r"(?:ython executable|sys\.executable)\*{0,2} ?[:=][ *`'\"]{1,6}([^\n]{1,400})")
 _IN_CHECK = re.compile(r"ython[:* ]{1,8}3\.[\w.]{1,10}, \w{3,9} \w{3,9}(?:, glibc [\d.]{3,5})?, ([^\n]{1,400})")
 _PROGRAM = re.compile(r"(?i)(.*[\\/]python[\d.]{0,5}?[tw]?(?:\.exe)?)(?:['\"` ]|$)")
+# ComfyUI's portable build, by the prompt that starts it, or by its folder's usual name in a traceback.
+_PORTABLE = re.compile(
+    r"(?i)\b([a-z]:\\[^\n:\"]{0,300}?)(?:> ?(?:\.\\)?(python_embedd?ed)\\python|(?<=_portable)\\{1,2}ComfyUI\\)"
+)
 _PACKAGES = re.compile(r"-\n?packages\b")
 # Undoing a wrap may have taken the space before a path.
 _ROOT = re.compile(
@@ -37,9 +41,10 @@ class Evidence(IntEnum):
 
     OF_PIP = 1  # where pip put a package, which is often not where the program looks
     USER_SITE = 2  # every Python of that version reads it
-    IN_ERROR = 3
-    EMBEDDED = 4
-    STATED = 5
+    PORTABLE = 3  # another Python can start that ComfyUI too
+    IN_ERROR = 4
+    EMBEDDED = 5
+    STATED = 6
 
 
 class Interpreter(NamedTuple):
@@ -53,7 +58,7 @@ class Interpreter(NamedTuple):
 
 def read_interpreter(written: str, *, lacks_module: bool) -> Interpreter | None:
     """The best evidence wins, and then the last mention. Where a module is absent, pip's own folder says nothing."""
-    found = [*_by_packages(written), *_stated(written)]
+    found = [*_by_packages(written), *_portable(written), *_stated(written)]
     if lacks_module:
         found = [item for item in found if item.evidence > Evidence.OF_PIP]
     return max(
@@ -67,6 +72,15 @@ def _stated(written: str) -> Iterator[Interpreter]:
         path = _spelled(program[1]) if program and _ROOT.match(program[1]) else None
         if path:
             yield Interpreter(path, "\\" in path, _installer(path), Evidence.STATED)
+
+
+def _portable(written: str) -> Iterator[Interpreter]:
+    for mention in islice(re.finditer(r"_portable\\|>\S{0,3}python_embed", written), _KEPT):
+        match = _PORTABLE.search(written, max(0, mention.start() - _LONGEST), mention.end() + 20)
+        folder = _spelled(match[1]) if match else None
+        if match and folder:
+            embedded = match[2] or catalogue.comfy_layout().embedded[0]
+            yield Interpreter(rf"{folder}\{embedded}\python.exe", True, "embedded", Evidence.PORTABLE)
 
 
 def _by_packages(written: str) -> Iterator[Interpreter]:
