@@ -34,7 +34,7 @@ class ExplainReport(_Answer):
     @property
     def next(self) -> tuple[str, ...] | None:
         """The kerneldoctor command that mends the first finding."""
-        return next_command(self.findings)
+        return next_command(self.environment, self.findings[0])
 
     def _asdict(self) -> dict[str, Any]:
         return {**super()._asdict(), "next": self.next}

@@ -7,7 +7,10 @@ from collections.abc import Sequence
 
 from kerneldoctor.explainer import fixes
 from kerneldoctor.explainer.case import Case
-from kerneldoctor.model.finding import Command, Finding, note
+from kerneldoctor.explainer.facts.gather import Facts
+from kerneldoctor.model.environment import Environment
+from kerneldoctor.model.finding import CODES, Command, Finding, note
+from kerneldoctor.rules import advice, repairs, steps
 
 _UNNAMED = "the text does not name the Python that failed, so these commands may reach another one"
 _HOW = (
@@ -19,25 +22,26 @@ _HOW = (
 def aimed(case: Case, findings: Sequence[Finding]) -> tuple[Finding, ...]:
     """The findings, with a last note where it is left to the user to aim their commands."""
     if case.facts.complete:
-        return tuple(findings)
+        return steps.without_failed(case.env, findings)
     found = [finding._replace(fix=_usable(case, finding.fix)) for finding in findings]
     if not case.env.python.foreign and any(_needs_python(finding.fix) for finding in found):
         found.append(note("advice", _UNNAMED, _HOW))
     return tuple(found)
 
 
-def next_command(findings: Sequence[Finding]) -> tuple[str, ...] | None:
-    """The first finding's fix, if a script may run it. To trust remote code is for the user alone."""
-    first = findings[0]
-    if isinstance(first.fix, Command) and first.fix.ours and first.code != "hub-untrusted":
+def next_command(env: Environment, first: Finding) -> tuple[str, ...] | None:
+    """The kerneldoctor command that mends this finding, if a script may run it."""
+    if Facts(env).complete and first.code in CODES["binary"].split() and repairs.can_help(env, first.facts.package):
+        return advice.own(env, "fix").argv
+    if isinstance(first.fix, Command) and first.fix.verb == "uninstall":
         return first.fix.argv
-    return None
+    return steps.words(steps.unattended(first))
 
 
 def _needs_python(fix: str) -> bool:
     if not isinstance(fix, Command):
         return False
-    return "pip" in fix.argv or (fix.ours and "trust" not in fix.argv)
+    return "pip" in fix.argv or fix.verb not in (None, "trust")
 
 
 def _usable(case: Case, fix: str) -> str:

@@ -19,7 +19,7 @@ _SIGNS = {
     "natten": r"(?<![a-z])(?:lib)?natten(?!tion)",
     "sageattn3": r"sageattn3|sageattention3_blackwell|fp4attn_cuda|fp4quant_cuda",
     "sageattention": r"(?<!mes)sage[-_]?att(?:ention|n)|attention_sage|(?<=backend\(')_?sage|_qattn|_fused(?:\.|:)"
-    r"|csrc/(?:qattn|fused)/|qk_int_sv_f",
+    r"|csrc/(?:qattn|fused)/|qk_int_sv_f|qk_int8_pv_fp16_triton",
     "flash-attn-4": r"flash[-_]attn(?:[-_]4|[./]cute)|flash[-_]?attention[-_]?4(?![\d.])",
     "flash-attn-3": r"flash[-_]?att(?:n|ention)(?:[-_]?3|/hopper)|(?<!flash_attn[./])flash_attn_interface"
     r"|instantiations/flash_\w{0,80}",
@@ -31,6 +31,7 @@ _SIGNS = {
 _ANY_SIGN = re.compile("|".join(f"({sign})" for sign in _SIGNS.values()))
 _TORCH = r"torch|c10|nvidia/|libcu|diffusers"
 ATTENTION = tuple(name for name in _SIGNS if name not in ("kernels", "triton"))
+NVIDIA_ONLY = ("flash-attn-3", "flash-attn-4", "sageattn3", "spargeattn")
 # Where a text says whose error it is: a package that is installed, built or loaded.
 _OWNER = r"wheel for|\.whl|-packages/|required by|collecting|\.c:\d|[a-z]==\d|depends on|/simple/\w|\.git|package'\w"
 _EXCERPT = 1500

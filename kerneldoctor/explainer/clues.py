@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kerneldoctor.explainer import data, fixes
-from kerneldoctor.explainer.case import ATTENTION, Case
+from kerneldoctor.explainer.case import ATTENTION, NVIDIA_ONLY, Case
 from kerneldoctor.explainer.guessing import guess
 from kerneldoctor.explainer.readers import READERS
 from kerneldoctor.explainer.sighting import Clue, Sighting, Weight
@@ -17,7 +17,6 @@ _ON_FOREIGN_GPU = (
     *("package-missing", "package-too-old", "import-failed", "torch-mismatch", "cuda-mismatch"),
     *("arch-missing", "gpu-unsupported", "call-unsupported", "no-gpu"),
 )
-_NVIDIA_ONLY = ("flash-attn-3", "flash-attn-4", "sageattn3", "spargeattn")
 
 
 def read_clues(case: Case) -> list[Clue]:
@@ -55,7 +54,7 @@ def _for_this_vendor(case: Case, clue: Clue) -> Clue:
         return clue
     if case.vendor == "apple":
         message = f"{package} has no kernels for Apple's GPUs"
-    elif package in _NVIDIA_ONLY or "+cu" in (case.version(package) or ""):
+    elif package in NVIDIA_ONLY or "+cu" in (case.version(package) or ""):
         message = f"{case.named(package)} is made for NVIDIA GPUs, and {case.the_gpu} is of another make"
     else:
         return clue

@@ -5,10 +5,10 @@ from __future__ import annotations
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import PackageSpec
 from kerneldoctor.explainer import data
-from kerneldoctor.explainer.case import Case, backend_of
-from kerneldoctor.model.finding import CODES, Command
+from kerneldoctor.explainer.case import NVIDIA_ONLY, Case, backend_of
+from kerneldoctor.model.finding import CODES
 from kerneldoctor.model.versions import minor, older
-from kerneldoctor.rules import advice, apps, builds, triton
+from kerneldoctor.rules import advice, apps, builds, repairs, triton
 from kerneldoctor.rules.hardware import accepts
 
 OLDEST_PYTHON = "3.10"  # that kerneldoctor can act on
@@ -50,7 +50,9 @@ def reinstall(case: Case, package: str | None, code: str = "") -> str:
         return f"Install a build of {package} that was made for {case.the_torch}, with --no-deps."
     obstacle = _obstacle(case, spec, backend, code)
     stale = code in _STALE and spec.installable and spec.name != "kernels"
-    if obstacle is None and stale and not python_too_old(case):
+    # A probe tells whether `fix` would find the fault.
+    mendable = not case.facts.complete or repairs.can_help(case.env, spec.name)
+    if obstacle is None and stale and mendable and not python_too_old(case):
         return advice.own(case.env, "fix")  # where no wheel fits this torch, the kernel must go
     if obstacle is None:
         return _install(case, spec, backend, code)
@@ -109,7 +111,8 @@ def _obstacle(case: Case, spec: PackageSpec, backend: str, code: str) -> str | N
     if spec.name == "kernels":
         runs = accepts(catalogue.hardware_of(backend, None), case.gpu, os) if case.gpu else "unknown"
         return f"{backend} does not run on {case.the_gpu}" if runs == "no" else None
-    if never_runs(case, spec.name, code) or case.vendor not in (None, "nvidia", "amd"):
+    vendors = (None, "nvidia") if spec.name in NVIDIA_ONLY else (None, "nvidia", "amd")
+    if never_runs(case, spec.name, code) or case.vendor not in vendors:
         return f"{spec.name} does not run on {case.the_gpu}"
     if spec.installable and not _has_wheels(case, spec, backend, code):
         system = "ROCm" if case.not_nvidia else (os or "").capitalize()
@@ -178,9 +181,9 @@ def other_torch(case: Case, at_least: str | None = None) -> str:
     if case.gpu is None and (at_least is None or case.env.python.os == "windows"):  # PyPI's is for the CPU there
         wanted = f"torch {at_least} or later" if at_least else "torch"
         check = advice.own(case.env, "check")
-        return f"Install {wanted} for this GPU and driver from pytorch.org; `{check}` prints the command."
-    fix = advice.another_torch(case.env, at_least=at_least)
-    return newer_torch(case) if _is_installed(case, fix) else fix
+        origin = "conda-forge" if case.torch and case.torch.conda else "pytorch.org"
+        return f"Install {wanted} for this GPU and driver from {origin}; `{check}` prints the command."
+    return advice.another_torch(case.env, at_least=at_least)
 
 
 def newer_torch(case: Case) -> str:
@@ -196,18 +199,12 @@ def newer_torch(case: Case) -> str:
 def same_torch(case: Case) -> str:
     """The step that restores torch's files, its dependencies, and a torchvision and torchaudio that pair with it."""
     if case.gpu:
-        return advice.another_torch(case.env)
+        return advice.another_torch(case.env, or_same=True)
+    if case.torch and case.torch.conda:
+        return advice.conda(case.env, "--force-reinstall", f"pytorch={case.torch.version}")
     return (
         f"Reinstall {case.the_torch}, with any torchvision and torchaudio, from its own index with --force-reinstall."
     )
-
-
-def _is_installed(case: Case, fix: str) -> bool:
-    torch = case.torch
-    if torch is None or not isinstance(fix, Command):
-        return False
-    build = torch.version.partition("+")[2]
-    return f"torch=={minor(torch.version)}.*" in fix.argv and fix.argv[-1].endswith(f"/{build}")
 
 
 def for_cute(case: Case, package: str | None) -> str:

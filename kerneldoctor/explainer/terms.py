@@ -112,14 +112,6 @@ def _python_headers(case: Case) -> str:
     return headers.by_hand(env._replace(libraries=env.libraries._replace(python_packager=packager)))
 
 
-def _conda(case: Case, *words: str) -> str:
-    """Installs from conda-forge, into the environment that the text names."""
-    python = case.env.python
-    prefix = re.sub(r"(?:/bin)?[\\/][^\\/]+$", "", python.executable)
-    place = ["--prefix", prefix] if python.installer == "conda" else []
-    return advice.command(python, "conda", "install", *place, "-c", "conda-forge", *words)
-
-
 def _reinstall(case: Case, hit: Hit, package: str | None, code: str) -> str:
     """A file that does not load may be of a package that is no kernel."""
     if package is None and code in (*CODES["binary"].split(), "package-damaged", "runtime-too-old"):
@@ -133,6 +125,8 @@ def _paired_torchvision(case: Case) -> str | None:
     paired = paired_torchvision(case.torch.version) if case.torch else None
     if paired is None or minor(case.version("torchvision") or "") == paired:
         return None
+    if case.torch and case.torch.conda:
+        return advice.conda(case.env, f"torchvision={paired}.*")
     return advice.pip(case.env, "install", "--no-deps", f"torchvision=={paired}.*")
 
 
@@ -214,7 +208,7 @@ ABOUT_CASE: dict[str, Callable[[Case, str], object]] = {
     "to_native": lambda case, _: fixes.to_native(case),
     "setting": fixes.setting,
     "command": lambda case, words: advice.command(case.env.python, *words.split()),
-    "conda": lambda case, words: _conda(case, *words.split()),
+    "conda": lambda case, words: advice.conda(case.env, *words.split()),
     "remove": fixes.remove,
     "pip": lambda case, words: advice.pip(case.env, *words.split()),
     "kerneldoctor": lambda case, words: advice.own(case.env, *words.split()),

@@ -71,7 +71,10 @@ def test_the_longest_line_may_end_in_the_interpreter(python, following):
 @pytest.mark.parametrize(
     ("text", "folder"),
     [
-        (r'File "D:\My AI\ComfyUI_windows_portable\ComfyUI\execution.py", line 3', r"D:\My AI\ComfyUI_windows_portable"),
+        (
+            r'File "D:\My AI\ComfyUI_windows_portable\ComfyUI\execution.py", line 3',
+            r"D:\My AI\ComfyUI_windows_portable",
+        ),
         (r"E:\comfy>.\python_embeded\python.exe -s ComfyUI\main.py", r"E:\comfy"),
     ],
 )
@@ -87,7 +90,8 @@ def test_the_place_where_pip_put_it_is_not_where_it_is_missed():
 
 
 def test_a_path_that_was_wrapped_is_put_together():
-    text = "OSError: while loading the model, this file was not usable: /home/ann/proj\nects/env/lib/python3.12/site-packages/a"
+    text = "OSError: while loading the model, this file was not usable: /home/ann/proj"
+    text += "\nects/env/lib/python3.12/site-packages/a"
     assert python_of(f"{text}\n{'x' * 99}") == "/home/ann/projects/env/bin/python"
 
 
@@ -160,7 +164,9 @@ def test_the_printed_command_reaches_a_real_environment(tmp_path):
     venv = Venv(tmp_path / "the app" / "venv")
     (venv.site / "model.py").write_text("import sageattention\n")
     log = run(venv.python, "-c", "import model").stderr
-    command = cli("explain", "--json", input=log).doc["next"]
+    answer = cli("explain", "--json", input=log).doc
+    command = answer["next"]
+    assert answer["findings"][0]["command"] == command
     assert command[:3] == ["kerneldoctor", "install", "sage"]
     seen = cli("check", "--json", *command[3:]).doc["environment"]["python"]["executable"]
     assert seen == str(venv.python) != sys.executable

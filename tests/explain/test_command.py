@@ -19,7 +19,7 @@ def test_a_file_and_standard_input(tmp_path):
     result = cli("explain", tmp_path / "log.txt")
     assert result.returncode == 0
     assert "[torch-mismatch]" in result.stdout
-    assert "fix: kerneldoctor install flash" in result.stdout
+    assert "fix: kerneldoctor fix --python /opt/venv/bin/python" in result.stdout
     for args in ((), ("-",)):
         result = cli("explain", *args, "--json", input=ERROR)
         assert (result.returncode, result.doc["schema"], result.doc["ok"]) == (0, 1, True)

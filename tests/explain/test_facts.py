@@ -48,7 +48,7 @@ def test_nvidia_smi_gives_the_drivers_cuda_and_not_torchs():
 def test_comfyui_gets_commands_for_its_embedded_python():
     report = explain(samples.COMFY_LOG + "ModuleNotFoundError: No module named 'triton'")
     assert report.environment.gpu.arch == "sm_120"
-    expected = r'python_embeded\python.exe -s -m pip install --no-deps "triton-windows>=3.5,<3.6"'
+    expected = r'D:\ComfyUI\python_embeded\python.exe -s -m pip install --no-deps "triton-windows>=3.5,<3.6"'
     assert report.findings[0].fix == expected
 
 
@@ -113,6 +113,7 @@ def test_a_saved_check_replays_exactly(paste, named):
     check = diagnose(BROKEN, named)
     report = explain(paste(json.dumps(document(check), indent=2)))
     assert report == (True, check.findings, BROKEN)
+    assert report.next == check.next == ("kerneldoctor", "fix")
 
 
 def test_a_healthy_saved_check_names_no_cause_whatever_its_notes_say():

@@ -12,17 +12,20 @@ from kerneldoctor.explainer import data
 from kerneldoctor.model.versions import minor
 from kerneldoctor.rules import apps
 from kerneldoctor.rules.hardware import accepts
+from tests.explain.samples import NO_IMAGE
 
 EXAMPLES = [
     f"{row.context}\n{row.example}"
     for row in (*(pattern for entry in data.errors().errors for pattern in entry.patterns), *data.guesses().rules)
 ]
 PYTHON = "/srv/my env/bin/python"
+CONDA_ROW = "[conda] pytorch     2.5.1      py3.12_cuda12.4_cudnn9.1.0_0    pytorch"
 MACHINES = {
     "unknown": "",
     "T4": f"** Python executable: {PYTHON}\npython: 3.12\ngpu: T4\ntorch: 2.9.1+cu128",
     "RTX 50": f"** Python executable: {PYTHON}\npython: 3.12\ngpu: RTX 5080\ntorch: 2.8.0+cu128",
     "Radeon": f"** Python executable: {PYTHON}\npython: 3.12\ngpu: gfx1100\ntorch: 2.9.1+rocm6.4",
+    "conda": f"gpu: A100\nPyTorch version: 2.5.1\n{CONDA_ROW}",
     "Windows": "** Python executable: C:\\a\\python_embeded\\python.exe\ngpu: RTX 4090\ntorch: 2.9.1+cu128",
 }
 VAGUE = (
@@ -54,9 +57,11 @@ def faults(finding, env):
         yield "not aimed"
     if argv[:2] == ("kerneldoctor", "install"):
         yield from install_faults(backend_name(argv[2], env.dispatcher.names, packages=True), env)
+    if env.torch and env.torch.conda and "pip" in argv and any(re.match(r"torch\b|torchvision", word) for word in argv):
+        yield "pip over conda's torch"
     if env.torch and f"torch=={minor(env.torch.version)}.*" in argv and finding.code not in RESTORES_TORCH:
         build = env.torch.version.partition("+")[2]
-        if argv[-1].endswith(f"/{build}") and "triton" not in finding.code:
+        if argv[-1].endswith(f"/{build}") and "triton" not in finding.code + finding.message:  # torch brings it
             yield "the same torch"
 
 
@@ -91,3 +96,17 @@ def test_every_example_gets_a_fix_that_can_be_followed(app, machine):
         )
     assert sorted(wrong) == []
     assert judged > 0.9 * len(EXAMPLES)
+
+
+@pytest.mark.parametrize(("torch", "program"), [("2.5.1", "conda"), ("2.6.0+cu124", "/opt/conda/envs/a/bin/python")])
+def test_torch_is_replaced_by_the_installer_that_put_it_there(torch, program):
+    facts = f"gpu: RTX 5090\nPyTorch version: {torch}\n{CONDA_ROW}"
+    frame = 'File "/opt/conda/envs/a/lib/python3.12/site-packages/torch/nn/a.py", line 1'
+    first = explain(f"{facts}\n{frame}\n{NO_IMAGE}").findings[0]
+    assert (first.code, first.command[0]) == ("torch-lacks-arch", program)
+    assert "/opt/conda/envs/a" in first.fix
+
+
+def test_an_old_gpu_gets_a_torch_that_still_has_its_code():
+    first = explain(f"gpu: Tesla K80\ntorch: 2.9.1+cu128\n{NO_IMAGE}").findings[0]
+    assert (first.code, first.command[-1]) == ("torch-lacks-arch", "https://download.pytorch.org/whl/cu118")

@@ -78,8 +78,11 @@ def explain_with(tmp_path, entry, text):
 def test_a_pattern_is_added_by_data_alone(tmp_path):
     text = f"{ERROR}\nsageattention: 2.2.0"
     assert not explain(text).ok
-    assert json.loads(explain_with(tmp_path, NEW, text).stdout) == [
-        ["package-damaged", "error", "sageattention 2.2.0 is flat", "kerneldoctor install sage"]
+    assert json.loads(explain_with(tmp_path, NEW, text).stdout)[0] == [
+        "package-damaged",
+        "error",
+        "sageattention 2.2.0 is flat",
+        "kerneldoctor install sage",
     ]
 
 

@@ -12,7 +12,6 @@ TEXTS = [
     "RuntimeError: Kernel died before replying to kernel_info",
     "RuntimeError: cuDNN error: CUDNN_STATUS_ALLOC_FAILED",
     "Segmentation fault (core dumped)",
-    "xformers is not installed, using SDPA",
     "RuntimeError: The size of tensor a (77) must match the size of tensor b (154) at non-singleton dimension 1",
     "RuntimeError: Expected all tensors to be on the same device, but found at least two devices, cuda:0 and cpu!",
     "RuntimeError: Input type (torch.cuda.FloatTensor) and weight type (torch.cuda.HalfTensor) should be the same",

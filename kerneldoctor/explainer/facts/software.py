@@ -14,6 +14,8 @@ from kerneldoctor.model.environment import Package, Python, Torch
 from kerneldoctor.model.versions import minor, older
 
 _RELEASE = r"(\d\d?\.\d\d?)"
+# A row of `conda list`, also in collect_env. It calls pip's copy torch, and gives that the build pypi_0.
+_CONDA_TORCH = re.compile(r"\n(?:\[conda\] )?pytorch {1,60}(\d[\d.]{2,10})\S{0,20} {1,60}(?:py3|cuda|cpu|gpu)\S{0,60}_")
 
 
 def read_versions(text: Text, said: Said, lower: str) -> dict[str, str]:
@@ -60,7 +62,10 @@ def read_torch(text: Text, said: Said, versions: Mapping[str, str], python: Pyth
     torch = Torch(version, cuda, hip, xpu, build_known=bool(cuda or hip or xpu or cpu))
     flag = stated(said, "cxx11-abi", "(true|false|1|0)")
     abi = flag in ("true", "1") if flag else _published_abi(torch)
-    return torch._replace(cxx11_abi=abi, archs=_listed_archs(text, said) or _published_archs(torch, python))
+    row = _CONDA_TORCH.search(text.lines)
+    conda = bool(row and not label and version.startswith(row[1]))  # else pip has put another over it
+    archs = _listed_archs(text, said) or _published_archs(torch, python)
+    return torch._replace(cxx11_abi=abi, archs=archs, conda=conda)
 
 
 def _implied_cuda(said: Said, versions: Mapping[str, str], version: str) -> str | None:
