@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 from collections.abc import Sequence
 
@@ -20,10 +21,14 @@ _HOW = (
 
 
 def aimed(case: Case, findings: Sequence[Finding]) -> tuple[Finding, ...]:
-    """The findings, with a last note where it is left to the user to aim their commands."""
+    """The findings, with last notes where it is left to the user to aim their commands."""
     if case.facts.complete:
         return steps.without_failed(case.env, findings)
     found = [finding._replace(fix=_usable(case, finding.fix)) for finding in findings]
+    if case.env.python.os is None and any(_installs_triton(finding) for finding in found):
+        found.append(
+            note("advice", "the text does not name the system", "On Windows, triton is called triton-windows.")
+        )
     if not case.env.python.foreign and any(_needs_python(finding.fix) for finding in found):
         found.append(note("advice", _UNNAMED, _HOW))
     return tuple(found)
@@ -36,6 +41,10 @@ def next_command(env: Environment, first: Finding) -> tuple[str, ...] | None:
     if isinstance(first.fix, Command) and first.fix.verb == "uninstall":
         return first.fix.argv
     return steps.words(steps.unattended(first))
+
+
+def _installs_triton(finding: Finding) -> bool:
+    return any(re.fullmatch(r"triton(?:[<>=].*)?", word) for word in finding.command or ())
 
 
 def _needs_python(fix: str) -> bool:

@@ -12,6 +12,7 @@ from kerneldoctor.explainer.search import Hit
 from kerneldoctor.rules import advice
 
 _NODE = re.compile(r"custom_nodes[\\/]{1,2}(\w[\w .+-]{0,80})[\\/]")
+_UNLOADED = re.compile(r"custom_nodes[\\/]{1,2}(\w[\w .+-]{0,80}) module for custom nodes: [^\n]*$")
 _LIBRARY = re.compile(r"packages/([a-z_]\w{0,40})[/.]")
 
 
@@ -47,7 +48,10 @@ def caller(hit: Hit) -> Caller | None:
 
 
 def node(hit: Hit) -> str | None:
-    """The folder of the last custom node in the traceback."""
+    """The folder of the last custom node in the traceback, or of the one that ComfyUI says it cannot import."""
+    unloaded = _UNLOADED.search(hit.written_before(400))
+    if unloaded:
+        return unloaded[1]
     if "custom_nodes/" not in hit.frames():
         return None
     names = _NODE.findall(hit.written_before(12000))
@@ -75,7 +79,7 @@ def update(case: Case, hit: Hit, package: str | None) -> str:
     """The step after a caller and a kernel have drifted apart."""
     found = caller(hit)
     kernel = case.named(package, "the installed kernel")
-    distribution = catalogue.apps()[case.app].distribution if case.app in catalogue.apps() else None
+    distribution = catalogue.apps()[case.app].distribution if case.app else None
     if found is None and distribution:
         found = Caller("library", distribution)
     if found and found.kind == "library" and found.name in data.history().safe_to_upgrade:

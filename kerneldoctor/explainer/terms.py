@@ -104,7 +104,7 @@ def _python_headers(case: Case) -> str:
         return headers.by_hand(env)
     if python.version is None:
         return "Install Python's headers: python3-dev with apt, python3-devel with dnf."
-    packager = None
+    packager: tuple[str, ...] | None = None
     if python.installer == "conda":
         packager = ("conda",)
     elif case.text.first("ubuntu", "debian", "dist-packages", "/lib/x86_64-linux-gnu"):

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from kerneldoctor.api.explaining import explain
+from tests.explain.samples import NO_IMAGE
 from tests.support.envs import Venv, cli, run
 
 NO_SAGE = "ModuleNotFoundError: No module named 'sageattention'"
@@ -146,6 +147,17 @@ def test_without_an_interpreter_a_note_says_how_to_aim():
 )
 def test_the_app_is_named_where_the_command_would_not_find_it(text, options):
     assert explain(f"{text}\n{NO_SAGE}").next == ("kerneldoctor", "install", "sage", *options)
+
+
+def test_the_name_of_triton_follows_the_system():
+    assert "triton-windows" in explain(NO_TRITON).findings[1].fix
+    first, _ = explain(f"triton-windows: 3.4.0.post20\n{NO_TRITON}").findings
+    assert first.command[-1].startswith("triton-windows")
+
+
+def test_an_uninstall_that_mends_is_next():
+    text = f"xformers/ops/a.py:3\n{NO_IMAGE}\ngpu: RTX 5090\ntorch: 2.7.1+cu128"
+    assert explain(text).next == ("kerneldoctor", "uninstall", "xformers")
 
 
 def test_next_is_neither_pip_nor_a_grant_of_trust():

@@ -8,6 +8,7 @@ from tests.explain.samples import NO_IMAGE, NO_STRING, SITE, traceback, undefine
 FLASH_UTILS = "transformers/modeling_flash_attention_utils.py"
 NO_TO = "AttributeError: 'NoneType' object has no attribute 'to'"
 RTX_50 = "gpu: RTX 5080\ntorch: 2.9.1+cu130\nsageattention: 2.2.0\n"
+SKIPPED = "UserWarning: Flash attention kernel not used because:\n"
 NVCC = "error: command '/usr/local/cuda/bin/nvcc' failed with exit code 1"
 
 
@@ -35,6 +36,17 @@ HOSTS = [
         "--upgrade transformers",
     ),
     ("cannot import name 'Qwen2FlashAttention2' from 'transformers.models.qwen2'", "api-drift", "transformers<4.48"),
+    (
+        "transformers: 4.31.0\nTypeError: Tiny.__init__() got an unexpected keyword argument 'attn_implementation'",
+        "package-too-old",
+        "transformers>=4.36",
+    ),
+    (
+        "Cannot import /a/custom_nodes/Old-Pack module for custom nodes: "
+        "cannot import name 'attention_old' from 'comfy.ldm.modules.attention'",
+        "api-drift",
+        "Old-Pack",
+    ),
     ("ValueError: TinyModel does not support Flash Attention 2 yet.", "call-unsupported", '"sdpa"'),
     (traceback("diffusers/models/attention_dispatch.py", "KeyError: 'lse'"), "api-drift", "--upgrade diffusers"),
     (in_node("TypeError: attention_flash() takes 4 positional arguments but 5 were given"), "api-drift", "Video-Pack"),
@@ -51,6 +63,12 @@ WITHOUT_EXCEPTION = [
     (logged("flash-attn unavailable; defaulting to eager") + "\nflash-attn: 2.8.3", "import-failed", "install flash"),
     (logged("flash-attn unavailable; defaulting to eager") + "\ngpu: T4", "gpu-unsupported", "sdpa"),
     (logged("SageAttention is not supported on this GPU, skipping the patch"), "gpu-unsupported", "sdpa"),
+    (logged(f"{SKIPPED}Flash Attention does not support non-null attn_mask."), "mask-unsupported", "sdpa_kernel()"),
+    (
+        logged(f"{SKIPPED}It is still experimental. Enable it with TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1."),
+        "gpu-unsupported",
+        "Set TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL=1",
+    ),
     (logged("Chosen attention: sageattn3") + "\ngpu: RTX 4090", "gpu-unsupported", "sdpa"),
     (logged("Using flash_attention_3") + "\ngpu: RTX 5090", "gpu-unsupported", "sdpa"),
     (logged('attn_implementation="flash_attention_2"') + "\ngpu: V100", "gpu-unsupported", "sdpa"),
@@ -68,6 +86,7 @@ CRASHES_AND_BUILDS = [
     (f"csrc/flash_attn/b.cu(3): error: expected a type\n{NVCC}", "source-build", "install flash"),
     (f"instantiations/flash_fwd_hdim64_sm90.cu(3): error: expected a type\n{NVCC}", "source-build", "install _flash_3"),
     (f"{RTX_50}I chose sageattn_qk_int8_pv_fp16_triton.\nSegmentation fault", "known-bad-build", "auto"),
+    (undefined(NO_STRING.removeprefix("_")), "torch-mismatch", "kerneldoctor fix"),
     (undefined(NO_STRING, "sageattention/_fused.so"), "torch-mismatch", "kerneldoctor fix"),
     (undefined(NO_STRING) + "\ntorch: 2.9.1+rocm6.4", "torch-mismatch", "uninstall flash-attn"),
     (

@@ -37,6 +37,7 @@ _TRACES = {
         "python_embed",
         r"win_amd64\.pyd",
         "you're on windows",
+        r"triton[-_]windows[:=]{0,2}3\.",
         "c:/users/",
         r"tcc\.exe",
         "failed to find (?:msvc|windows sdk|python libs)",

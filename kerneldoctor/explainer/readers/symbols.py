@@ -20,7 +20,7 @@ _IN_EVERY_TORCH = r"c10::(?:Error|Error::Error|detail::torchCheckFail|detail::to
 def undefined_symbol(seen: Sighting) -> Iterator[Clue]:
     """The loader found no definition of the symbol that follows the match."""
     hit = seen.hit
-    symbol = re.sub("^__Z", "_Z", hit.word(_SYMBOL))
+    symbol = re.sub("^(?:__Z|Z(?=N))", "_Z", hit.word(_SYMBOL))  # macOS adds an underscore, and Markdown takes one
     file = hit.before(240).rpartition("error:")[2].rpartition("-packages/")[2]
     package = package_in(file)
     if package is None and ".so" not in file:
