@@ -84,7 +84,7 @@ def cases():
             yield pytest.param(app, machine, marks=() if usual else pytest.mark.slow)
 
 
-@pytest.mark.parametrize(("app", "machine"), cases())
+@pytest.mark.parametrize(("app", "machine"), list(cases()))
 def test_every_example_gets_a_fix_that_can_be_followed(app, machine):
     wrong, judged = set(), 0
     for example in EXAMPLES:
