@@ -164,7 +164,9 @@ def test_the_default_view_fits_a_screen_and_names_the_next_command(light):
     lines = light.cli("check").stdout.splitlines()
     assert len(lines) <= 40
     assert lines[-1].startswith("Next: ")
-    assert lines[-1].replace('"', "").endswith(f"kerneldoctor install --python {light.python} --gpu sm_86")
+    assert (
+        lines[-1].replace('"', "").endswith(f"kerneldoctor install --python {light.python} --gpu sm_86 --app diffusers")
+    )
 
 
 @pytest.mark.xfail(" " in getpass.getuser(), reason="a name with a space is missed outside the home folder")

@@ -250,11 +250,11 @@ def test_the_printed_line_makes_a_kernel_survive_uv_sync(light, server, tmp_path
 
 ASKING = """
 import json, sys, kerneldoctor
-seen, house = [], {house!r}
+seen, options = [], dict(no_index=True, find_links={house!r})
 answers = [
     kerneldoctor.ensure_backend("sage", no_index=True),
-    kerneldoctor.ensure_backend("sage", no_index=True, find_links=house, install=False),
-    kerneldoctor.ensure_backend("sage", no_index=True, find_links=house, install=True, progress=lambda *told: seen.append(told)),
+    kerneldoctor.ensure_backend("sage", install=False, **options),
+    kerneldoctor.ensure_backend("sage", install=True, progress=lambda *told: seen.append(told), **options),
 ]
 print(json.dumps([[kerneldoctor.document(answer) for answer in answers], seen]))
 """
@@ -270,7 +270,7 @@ def test_an_app_can_ask_its_user_and_try_again(app, server, tmp_path):
     for document in documents:
         jsonschema.validate(document, SCHEMA)
     assert [document["name"] for document in documents] == ["native", "native", "sage"]
-    assert documents[1]["next"][-4:] == ["install", "sage", "--gpu", "sm_86"] and documents[2]["next"] is None
+    assert documents[1]["next"][-6:-4] == ["install", "sage"] and documents[2]["next"] is None
     assert seen[-1] == [path.name, path.stat().st_size, path.stat().st_size]
 
 

@@ -42,7 +42,8 @@ def test_the_system_package_is_named(packager, fix):
 
 def test_on_windows_the_fix_is_an_install_that_replaces_nothing():
     env = without_headers(SAGE, python=WINDOWS)
-    assert diagnose(env, ["sage"]).next == diagnose(env).findings[0].command == ("kerneldoctor", "install", "sage")
+    assert diagnose(env).findings[0].command == ("kerneldoctor", "install", "sage")
+    assert diagnose(env, ["sage"]).next == ("kerneldoctor", "fix")
     assert not needs_replacing(env, "sage")
     assert verdict(env, "native").status == "ready"
 

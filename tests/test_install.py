@@ -203,7 +203,12 @@ def test_a_conda_package_is_left_to_conda(light, house):
     light.add(wheels.light_sage(house.parent, "1.0"))
     (light.site / "sageattention-1.0.dist-info/INSTALLER").write_text("conda")
     wheels.light_sage(house)
-    assert install(light).doc["findings"][0]["fix"] == "conda remove --force sageattention"
+    assert install(light).doc["findings"][0]["command"] == [
+        *["conda", "remove", "--prefix"],
+        str(light.path),
+        "--force",
+        "sageattention",
+    ]
 
 
 def test_a_uv_environment(tmp_path, house):
@@ -211,7 +216,7 @@ def test_a_uv_environment(tmp_path, house):
     paper_torch(site_packages(tmp_path / "uv"))
     wheels.light_sage(house)
     assert cli("install", "sage", "-y", "--python", tmp_path / "uv", "--gpu", "8.6").returncode == 0
-    assert "uv pip install --python" in cli("check", "--python", tmp_path / "uv", "--json").stdout
+    assert "uv pip install --python" in cli("check", "--python", tmp_path / "uv", "--app", "diffusers").stdout
 
 
 @posix_only("a shell script stands for the Python of a Linux distribution")

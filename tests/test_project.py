@@ -73,7 +73,8 @@ def test_the_codes_in_the_source_the_schema_and_the_docs_are_the_same():
 def test_the_schema_has_every_field():
     types = {name: kind for module in (environment, finding, gpu, plan, report) for name, kind in vars(module).items()}
     for name in SCHEMA["$defs"].keys() & types.keys():
-        assert list(SCHEMA["$defs"][name]["properties"]) == list(get_type_hints(types[name]))
+        derived = ["command"] if name == "Finding" else []
+        assert list(SCHEMA["$defs"][name]["properties"]) == [*get_type_hints(types[name]), *derived]
     fields = {field for name, kind in types.items() if name.endswith("Report") for field in kind._fields}
     assert fields <= set(SCHEMA["properties"])
 

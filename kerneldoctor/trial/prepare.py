@@ -30,7 +30,7 @@ def prepare(job: dict[str, Any], emit: Emit) -> None:
     if not job["diffusers"]:  # one that is installed is no concern of this app
         sys.modules["diffusers"] = None  # type: ignore[assignment]
     if package:
-        _import_package(package, name, emit)
+        _import_package(package, name, emit, dispatched=job["diffusers"])
         for path in job["extensions"]:
             emit({"doing": f"loading {os.path.basename(path)}"})
             _load_extension(path, assumed_gpu=job["assumed_gpu"])
@@ -54,14 +54,14 @@ def through_diffusers(backend: str) -> bool:
     return not catalogue.is_ours(backend) and importlib.util.find_spec("diffusers") is not None
 
 
-def _import_package(package: PackageSpec, backend: str, emit: Emit) -> None:
+def _import_package(package: PackageSpec, backend: str, emit: Emit, *, dispatched: bool) -> None:
     module = package.bindings[0].module if package.bindings else package.modules[0]
     emit({"doing": f"importing {module}"})
     if "." in package.modules[0]:  # while staged, it is not yet inside the folder that it shares with another package
         parent = import_module(module.partition(".")[0])
         parent.__path__ = pkgutil.extend_path(list(parent.__path__), parent.__name__)
     loaded = import_module(module)
-    if through_diffusers(backend):  # it imports them all, whichever is used
+    if dispatched and not catalogue.is_ours(backend):  # diffusers imports them all, whichever is used
         for path in (*package.calls, *(item.attr for item in package.bindings if item.module == module and item.attr)):
             resolve(loaded, path)
     spec = catalogue.backends().get(backend)

@@ -83,6 +83,8 @@ def without_work(machine: Machine, names: Sequence[str], order: Order) -> Instal
         blocked = [finding for finding in blocked if finding not in model_blockers(env)]
     if not blocked and not headers.addable(env):  # no obstacle to `download`, whose wheels may be for another machine
         blocked = headers.lacking(env, names)
+        if blocked and not all(want.keep for want in wants(env, names, order)):
+            writable_layout(machine.interpreter)  # its refusal comes first, since the headers would not cure that
     if blocked:
         return InstallReport(False, unique(blocked), backends=verdicts)
     if order.remove or any(not want.keep or want.newer_than for want in wants(env, names, order)):
