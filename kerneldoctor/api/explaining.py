@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kerneldoctor.catalogue.names import app_name, assumed_gpu
 from kerneldoctor.explainer import source
+from kerneldoctor.explainer.aiming import aimed, next_command
 from kerneldoctor.explainer.case import Case
 from kerneldoctor.explainer.cleaning import clean
 from kerneldoctor.explainer.clues import read_clues
@@ -16,17 +17,27 @@ from kerneldoctor.explainer.ranking import out_of_memory, rank
 from kerneldoctor.explainer.search import Text
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, note
-from kerneldoctor.rules import apps
+from kerneldoctor.rules import advice, apps
 from kerneldoctor.system import settings
 from kerneldoctor.system.settings import StrPath
 
 
-class ExplainReport(NamedTuple):
-    """What `explain` made of a text."""
-
+class _Answer(NamedTuple):
     ok: bool  # a cause is named
     findings: tuple[Finding, ...]  # the root cause first; with no cause, one `unknown` note
     environment: Environment  # the facts that were used
+
+
+class ExplainReport(_Answer):
+    """What `explain` made of a text. It unpacks to `ok`, `findings` and `environment`."""
+
+    @property
+    def next(self) -> tuple[str, ...] | None:
+        """The kerneldoctor command that mends the first finding."""
+        return next_command(self.environment, self.findings[0])
+
+    def _asdict(self) -> dict[str, Any]:
+        return {**super()._asdict(), "next": self.next}
 
 
 def explain(
@@ -57,10 +68,12 @@ def explain(
             hardware = facts.env.hardware._replace(gpus=(assumed_gpu(gpu),))
             facts = facts._replace(env=facts.env._replace(hardware=hardware))
         if app is not None:
-            facts = facts._replace(env=apps.as_named(facts.env, app_name(app)))
-    case = Case(searchable, facts)
-    findings = rank(case, read_clues(case), rule_findings(facts))
-    return ExplainReport(bool(findings), findings or (_no_cause(case),), facts.env)
+            facts = facts._replace(env=apps.as_named(facts.env, app_name(app)), app_known=True)
+    case = Case(searchable, facts._replace(app_given=app is not None))
+    findings = aimed(case, rank(case, read_clues(case), rule_findings(case)))
+    if not findings:
+        return ExplainReport(False, (_no_cause(case),), facts.env)
+    return ExplainReport(True, findings, facts.env)
 
 
 def explain_file(
@@ -84,6 +97,5 @@ def _no_cause(case: Case) -> Finding:
         return note("unknown", "no cause recognised, in the text or in the environment")
     if not case.text.flat:
         return note("unknown", "the text is empty", "Errors go to standard error; capture it with 2>&1.")
-    return note(
-        "unknown", "no cause recognised", "Give the whole traceback, with the output of `kerneldoctor check --json`."
-    )
+    check = advice.own(case.env, "check", "--json")
+    return note("unknown", "no cause recognised", f"Give the whole traceback, with the output of `{check}`.")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from kerneldoctor.explainer import data
-from kerneldoctor.explainer.case import ATTENTION, Case
+from kerneldoctor.explainer import data, fixes
+from kerneldoctor.explainer.case import ATTENTION, NVIDIA_ONLY, Case
 from kerneldoctor.explainer.guessing import guess
 from kerneldoctor.explainer.readers import READERS
 from kerneldoctor.explainer.sighting import Clue, Sighting, Weight
@@ -17,7 +17,6 @@ _ON_FOREIGN_GPU = (
     *("package-missing", "package-too-old", "import-failed", "torch-mismatch", "cuda-mismatch"),
     *("arch-missing", "gpu-unsupported", "call-unsupported", "no-gpu"),
 )
-_NVIDIA_ONLY = ("flash-attn-3", "flash-attn-4", "sageattn3", "spargeattn")
 
 
 def read_clues(case: Case) -> list[Clue]:
@@ -50,13 +49,19 @@ def _for_this_vendor(case: Case, clue: Clue) -> Clue:
     code, package = clue.finding.code, clue.package
     if code == "driver-too-old" and case.cuda_is_foreign:
         message = f"{case.the_torch} looks for an NVIDIA GPU, and {case.the_gpu} is of another make"
-        return clue._replace(finding=error("wrong-vendor", message, case.other_torch()), package=None)
+        return clue._replace(finding=error("wrong-vendor", message, fixes.other_torch(case)), package=None)
     if not case.not_nvidia or package not in ATTENTION or code not in _ON_FOREIGN_GPU:
         return clue
     if case.vendor == "apple":
         message = f"{package} has no kernels for Apple's GPUs"
-    elif package in _NVIDIA_ONLY or "+cu" in (case.version(package) or ""):
+    elif package in NVIDIA_ONLY or "+cu" in (case.version(package) or ""):
         message = f"{case.named(package)} is made for NVIDIA GPUs, and {case.the_gpu} is of another make"
     else:
         return clue
-    return clue._replace(finding=error("wrong-vendor", message, data.errors().phrases["other_backend"]))
+    return clue._replace(finding=error("wrong-vendor", message, _without(case, package, code)))
+
+
+def _without(case: Case, package: str, code: str) -> str:
+    if package == "xformers" and code != "package-missing":  # programs use it whenever it imports
+        return fixes.remove(case, package)
+    return fixes.to_native(case)
