@@ -78,7 +78,11 @@ def test_it_ends_within_three_steps(light, house, tmp_path, closed_port, damage,
     assert torch() == before and not list(light.site.glob("torch*"))
 
 
-STALE = Extension("kernel.so", torch_symbols=9, missing_symbols=("_ZN3c104goneEv",))
+BINARIES = [
+    (),
+    (Extension("kernel.so", torch_symbols=9, missing_symbols=("_ZN3c104goneEv",)),),
+    (Extension("kernel.so", libraries=("libcudart.so.12",), gpu_code=("sm_80",)),),
+]
 RELEASES = {
     "sageattention": ["1.0.6", "2.2.0"],
     "flash-attn": ["2.5.0", "2.8.3"],
@@ -118,7 +122,7 @@ GPUS = [
 def environments(draw):
     packages = []
     for name in draw(st.sets(st.sampled_from(sorted(RELEASES)), max_size=4)):
-        binaries = (STALE,) if name not in ("kernels", "transformers") and draw(st.booleans()) else ()
+        binaries = () if name in ("kernels", "transformers") else draw(st.sampled_from(BINARIES))
         packages.append(Package(name, draw(st.sampled_from(RELEASES[name])), location="/site", extensions=binaries))
     torch, cuda = draw(st.sampled_from(TORCHES))
     env = environment(
@@ -138,7 +142,7 @@ def environments(draw):
         torch=env.torch._replace(conda=draw(st.booleans())),
     )
     if draw(st.booleans()):  # `fix` has just failed
-        env = env._replace(passed_over=(*env.passed_over, *(repair.key(env) for repair in repairs.repairs(env))))
+        env = env._replace(passed_over=(*env.passed_over, *repairs.unmended(env)))
     return apps.with_app(env, App(draw(st.sampled_from(sorted(catalogue.apps())))))
 
 

@@ -67,14 +67,11 @@ def fix(
         return report
     env = again(machine).env
     if not dry_run:
-        left = [repair.key(env) for repair in repairs.repairs(env)]
-        memory.record_attempt(env, [*left, *([repairs.INTERRUPTED] * env.interrupted_install)], failed=True)
-        env = env._replace(passed_over=memory.passed_over(env))
+        memory.record_attempt(env, repairs.unmended(env), failed=True)
+    env = env._replace(passed_over=(*env.passed_over, *repairs.unmended(env)))
     after = diagnose(env)
-    # What it has just tried for a package is no fix for that package.
-    tried = env._replace(passed_over=(*env.passed_over, *(n for r in repairs.repairs(env) for n in r.backends)))
     remaining = [finding for finding in after.findings if finding.severity != "note" or finding.code == "no-gpu"]
-    findings = unique(ways.with_sources(env, steps.without_failed(tried, [*report.findings, *remaining]), options))
+    findings = unique(ways.with_sources(env, steps.without_failed(env, [*report.findings, *remaining]), options))
     return report._replace(
         ok=report.ok and after.ok and not errors(findings),
         findings=findings,

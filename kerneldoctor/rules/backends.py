@@ -38,6 +38,8 @@ def own_verdict(env: Environment, name: str) -> Verdict:
     if status == "unsupported":
         # What is absent does not matter where it could not run anyway; what is installed and faulty still does.
         software = [finding for finding in software if finding.code not in (*_ADDABLE, "hub-untrusted")]
+        in_vain = advice.install(env, name)
+        software = [finding._replace(fix="") if finding.fix == in_vain else finding for finding in software]
 
     def place(finding: Finding) -> tuple[bool, bool]:
         """Errors first, and among them those that gave the status."""
@@ -190,7 +192,8 @@ def _software_findings(env: Environment, name: str) -> list[Finding]:
         found += installed_findings(env, spec, package, name)
     if name in env.dispatcher.hub:
         found += _hub_findings(env, name)
-    return [finding if finding.fix or finding.severity == "note" else finding._replace(fix=fix) for finding in found]
+    # For a mere warning, an install would answer that all is well.
+    return [finding if finding.fix or finding.severity != "error" else finding._replace(fix=fix) for finding in found]
 
 
 def installed_findings(env: Environment, spec: PackageSpec, package: Package, backend: str) -> list[Finding]:

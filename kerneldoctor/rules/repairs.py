@@ -68,6 +68,12 @@ def can_help(env: Environment, package: str | None = None) -> bool:
     return False
 
 
+def unmended(env: Environment) -> list[str]:
+    """What to remember as failed once `fix` has left things like this. An install would try the same wheels."""
+    names = [name for repair in repairs(env) for name in (repair.key(env), *repair.backends)]
+    return [*names, INTERRUPTED] if env.interrupted_install else names
+
+
 def _of_wheel(env: Environment, spec: PackageSpec, blocker: Finding | None) -> Repair | None:
     names = [backend.name for backend in catalogue.backends().values() if backend.package == spec.name]
     usual, *variants = (own_verdict(env, name) for name in names)

@@ -78,7 +78,7 @@ def sage_for_another_gpu(place):
 
 
 def sage_for_another_cuda(place):
-    place.sage(links=("libcudart.so.13",))
+    place.sage(links=("libcudart.so.10.2",))
     wheels.light_sage(place.house)
 
 
