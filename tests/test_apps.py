@@ -9,7 +9,7 @@ import pytest
 from kerneldoctor import UsageError, check, document, ensure_backend
 from kerneldoctor.model.environment import App, Package, Torch
 from kerneldoctor.model.gpu import Hardware
-from kerneldoctor.rules import apps, use
+from kerneldoctor.rules import apps, best, use
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.rules.readiness import verdict
 from tests.support import wheels
@@ -90,6 +90,14 @@ def test_the_note_on_sage_1_gives_a_command_that_upgrades_it(plain, house):
     upgraded = cli(*note.command[note.command.index("install") :], "--yes", "--json")
     assert [(step["version"], step["replaces"]) for step in upgraded.doc["steps"]] == [("2.2.0", "1.0.6")]
     assert "advice" not in plain.cli("check", "--json").codes
+
+
+def test_sage_1_yields_to_a_kitchen_that_is_here_and_stands_in_for_one_that_comfyui_holds_back():
+    both = for_app("comfyui", "8.9", SAGE_1, Package("comfy-kitchen", "0.2.44"))
+    assert [best.current(env).backend for env in (both, for_app("comfyui", "8.9", SAGE_1))] == ["kitchen", "sage"]
+    empty = for_app("comfyui", "8.9")
+    held = empty._replace(app=empty.app._replace(pins={"comfy-kitchen": "==0.2.10"}))
+    assert [best.takes_legacy(env) for env in (empty, held)] == [False, True]
 
 
 def test_what_stops_diffusers_does_not_stop_plain_torch():

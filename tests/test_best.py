@@ -18,6 +18,7 @@ from kerneldoctor.rules.readiness import obstacles
 from tests.support import drivers, gpu_table, kitchen, wheels
 from tests.support.envs import ROOT, shell
 from tests.support.facts import LINUX, WINDOWS, environment
+from tests.support.windows import posix_only
 from tests.test_planner import Shelf, make
 
 GPUS = ["T4", "RTX 3090", "RTX 4090", "A100", "H100", "B200", "RTX 5090", "RX 7900", "MI300X"]
@@ -199,6 +200,7 @@ def test_download_walks_too(light, house, tmp_path):
     assert "comfy-kitchen==0.2.44 --hash" in (tmp_path / "out/requirements.txt").read_text()
 
 
+@posix_only("its publishers serve Linux")
 def test_a_named_backend_is_never_swapped_and_its_ways_out_are_in_order(light, house, monkeypatch):
     kitchen.light(house)
     for torch in ("2.7", "2.8"):

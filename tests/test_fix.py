@@ -74,6 +74,18 @@ def test_a_failed_install_points_to_fix_and_keeps_the_source_options(place, ligh
         assert not any({"install", "xformers"} <= set(f["command"] or ()) for f in later.doc["findings"])
 
 
+def test_an_install_that_was_blocked_is_offered_again_after_the_fix(place, light):
+    broken.stale_xformers_and_a_better_kernel(place)
+    gpu = ["--gpu", "RTX 3090"]  # printed commands spell it otherwise
+    assert {f["fix"] for f in light.cli("check", "--json").doc["findings"] if f["severity"] == "error"} == {
+        light.cli("install", "--yes", "--json").doc["findings"][0]["fix"]
+    }
+    step = cli(*light.cli("install", "--yes", "--json", *gpu).next, "--yes", "--json").next
+    (place.house / "sageattention-2.2.0-py3-none-any.whl").unlink()
+    assert step[0] == "install" and cli(*step, "--yes").returncode == 0
+    assert light.cli("check", "--json", *gpu).next == []
+
+
 @pytest.mark.torch
 @pytest.mark.slow
 def test_a_real_xformers_left_behind_by_a_torch_upgrade(venv, house):
@@ -190,8 +202,9 @@ def test_a_large_download_is_asked_about_before_it_is_made(light, server, tmp_pa
 
 def test_an_apps_requirements_can_include_the_pins(light, house, tmp_path):
     wheels.light_sage(house, "2.2.0+cu128")
+    wheels.light_sage(house, "2.3.0")
     wheels.wheel(tmp_path / "index", "other", "1.0", {"other.py": ""})
-    pins = light.cli("download", "sage", "--dest", tmp_path / "saved", "--json").doc["pins"]
+    pins = light.cli("download", "sage==2.2.0", "--dest", tmp_path / "saved", "--json").doc["pins"]
     (tmp_path / "app.txt").write_text("other\n-r saved/pins.txt\n")
     places = ["--find-links", tmp_path / "saved", "--find-links", tmp_path / "index"]
     light.pip("install", "--no-index", *places, "-r", tmp_path / "app.txt")
@@ -245,6 +258,8 @@ def test_the_printed_line_makes_a_kernel_survive_uv_sync(light, server, tmp_path
     added = shell(line, env)
     assert added.returncode == 0, added.stderr
     assert sync() and advice("check") == []
+    (warning,) = cli("uninstall", "sage", "--yes", "--python", project, "--json").doc["findings"]
+    assert shell(warning["fix"], env).returncode == 0 and not sync()
 
 
 ASKING = """

@@ -174,6 +174,7 @@ def publishers(monkeypatch, server, tmp_path, own_pip_index):
     return lambda: {path.split("/")[1] for _, path, _ in server.requests} - {"simple", "files"}
 
 
+@posix_only("its publishers serve Linux")
 def test_no_third_party_is_contacted_without_consent(light, publishers):
     report = install("sage", python=light.python)
     assert (report.ok, publishers()) == (False, set())
@@ -184,6 +185,7 @@ def test_no_third_party_is_contacted_without_consent(light, publishers):
     assert publishers() == {"dao-ailab", "astral"}
 
 
+@posix_only("its publishers serve Linux")
 def test_an_app_takes_an_unhashed_wheel_only_from_a_source_that_was_named(light, server, tmp_path, publishers):
     server.releases("x", light_flash(tmp_path), hashes=False)
     server.routes["/dao-ailab/repos/Dao-AILab/flash-attention/releases"] = server.routes["/repos/x/releases?page=2"]

@@ -21,7 +21,7 @@ from kerneldoctor.rules.machine import torch_missing
 from kerneldoctor.rules.readiness import obstacles, verdict
 from kerneldoctor.sources.supply import Sources
 from kerneldoctor.system import settings
-from kerneldoctor.workflow import planning
+from kerneldoctor.workflow import ordering, planning
 from kerneldoctor.workflow.looking import look, resolve, wants_best
 from kerneldoctor.workflow.planning import Consent
 
@@ -54,20 +54,21 @@ def download(
         raise bad_input(f"{requirements} exists and is not kerneldoctor's; choose another --dest")
     options = settings.load(python, gpu, sources, find_links, no_index)
     machine = look(options, app)
-    names = None if wants_best(machine.env, backends, exact=exact) else resolve(machine.env, backends, to_fetch=True)
-    built_in = [name for name in names or () if catalogue.package_of(name) is None]
-    if built_in:
-        raise bad_input(f"{built_in[0]} is part of torch, so there is nothing to download")
     asking = None if options.sources or options.no_index else consent
     request = Request("download", ("--dest", os.fspath(dest)), options)
     with Sources(machine, options, progress, unattended=False) as supply:
+        words, order = ordering.understand(machine, backends, supply, upgrade=False)
+        names = None if wants_best(machine.env, words, exact=exact) else resolve(machine.env, words, to_fetch=True)
+        built_in = [name for name in names or () if catalogue.package_of(name) is None]
+        if built_in:
+            raise bad_input(f"{built_in[0]} is part of torch, so there is nothing to download")
         try:
             if names is None:
                 order = Order(no_legacy=not best.takes_legacy(machine.env))
                 return _best(
                     machine.env, lambda name: _save(machine, [name], order, supply, asking, request, folder), exact
                 )
-            return _save(machine, names, Order(), supply, asking, request, folder)
+            return _save(machine, names, order, supply, asking, request, folder)
         except OSError as exc:
             message = f"{exc.filename or folder} cannot be written: {exc.strerror}"
             fix = "Choose another --dest, or free some space."

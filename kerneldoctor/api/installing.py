@@ -95,7 +95,9 @@ def _with_next(
     if _tells_of_backend(names, order):  # a dry run has stored nothing
         env = env._replace(passed_over=(*env.passed_over, *names))
     findings = unique(ways.with_sources(env, steps.without_failed(env, report.findings), options))
-    step = None if DECLINED in findings else ways.repeating(env, steps.after_failure(env, findings, names), options)
+    # Another kernel is no next step for someone who said no, or who wants one very build.
+    remarks = () if order.ranges or order.replace else findings
+    step = None if DECLINED in findings else ways.repeating(env, steps.after_failure(env, remarks, names), options)
     return report._replace(findings=findings, next=steps.words(step))
 
 
@@ -124,7 +126,7 @@ def _best(machine: Machine, supply: Sources, manner: Manner, *, exact: bool) -> 
 
 def _try(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner) -> InstallReport:
     """One attempt, under the lock where it may change something. Raises Declined if its plan is not confirmed."""
-    answers = []
+    answers, tried = [], True
 
     def confirm(proposal: Proposal) -> bool:
         answers.append(manner.confirm is None or manner.confirm(proposal))
@@ -135,6 +137,7 @@ def _try(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner
             if manner.dry_run:
                 return attempt(machine, names, supply, manner)._replace(why=manner.why)
             report = without_work(machine, names, manner.order)
+            tried = report is None or report.ok  # an obstacle says nothing of what can be had once it is gone
             if report is None:
                 with exclusive(machine) as locked:
                     report = attempt(locked, names, supply, manner._replace(confirm=confirm))
@@ -145,10 +148,14 @@ def _try(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner
     report = report._replace(why=manner.why)
     if not all(answers):
         raise walking.Declined(names[0], report)
-    if manner.dry_run:
-        return report
-    if report.ok or _tells_of_backend(names, manner.order):
-        memory.record_attempt(machine.env, names, failed=not report.ok)
-    if manner.order.upgrade:
-        memory.record_attempt(machine.env, [upgrade_key(name) for name in names], failed=not report.changed)
+    if tried and not manner.dry_run:
+        _remember(machine.env, names, manner.order, report)
     return report
+
+
+def _remember(env: Environment, names: Sequence[str], order: Order, report: InstallReport) -> None:
+    if report.ok or _tells_of_backend(names, order):
+        memory.record_attempt(env, names, failed=not report.ok)
+    searched = order.upgrade or any(step.name in catalogue.packages() for step in report.steps)
+    if searched and not (order.ranges or order.replace):  # there is nothing later in these sources
+        memory.record_attempt(env, [upgrade_key(name) for name in names], failed=True)

@@ -79,6 +79,9 @@ def ways_out(
         found = [note("source-consent", message, request.command(env, backend, unasked))]
     else:
         found = [note("advice", f"{spec.name}: {spec.advice}")]
+        if request.options.no_index:
+            fix = f"Leave it out, or save {spec.name} there with `download` on a machine that has a network."
+            found.append(note("advice", "--no-index allows only the wheelhouses", fix))
     found += other_kernels(env, backend, request)
     found += _other_torch(env, spec, rejected)
     return [*found, note("source-build", f"or compile {spec.name} yourself", advice.build_guide(env, spec.name))]

@@ -100,7 +100,9 @@ def _executable(given: str) -> str:
 
     path = os.path.expanduser(given)
     if os.path.isdir(path):
-        found = comfyui.python_in(path) or _of_app(os.path.abspath(path))
+        found = (
+            comfyui.python_in(path) or _of_app(os.path.abspath(path)) or comfyui.python_in(os.path.join(path, ".venv"))
+        )
     else:
         found = path if os.path.isfile(path) else shutil.which(path)
     if not found:

@@ -55,7 +55,7 @@ def conda_remove(env: Environment, name: str) -> Command:
 
 
 def _conda_prefix(env: Environment) -> list[str]:
-    prefix = re.sub(r"(/bin/|\\)[^/\\]+$", "", env.python.executable)
+    prefix = re.sub(r"(/bin/|\\Scripts\\|\\)[^/\\]+$", "", env.python.executable)
     return ["--prefix", prefix] if prefix != env.python.executable else []
 
 

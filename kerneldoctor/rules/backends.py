@@ -38,8 +38,8 @@ def own_verdict(env: Environment, name: str) -> Verdict:
     if status == "unsupported":
         # What is absent does not matter where it could not run anyway; what is installed and faulty still does.
         software = [finding for finding in software if finding.code not in (*_ADDABLE, "hub-untrusted")]
-        in_vain = advice.install(env, name)
-        software = [finding._replace(fix="") if finding.fix == in_vain else finding for finding in software]
+        in_vain, way_on = advice.install(env, name), errors(barriers)[0].fix
+        software = [finding._replace(fix=way_on) if finding.fix == in_vain else finding for finding in software]
 
     def place(finding: Finding) -> tuple[bool, bool]:
         """Errors first, and among them those that gave the status."""

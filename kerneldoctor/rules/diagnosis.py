@@ -80,8 +80,9 @@ def summarise(env: Environment, verdicts: Sequence[Verdict], *, named: bool) -> 
         ok = not cannot_use_gpu and not any(map(is_fault, relevant))
         works = verdict(env, pick.backend).status == "ready"
         switch = use.of(env, [pick.backend] if works else [], as_best=True)
-    findings = steps.without_failed(env, _each_cause_once(general, relevant, named=named))
-    verdicts = [item._replace(findings=steps.without_failed(env, item.findings)) for item in verdicts]
+    amend = steps.amendment(env)
+    findings = tuple(map(amend, _each_cause_once(general, relevant, named=named)))
+    verdicts = [item._replace(findings=tuple(map(amend, item.findings))) for item in verdicts]
     return CheckReport(
         ok,
         findings,

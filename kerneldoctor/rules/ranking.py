@@ -32,4 +32,16 @@ def ranked(env: Environment, *, exact: bool = False) -> list[str]:
     row = row_for(env)
     names = [name for name in row.order if not exact or catalogue.backends()[name].exact] if row else []
     current = (*env.dispatcher.names, *catalogue.builtin_dispatcher().names)
-    return [name for name in names if name in current or catalogue.is_ours(name)]
+    return _legacy_last(env, [name for name in names if name in current or catalogue.is_ours(name)])
+
+
+def _legacy_last(env: Environment, names: list[str]) -> list[str]:
+    """A kernel that is here in its old generation comes after one that is here too, and fits any torch."""
+    here = {name: spec for name in names if (spec := catalogue.package_of(name)) and spec.name in env.packages}
+    legacy = [name for name, spec in here.items() if catalogue.legacy_of(name, env.packages[spec.name].version)]
+    better = [name for name, spec in here.items() if spec.any_torch]
+    if not (legacy and better):
+        return names
+    rest = [name for name in names if name not in legacy]
+    place = rest.index(better[0]) + 1
+    return [*rest[:place], *legacy, *rest[place:]]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, Verdict, error, errors, unique
-from kerneldoctor.rules import apps, backends, neighbours, triton
+from kerneldoctor.rules import apps, backends, builds, neighbours, triton
 
 
 def verdict(env: Environment, name: str) -> Verdict:
@@ -54,8 +54,10 @@ def _own_obstacles(env: Environment, own: Verdict) -> list[Finding]:
         return [error("no-wheel", message, faults[0].fix), *faults]
     package = env.packages.get(spec.name)
     incurable = ["torch-missing"]
-    if package and spec.name in env.app.pins and faults[0].code == "package-too-old":
-        message = f"{faults[0].message}. ComfyUI chooses its version, so kerneldoctor leaves it alone"
+    pin = env.app.pins.get(spec.name, "")
+    too_old = builds.too_old(env, own.name, spec.name, pin[2:].strip()) if pin.startswith("==") else None
+    if too_old:
+        message = f"{too_old.message}. ComfyUI chooses its version, so kerneldoctor leaves it alone"
         return [error("package-too-old", message, "Update ComfyUI, with its requirements.")]
     if package and package.shadowed_by:
         incurable.append("package-clash")

@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Command, Finding, errors
 from kerneldoctor.model.report import CheckReport
 from kerneldoctor.rules import advice, best, repairs
+from kerneldoctor.rules.neighbours import model_blockers
+from kerneldoctor.rules.readiness import obstacles
 
 MENDING = ("install", "fix", "download")
 
 
 def without_failed(env: Environment, findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """These findings, with something else in place of each fix that is an install which has just failed."""
+    """These findings, each with the fix that is worth following now."""
+    return tuple(map(amendment(env), findings))
+
+
+def amendment(env: Environment) -> Callable[[Finding], Finding]:
+    """Gives `fix` for a package that stops every model, and something else for an install that has just failed."""
     failed = {advice.install(env, name).argv: name for name in env.passed_over if catalogue.package_of(name)}
-    return tuple(
-        finding._replace(fix=_after_failure(env, failed[finding.command])) if finding.command in failed else finding
-        for finding in findings
-    )
+    pending = repairs.repairs(env) if model_blockers(env) else []
+    urgent = [repair.package for repair in pending if repair.stops_models and repair.key(env) not in env.passed_over]
+
+    def amend(finding: Finding) -> Finding:
+        if finding.severity == "error" and finding.facts.package in urgent:
+            return finding._replace(fix=advice.own(env, "fix"))
+        if finding.command in failed:
+            return finding._replace(fix=_after_failure(env, failed[finding.command]))
+        return finding
+
+    return amend
 
 
 def _after_failure(env: Environment, backend: str) -> str:
@@ -40,6 +54,8 @@ def after_check(env: Environment, findings: Sequence[Finding], named: Sequence[s
         return advice.own(env, "fix")
     faults = [finding for finding in errors(findings) if finding.fix]
     step = unattended(faults[0]) if faults else None
+    if any(step == advice.install(env, name) and obstacles(env, [name]) for name in named):
+        return None
     if step or any(not _is_only_absent(env, fault) for fault in faults):
         return step
     if (not named or errors(findings)) and best.to_install(env):

@@ -65,6 +65,8 @@ def for_kernel(env: Environment, package: str) -> list[Finding]:
     if architecture and architecture.triton_below and not older(version, architecture.triton_below):
         dropped = architecture.triton_below
         message = f"triton dropped {architecture.generation} in {dropped}, and {version} is installed"
+        if _declared(env) and package in env.packages:
+            return [error("triton-mismatch", f"{message}, as torch requires", advice.own(env, "uninstall", package))]
         return [error("triton-mismatch", message, advice.pip(env, "install", "--no-deps", f"{name}<{dropped}"))]
     return []
 

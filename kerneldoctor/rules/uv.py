@@ -1,10 +1,12 @@
-"""Kernels that the next `uv sync` would take away, and the line that keeps each."""
+"""Kernels that the next `uv sync` would take away or bring back, and the line that prevents it."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment, Package, UvProject
-from kerneldoctor.model.finding import Finding
+from kerneldoctor.model.finding import Finding, warning
 from kerneldoctor.rules import advice
 from kerneldoctor.rules.backends import own_verdict
 from kerneldoctor.rules.subject import Subject
@@ -28,6 +30,22 @@ def unlocked(env: Environment) -> list[Finding]:
         fix = advice.command(env.python, "uv", "add", "--project", project.folder, "--no-sync", *pins)
         found.append(Subject.of(package).note("advice", predicate, fix))
     return found
+
+
+def coming_back(env: Environment, names: Sequence[str]) -> list[Finding]:
+    """A warning for each of these, about to be removed, that the lock holds."""
+    project = env.uv_project
+    if project is None:
+        return []
+    return [
+        warning(
+            "advice",
+            f"{name} is in uv.lock, so the next `uv sync` will bring it back",
+            advice.command(env.python, "uv", "remove", "--project", project.folder, "--no-sync", name),
+        )
+        for name in names
+        if name in project.locked
+    ]
 
 
 def _undeclared(env: Environment, project: UvProject, name: str) -> list[Package]:

@@ -102,7 +102,9 @@ def record_attempt(env: Environment, backends: Sequence[str], *, failed: bool) -
 
 
 def _attempts_entry(env: Environment) -> str:
-    return f"attempts/{storage.digest(env.python.executable, setting(env), settings.load().supply)}.json"
+    # By the GPU's architecture, which is how printed commands name it.
+    machine = (env.python.executable, env.gpu and env.gpu.arch, env.hardware.driver, env.torch, env.app.name)
+    return f"attempts/{storage.digest(machine, settings.load().supply)}.json"
 
 
 def _recent_failures(env: Environment) -> dict[str, float]:

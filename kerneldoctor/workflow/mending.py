@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kerneldoctor.errors import KernelDoctorError, UsageError
-from kerneldoctor.model.finding import Finding, errors, unique
+from kerneldoctor.model.finding import Finding, errors, note, unique
 from kerneldoctor.model.report import InstallReport
 from kerneldoctor.planner.wants import Order
 from kerneldoctor.probe.machine import Machine
@@ -96,6 +96,9 @@ def _must_stay(machine: Machine, repair: Repair, why_not: Sequence[Finding]) -> 
 
 
 def _on_removal(machine: Machine, repair: Repair, why_not: Sequence[Finding]) -> list[Finding]:
-    reason = [fault._replace(severity="note", fix="") for fault in errors(why_not)[:1]]
+    reason = [
+        note(fault.code, f"{repair.package} cannot be replaced, so it goes: {fault.message}")
+        for fault in errors(why_not)[:1]
+    ]
     ways_back = [finding for finding in why_not if finding.code in _WAYS_BACK]
     return [*removing.dependants(machine, [repair.package]), *reason, *ways_back]

@@ -1,4 +1,4 @@
-"""What may be typed after `install`: a backend, one with a range of versions, or a wheel file."""
+"""What may be typed after `install` or `download`: a backend, one with a range of versions, or a wheel file."""
 
 from __future__ import annotations
 
@@ -14,7 +14,8 @@ from urllib.parse import unquote
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import bad_input
+from kerneldoctor.catalogue.names import backend_name
+from kerneldoctor.errors import UsageError, bad_input
 from kerneldoctor.model.plan import Candidate
 from kerneldoctor.model.text import shorten
 from kerneldoctor.planner.names import parse_name
@@ -43,6 +44,7 @@ def understand(machine: Machine, typed: Sequence[str], supply: Sources, *, upgra
             name = _package(machine, word)
             ranges[name] = _range(text, specifier)
         else:
+            _refuse_folder(machine, text)
             words.append(text)
             continue
         if name in seen:
@@ -50,6 +52,15 @@ def understand(machine: Machine, typed: Sequence[str], supply: Sources, *, upgra
         seen.add(name)
         words.append(word)
     return Typed(tuple(words), Order(ranges, tuple(replace), upgrade=upgrade))
+
+
+def _refuse_folder(machine: Machine, word: str) -> None:
+    try:
+        backend_name(word, machine.env.dispatcher.names, packages=True)
+    except UsageError as exc:
+        if not os.path.isdir(word):
+            raise
+        raise bad_input(f"{shorten(word, 200)} is a folder; give it to --find-links, or name one wheel in it") from exc
 
 
 def _package(machine: Machine, word: str) -> str:

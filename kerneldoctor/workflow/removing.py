@@ -12,7 +12,7 @@ from kerneldoctor.model.text import listing
 from kerneldoctor.model.versions import canonical
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import read_text
-from kerneldoctor.rules import advice
+from kerneldoctor.rules import advice, uv
 
 
 def labels(machine: Machine, names: Sequence[str]) -> tuple[str, ...]:
@@ -44,7 +44,7 @@ def refusal(machine: Machine, name: str) -> Finding | None:
 
 
 def dependants(machine: Machine, names: Sequence[str]) -> list[Finding]:
-    """A warning for each of these that something which stays requires."""
+    """A warning for each of these that a lock, or something which stays, requires."""
     needed_by: dict[str, list[str]] = {}
     for other in machine.site.names():
         dist = machine.site.dist(other)
@@ -53,7 +53,7 @@ def dependants(machine: Machine, names: Sequence[str]) -> list[Finding]:
             needed_by.setdefault(required, []).append(other)
     for name in machine.env.app.pins:
         needed_by.setdefault(name, []).append("ComfyUI")
-    return [
+    return uv.coming_back(machine.env, names) + [
         warning("dependency-missing", f"{name} is required by {listing(sorted(needed_by[name]))}")
         for name in names
         if name in needed_by

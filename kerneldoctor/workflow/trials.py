@@ -76,6 +76,9 @@ def after_trial(env: Environment, before: Verdict, outcome: Outcome) -> Verdict:
     if outcome.failure:
         found = (with_fix(env, before.name, outcome.failure), *before.findings)
         return Verdict(before.name, "broken", found, evidence if outcome.in_kernel else "files")
+    if evidence != "ran":  # another run here would tell no more
+        again = advice.own(env, "check", before.name, "--run")
+        before = before._replace(findings=tuple(f._replace(fix="") if f.fix == again else f for f in before.findings))
     if outcome.finding:
         return before._replace(findings=(*before.findings, outcome.finding))
     # It ran, so what the files could not tell is now known.

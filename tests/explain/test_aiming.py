@@ -175,7 +175,7 @@ def test_a_python_that_kerneldoctor_refuses_gets_none_of_its_commands():
 def test_the_printed_command_reaches_a_real_environment(tmp_path):
     venv = Venv(tmp_path / "the app" / "venv")
     (venv.site / "model.py").write_text("import sageattention\n")
-    log = run(venv.python, "-c", "import model").stderr
+    log = run(venv.python, "-c", "import model", env={"PYTHONIOENCODING": "utf-8"}).stderr
     answer = cli("explain", "--json", input=log).doc
     command = answer["next"]
     assert answer["findings"][0]["command"] == command
