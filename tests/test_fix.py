@@ -77,9 +77,8 @@ def test_a_failed_install_points_to_fix_and_keeps_the_source_options(place, ligh
 def test_an_install_that_was_blocked_is_offered_again_after_the_fix(place, light):
     broken.stale_xformers_and_a_better_kernel(place)
     gpu = ["--gpu", "RTX 3090"]  # printed commands spell it otherwise
-    assert {f["fix"] for f in light.cli("check", "--json").doc["findings"] if f["severity"] == "error"} == {
-        light.cli("install", "--yes", "--json").doc["findings"][0]["fix"]
-    }
+    checked = light.cli("check", "--json").doc
+    assert all(f["command"] == checked["next"] for f in checked["findings"] if f["severity"] == "error")
     step = cli(*light.cli("install", "--yes", "--json", *gpu).next, "--yes", "--json").next
     (place.house / "sageattention-2.2.0-py3-none-any.whl").unlink()
     assert step[0] == "install" and cli(*step, "--yes").returncode == 0

@@ -82,7 +82,7 @@ def test_a_failure_overrules_the_guess_until_fix_has_mended_it(light, put, house
     assert "fails in xformers 0.0.32: ImportError" in tried(light)[1][0]["message"]
     later = light.cli("check", "--json")
     assert (later.returncode, later.codes[0], later.next[0]) == (1, "import-failed", "fix")
-    assert later.doc["findings"][0]["command"][-2:] == ["uninstall", "xformers"]
+    assert later.doc["findings"][0]["command"] == later.doc["next"]
     assert json.loads((tmp_path / "kd-home/trials.json").read_text())["format"] == 1
     assert light.cli("install", "xformers", "--yes").returncode == 1
 

@@ -27,7 +27,8 @@ def amendment(env: Environment) -> Callable[[Finding], Finding]:
     urgent = [repair.package for repair in pending if repair.stops_models and repair.key(env) not in env.passed_over]
 
     def amend(finding: Finding) -> Finding:
-        if finding.severity == "error" and finding.facts.package in urgent:
+        # A conflict keeps its own fix, which names the version that would do.
+        if finding.severity == "error" and finding.facts.package in urgent and finding.code != "dependency-conflict":
             return finding._replace(fix=advice.own(env, "fix"))
         if finding.command in failed:
             return finding._replace(fix=_after_failure(env, failed[finding.command]))
