@@ -168,6 +168,7 @@ def fill(folder):
 def cramped(request, tmp_path, house, monkeypatch):
     """A venv with sageattention 1 on a small, real file system."""
     monkeypatch.setenv("KERNELDOCTOR_GPU", "sm_86")
+    monkeypatch.setenv("KERNELDOCTOR_APP", "diffusers")  # for which that release is too old
     paper_torch(tmp_path / "base")
     with mounted(tmp_path / "small", "-t", "tmpfs", "-o", request.param, "tmpfs") as disk:
         venv = Venv(disk / "venv", tmp_path / "base")

@@ -41,7 +41,12 @@ def test_only_the_extensions_that_this_gpu_uses_must_load(light, house, gpu, sta
 @pytest.mark.slow
 def test_a_wheel_that_chooses_its_libraries_is_judged_by_those_it_would_load(request, which, release):
     result = request.getfixturevalue(which).cli("inspect", registry_wheel(release), "--gpu", "4090", "--json")
-    assert result.returncode == 0, result.doc["findings"]
+    faults = [finding["message"] for finding in result.doc["findings"] if finding["severity"] == "error"]
+    # Its libraries would do there, and its Python code does not import.
+    expected = (
+        ["torchao 0.18.0 needs torch 2.10 or later"] if (release, which) == ("torchao==0.18.0", "venv_291") else []
+    )
+    assert (result.returncode, [fault.partition(":")[0] for fault in faults]) == (len(expected), expected)
 
 
 @pytest.mark.parametrize(
