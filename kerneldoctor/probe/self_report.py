@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import site
 import sys
@@ -10,10 +11,10 @@ import sysconfig
 
 def report() -> dict[str, object]:
     """The fields of an `Interpreter`, ready for JSON."""
-    try:
-        glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2] or None
-    except (AttributeError, OSError, ValueError):
-        glibc = None
+    glibc = None
+    if sys.platform != "win32":
+        with contextlib.suppress(OSError, ValueError):
+            glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "").partition(" ")[2] or None
     platform = sysconfig.get_platform()
     if sys.platform == "darwin":
         import platform as about
