@@ -7,6 +7,7 @@ lock next takes every rename back.
 from __future__ import annotations
 
 import contextlib
+import glob
 import hashlib
 import os
 from collections.abc import Iterable
@@ -213,18 +214,15 @@ def records(layout: Layout) -> list[str]:
 
 
 def litter(layout: Layout) -> list[str]:
-    """Unfinished work and old backups."""
+    """Unfinished work and old backups. Other files may share the folder, as KERNELDOCTOR_HOME can name it."""
     if not os.path.isdir(layout.state):
         return []
     folders = [os.path.join(layout.state, name) for name in _folders(layout)]
     kept = [folder for folder in folders if _has_ended(folder)][-_KEPT:]
-    if not kept:
-        return [layout.state]
     found = [folder for folder in folders if folder not in kept]
     for folder in kept:
         found += [os.path.join(folder, name) for name in os.listdir(folder) if name not in (RECORD, _ABANDONED, "old")]
-    found += [os.path.join(layout.state, name) for name in os.listdir(layout.state) if name.endswith(".tmp")]
-    return found
+    return found + glob.glob(f"{glob.escape(layout.journal)}.*.tmp")
 
 
 def tidy(layout: Layout) -> None:
@@ -237,6 +235,8 @@ def tidy(layout: Layout) -> None:
             with contextlib.suppress(OSError):
                 os.unlink(file)
         storage.remove_tree(path)
+    with contextlib.suppress(OSError):  # unless something is left in it
+        os.rmdir(layout.state)
     # Windows cannot delete a library that an app has loaded. Each later run tries again.
     for name in _folders(layout):
         folder = os.path.join(layout.state, name)

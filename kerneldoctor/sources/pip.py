@@ -24,6 +24,13 @@ from kerneldoctor.system.settings import network_timeout
 
 _FIX = "Check your network and pip's index settings (pip config list), then try again."
 
+# `-m pip` would run a pip.py in the working folder, and `-P` needs Python 3.11.
+_RUN_PIP = (
+    "-c",
+    "import sys; sys.path[:] = filter(None, sys.path); "
+    "import runpy; runpy.run_module('pip', run_name='__main__', alter_sys=True)",
+)
+
 
 def pip_command(machine: Machine) -> list[str]:
     """The target's own pip if it is recent enough, else the one beside kerneldoctor."""
@@ -33,12 +40,12 @@ def pip_command(machine: Machine) -> list[str]:
         # Its app starts it with -s, which `pip --python` would not pass on to the script that it runs there.
         runner = _pip_runner()
         if is_recent:
-            return [target, "-s", "-B", "-m", "pip"]
+            return [target, "-s", "-B", *_RUN_PIP]
         if runner:
             return [target, "-s", "-B", runner]
     if target == sys.executable or is_recent:
-        return [target, "-B", "-m", "pip"]
-    return [sys.executable, "-B", "-m", "pip", "--python", target]
+        return [target, "-B", *_RUN_PIP]
+    return [sys.executable, "-B", *_RUN_PIP, "--python", target]
 
 
 def _pip_runner() -> str | None:

@@ -14,10 +14,12 @@ from kerneldoctor.sources.wheelfile import MAX_WHEEL, bad_wheel
 from kerneldoctor.system import storage
 
 _KEEP_SECONDS = 30 * 24 * 3600
+_SCRATCH = ".kd-"
+_KEY = re.compile("[0-9a-f]{16}|[0-9a-f]{24}|[0-9a-f]{64}")
 
 
 class WheelStore:
-    """Opening it drops what has lain unused for 30 days. Without a writable cache it lasts until `cleanup`."""
+    """Opening it drops its files that have lain unused for 30 days. With no writable cache it lasts until `cleanup`."""
 
     def __init__(self, cleanup: contextlib.ExitStack) -> None:
         self._root = storage.cache_path("wheels")
@@ -28,13 +30,13 @@ class WheelStore:
             self._root = cleanup.enter_context(temporary)
         for entry in os.scandir(self._root):
             with contextlib.suppress(OSError):
-                if time.time() - entry.stat().st_mtime > _KEEP_SECONDS:
-                    storage.remove_tree(entry.path)
+                if entry.is_dir(follow_symlinks=False) and time.time() - entry.stat().st_mtime > _KEEP_SECONDS:
+                    _drop_what_is_ours(entry)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[str]:
         """A temporary folder on the store's own file system, so that `keep` is only a rename."""
-        with tempfile.TemporaryDirectory(dir=self._root, ignore_cleanup_errors=True) as folder:
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=self._root, ignore_cleanup_errors=True) as folder:
             yield folder
 
     def keep(self, path: str, sha256: str, filename: str) -> str:
@@ -75,3 +77,16 @@ class WheelStore:
                     return self.keep(partial, actual, candidate.filename), actual
                 storage.patiently(os.unlink, partial)
         raise bad_wheel(f"its sha256 is {actual}, and {candidate.source} publishes {expected}")
+
+
+def _drop_what_is_ours(folder: os.DirEntry[str]) -> None:
+    """The cache may be a folder that the user and other programs write to as well."""
+    if folder.name.startswith(_SCRATCH):
+        storage.remove_tree(folder.path)
+    elif _KEY.fullmatch(folder.name):
+        for file in list(os.scandir(folder)):
+            if not file.is_file(follow_symlinks=False):
+                continue
+            if file.name in ("lock", "partial") or storage.sha256_of(file.path).startswith(folder.name):
+                os.unlink(file)
+        os.rmdir(folder)

@@ -1,0 +1,106 @@
+"""Files that kerneldoctor did not make are neither deleted nor run."""
+
+import contextlib
+import os
+import time
+
+import pytest
+
+from kerneldoctor.sources.store import WheelStore
+from kerneldoctor.system import storage
+from tests.support import wheels
+from tests.support.envs import link
+
+INSTALL = ("install", "sage", "--yes")
+
+
+def put(path, text="theirs"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    return path
+
+
+def open_store_after(days, root):
+    then = time.time() - days * 24 * 3600
+    for entry in root.iterdir():
+        os.utime(entry, (then, then))
+    with contextlib.ExitStack() as cleanup:
+        WheelStore(cleanup)
+
+
+def cached_wheel(tmp_path):
+    download = str(put(tmp_path / "download", "ours"))
+    with contextlib.ExitStack() as cleanup:
+        return WheelStore(cleanup).keep(download, storage.sha256_of(download), "a-1-py3-none-any.whl")
+
+
+def test_the_wheel_cache_drops_its_own_old_files(tmp_path):
+    root = tmp_path / "kd-cache/wheels"
+    kept = cached_wheel(tmp_path)
+    put(root / storage.sha256_of(kept) / "as-0.1.0-kept-it.whl", "ours")
+    put(root / storage.digest("a url") / "partial")
+    put(root / storage.digest("a url") / "lock")
+    with contextlib.ExitStack() as cleanup, WheelStore(cleanup).scratch() as scratch:
+        pass
+    put(root / scratch / "left-by-a-killed-run.whl")
+
+    open_store_after(29, root)
+    assert len(os.listdir(root)) == 4
+    open_store_after(31, root)
+    assert os.listdir(root) == []
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["mine.whl", "mine/a.whl", "mine/lock", "tmpabcd1234/a.whl", f"{'ab' * 8}/a.whl", f"{'ab' * 32}/deep/a.whl"],
+)
+def test_the_wheel_cache_leaves_the_files_of_others(tmp_path, name):
+    theirs = put(tmp_path / "kd-cache/wheels" / name)
+    open_store_after(31, tmp_path / "kd-cache/wheels")
+    assert theirs.read_text() == "theirs"
+
+
+def test_the_wheel_cache_leaves_a_file_put_beside_its_own(tmp_path):
+    folder = tmp_path / os.path.dirname(cached_wheel(tmp_path))
+    put(folder / "mine.whl")
+    open_store_after(31, folder.parent)
+    assert os.listdir(folder) == ["mine.whl"]
+
+
+@pytest.mark.skipif(os.name == "nt", reason="needs symlinks")
+def test_the_wheel_cache_follows_no_link(tmp_path):
+    theirs = put(tmp_path / "elsewhere/lock")
+    root = tmp_path / "kd-cache/wheels"
+    root.mkdir(parents=True)
+    link(root / ("ab" * 8), theirs.parent)
+    open_store_after(31, root)
+    assert theirs.exists()
+
+
+def test_what_shares_the_state_folder_outlives_check_install_and_undo(light, house):
+    wheels.light_sage(house)
+    state = light.path / ".kerneldoctor"
+    names = ("trust.json", "trust.json.0a1b.tmp", "notes/mine.txt")
+    theirs = [put(state / name) for name in names]
+    ours = [put(state / "1/new/file"), put(state / "journal.json.0a1b.tmp")]
+    for command in (("install", "sage", "--dry-run"), INSTALL, ("check", "sage"), ("undo", "--yes")):
+        assert light.cli(*command).returncode == 0
+        assert [path.read_text() for path in theirs] == ["theirs"] * len(names)
+    assert not any(path.exists() for path in ours)
+
+
+def test_ensure_backend_keeps_a_home_that_is_the_state_folder(app):
+    home = app.path / ".kerneldoctor"
+    trust = put(home / "trust.json", '{"format": 1, "grants": []}')
+    app.ask(KERNELDOCTOR_HOME=str(home))
+    assert trust.exists()
+
+
+@pytest.mark.parametrize("module", ["pip.py", "pip/__init__.py"])
+def test_install_runs_nothing_from_the_working_folder(light, house, tmp_path, module):
+    wheels.light_sage(house)
+    ran = tmp_path / "ran"
+    put(tmp_path / "work" / module, f"open({str(ran)!r}, 'w').close()\n")
+    assert light.cli(*INSTALL, cwd=tmp_path / "work").returncode == 0
+    assert (light.site / "sageattention").is_dir()
+    assert not ran.exists()
