@@ -12,12 +12,11 @@ from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, in_stack, packag
 from kerneldoctor.explainer.facts.machine import in_group
 from kerneldoctor.explainer.facts.statements import VERSION
 from kerneldoctor.explainer.search import Hit
-from kerneldoctor.model.environment import App
+from kerneldoctor.model.environment import App, Package
 from kerneldoctor.model.finding import CODES
-from kerneldoctor.model.versions import minor, numbers, older
-from kerneldoctor.rules import advice, builds, dependencies, headers, triton
+from kerneldoctor.model.versions import numbers, older
+from kerneldoctor.rules import advice, builds, dependencies, headers, replacing, triton
 from kerneldoctor.rules.hardware import accepts
-from kerneldoctor.rules.machine import paired_torchvision
 
 _REPO = r"[a-z0-9][\w.-]{0,60}/[\w.-]{1,80}"
 _TORCH_AND_ITS_PARTS = r"torch(?:vision|audio)?|kernels|mslk|nvidia-cutlass-dsl|nvidia-[a-z-]{3,20}-cu\d\d"
@@ -122,12 +121,9 @@ def _reinstall(case: Case, hit: Hit, package: str | None, code: str) -> str:
 
 
 def _paired_torchvision(case: Case) -> str | None:
-    paired = paired_torchvision(case.torch.version) if case.torch else None
-    if paired is None or minor(case.version("torchvision") or "") == paired:
-        return None
-    if case.torch and case.torch.conda:
-        return advice.conda(case.env, f"torchvision={paired}.*")
-    return advice.pip(case.env, "install", "--no-deps", f"torchvision=={paired}.*")
+    # The error shows that one is installed, even where the text gives no version.
+    installed = Package("torchvision", case.version("torchvision") or "0.0")
+    return replacing.replacement(case.env, installed)
 
 
 def _kernels_without_versions(case: Case) -> str:

@@ -175,8 +175,3 @@ def _torch_findings(env: Environment, torch: Torch) -> list[Finding]:
         )
         found.append(note("unknown", message, "Upgrade kerneldoctor."))
     return found
-
-
-def paired_torchvision(torch_version: str) -> str | None:
-    """The series of torchvision that was released for this torch, where that is known."""
-    return catalogue.version_table("torchvision").get(minor(torch_version))

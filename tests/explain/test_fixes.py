@@ -110,3 +110,20 @@ def test_torch_is_replaced_by_the_installer_that_put_it_there(torch, program):
 def test_an_old_gpu_gets_a_torch_that_still_has_its_code():
     first = explain(f"gpu: Tesla K80\ntorch: 2.9.1+cu128\n{NO_IMAGE}").findings[0]
     assert (first.code, first.command[-1]) == ("torch-lacks-arch", "https://download.pytorch.org/whl/cu118")
+
+
+CU126 = "--index-url https://download.pytorch.org/whl/cu126"
+
+
+@pytest.mark.parametrize(
+    ("facts", "arguments"),
+    [
+        ("torch: 2.9.1+cu126\ntorchvision: 0.23.0", f"--no-deps torchvision==0.24.* {CU126}"),
+        ("torch: 2.9.1+cu126", f"--no-deps torchvision==0.24.* {CU126}"),
+        ("torch: 2.9.1+cu126\ntorchvision: 0.24.1+cpu", f"--force-reinstall --no-deps torchvision==0.24.* {CU126}"),
+        ("torch: 2.9.1\ntorchvision: 0.23.0", "--no-deps torchvision==0.24.*"),
+    ],
+)
+def test_torchvision_comes_from_the_index_that_torch_came_from(facts, arguments):
+    first = explain(f"{facts}\nRuntimeError: operator torchvision::nms does not exist").findings[0]
+    assert " ".join(first.command).partition(" install ")[2] == arguments
