@@ -51,7 +51,7 @@ def is_ready(venv):
 
 
 def follow(finding, house):
-    result = run(*finding["command"], input="y\n", env={"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": house})
+    result = run(*finding["command"], input="y\n", env={"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": house.as_uri()})
     assert result.returncode == 0, result.stderr
 
 
@@ -149,3 +149,12 @@ def test_a_plain_check_imports_nothing(light, put, tmp_path):
     assert (is_ready(light), (tmp_path / "imported").exists()) == (True, False)
     tried(light)
     assert (tmp_path / "imported").exists()
+
+
+@pytest.mark.parametrize("name", ["Jörg", "李", "\U0001f3a8", "xf6"])
+def test_a_crash_is_traced_to_its_package_under_any_folder_name(light, put, tmp_path, name):
+    folder = tmp_path / name
+    crashing = wheels.wheel(tmp_path, "torchao", "0.17.0", {"torchao/__init__.py": wheels.CRASH})
+    shutil.unpack_archive(crashing, folder, "zip")
+    (light.site / "more.pth").write_text(f"import sys; sys.path.append({str(folder)!a})\n")
+    assert "fails in torchao 0.17.0: the process" in tried(light)[1][0]["message"]

@@ -44,15 +44,20 @@ def import_models(env: Environment, hidden: Sequence[str] = ()) -> Start:
     if env.gpu and env.gpu.assumed and needs_driver(what):
         return Start(finding=note("unknown", f"{said['doing']} needs a GPU driver, so it is untested"))
     site = Site(said["path"])
-    culprit = _culprit(said.get("files") or _crashed_in(result.stderr), site)
+    culprit = _culprit(said.get("files") or _crashed_in(result.stderr, said["path"]), site)
     where = f" in {culprit.name} {culprit.version()}" if culprit else ""
     finding = error("import-failed", f"{said['doing']} fails{where}: {what}")
     return Start(False, finding, culprit, site, said.get("absent", False))
 
 
-def _crashed_in(stderr: str) -> list[str]:
+def _crashed_in(stderr: str, path: Sequence[str]) -> list[str]:
     """The files in faulthandler's report, innermost first."""
-    return re.findall(r'(?m)^  File "(.+)", line \d+ in ', stderr.rpartition("Current thread")[2])
+    report = stderr.rpartition("Current thread")[2]
+    # It escapes letters outside ASCII but not backslashes, so only known folders can be read back.
+    for folder in sorted(path, key=len, reverse=True):
+        escaped = folder.encode("ascii", "backslashreplace").decode()
+        report = report.replace(f'File "{escaped}', f'File "{folder}')
+    return re.findall(r'(?m)^  File "(.+)", line \d+ in ', report)
 
 
 def _culprit(files: Sequence[str], site: Site) -> Dist | None:
