@@ -25,19 +25,12 @@ def pytest_configure(config):
         compileall.compile_dir(ROOT / "kerneldoctor", quiet=1)
 
 
-def runs_pip(item):
-    fixtures = set(item.fixturenames)
-    return "house" in fixtures or ("light" in fixtures and not fixtures.isdisjoint({"server", "hub"}))
-
-
 @pytest.hookimpl(tryfirst=True)  # before -m selects
 def pytest_collection_modifyitems(items):
     for item in items:
         if "venv_291" in item.fixturenames or "venv_291" in item.name:
             item.add_marker(pytest.mark.slow)
         for_windows = item.path.is_relative_to(ROOT / "tests/windows")
-        if ON_WINDOWS and not for_windows and runs_pip(item):  # Wine takes seconds to start each pip
-            item.add_marker(pytest.mark.slow)
         if for_windows and not ON_WINDOWS:
             item.add_marker(pytest.mark.skip(reason="needs Windows; .ci/windows provides one"))
         elif item.get_closest_marker("torch") and not HAS_TORCH:

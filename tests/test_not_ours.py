@@ -16,7 +16,7 @@ INSTALL = ("install", "sage", "--yes")
 
 def put(path, text="theirs"):
     path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(text)
+    path.write_text(text, encoding="utf-8")
     return path
 
 
