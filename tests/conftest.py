@@ -8,6 +8,7 @@ import zlib
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import pins
 from tests.support.envs import ASK, ON_WINDOWS, ROOT, TEST_SITE, Venv, link, second_torch
 from tests.support.facts import paper_torch
 from tests.support.servers import Hub, Server
@@ -63,6 +64,16 @@ def closed_port():
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{held.getsockname()[1]}"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def no_newer_releases(tmp_path_factory):
+    """Holds kerneldoctor's own downloads from the registry to the pins too."""
+    path = tmp_path_factory.mktemp("pins") / "constraints.txt"
+    path.write_text(pins.ceilings(), encoding="utf-8")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PIP_CONSTRAINT", path.as_uri(), prepend=" ")  # as a URL, since pip splits the value at spaces
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -41,7 +41,7 @@ def hopper(monkeypatch):
 
 @pytest.fixture
 def with_kernels(tmp_path):
-    return Venv.over_tests(tmp_path / "venv", layer("kernels==0.19.3", "tomlkit"))
+    return Venv.over_tests(tmp_path / "venv", layer("kernels", "tomlkit"))
 
 
 def cached(tmp_path, name="__init__.py"):
@@ -174,8 +174,8 @@ def test_what_cannot_be_installed_says_why(with_kernels, hub, published, code, s
 @pytest.mark.parametrize(
     ("stack", "kernels"),
     [
-        (("transformers==4.57.6", "diffusers==0.37.1"), "0.12.3"),
-        (("transformers==5.10.4", "diffusers==0.40.0"), "0.12.3"),
+        (("transformers==4.57.6", "diffusers==0.37.1", "tokenizers==0.22.2", "huggingface_hub==0.36.2"), "0.12.3"),
+        (("transformers==5.10.4", "diffusers==0.40.0", "tokenizers==0.22.2", "huggingface_hub==1.33.0"), "0.12.3"),
         (("transformers", "diffusers"), None),
     ],
 )

@@ -1,6 +1,7 @@
 """The package as it ships: its imports, its schema, its docs, and what installing it brings."""
 
 import ast
+import importlib.metadata
 import json
 import re
 import shutil
@@ -8,9 +9,11 @@ import sys
 from typing import get_type_hints
 
 import pytest
+from packaging.requirements import Requirement
 
 import kerneldoctor
 from kerneldoctor.model import environment, finding, gpu, plan, report
+from tests.support import pins
 from tests.support.envs import ROOT, SCHEMA, Venv, run
 
 CODES = " ".join(finding.CODES.values()).split()
@@ -86,6 +89,19 @@ def test_the_manual_names_every_variable():
     assert variables == set(
         re.findall(r"\bKERNELDOCTOR_[A-Z_]+", (ROOT / "docs/reference.md").read_text(encoding="utf-8"))
     )
+
+
+@pytest.mark.skipif(pins.NEWEST, reason="the pins are lifted")
+@pytest.mark.parametrize("extra", ["test-core", pytest.param("test", marks=pytest.mark.torch)])
+def test_what_a_pinned_package_brings_is_pinned_too(extra):
+    pinned = pins.of_extras("test-core", extra)
+    loose = set()
+    for name in [*pinned, "kerneldoctor"]:
+        for line in importlib.metadata.requires(name) or ():
+            need = Requirement(line)
+            if (not need.marker or need.marker.evaluate({"extra": ""})) and "==" not in str(need.specifier):
+                loose.add(pins.name_of(line))
+    assert loose - pinned.keys() <= {"pip"}  # each Python brings its own
 
 
 @pytest.mark.parametrize(

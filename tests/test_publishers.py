@@ -129,7 +129,7 @@ def cutlass(house, version, *, works):
 @pytest.mark.torch
 @pytest.mark.slow
 def test_flash4_gets_the_newest_cutlass_that_it_works_with(tmp_path, house, hub):
-    venv = Venv.over_tests(tmp_path / "venv", layer("kernels==0.19.3", "tomlkit"))
+    venv = Venv.over_tests(tmp_path / "venv", layer("kernels", "tomlkit"))
     for version in ("4.9.0", "4.6.1", "4.6.0", "4.5.3", "4.5.2"):
         cutlass(house, version, works=version < "4.6")
     files = kernel_files(FLASH4)
@@ -187,7 +187,7 @@ def test_a_dependency_that_links_torch_without_saying_so_is_read(light, house, n
 @pytest.mark.slow
 def test_a_trusted_publishers_kernel_loads_offline_without_us_and_a_granted_one_does_not(tmp_path, hub, monkeypatch):
     monkeypatch.setenv("KERNELDOCTOR_GPU", "H100")
-    venv = Venv.over_tests(tmp_path / "venv", layer("kernels==0.19.3", "tomlkit"))
+    venv = Venv.over_tests(tmp_path / "venv", layer("kernels", "tomlkit"))
     commit = hub.publish(FLASH3, "v1")
     hub.publish(SAGE, "v3")
     assert venv.cli("trust", SAGE, "--yes").returncode == 0

@@ -194,7 +194,7 @@ def test_best_gives_each_gpu_its_own_kernel_in_one_transaction(light, house, tmp
 
 @pytest.mark.torch
 def test_a_hub_build_need_fit_only_the_gpu_that_it_is_best_for(tmp_path, hub, house):
-    venv = Venv.over_tests(tmp_path / "venv", layer("kernels==0.19.3", "tomlkit"))
+    venv = Venv.over_tests(tmp_path / "venv", layer("kernels", "tomlkit"))
     hub.publish("kernels-community/flash-attn3", "v1", backend={"type": "cuda", "archs": ["9.0a"]})
     options = {"python": venv.python, "gpu": "A100,H100"}
     assert codes(kerneldoctor.install("flash3", **options).findings, "error") == ["hub-no-variant"]

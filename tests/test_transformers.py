@@ -7,7 +7,7 @@ from tests.support.envs import Venv, layer
 
 pytestmark = [pytest.mark.torch, pytest.mark.slow]
 RELEASES = {
-    "4.57.6": ("tokenizers>=0.22,<0.23", "huggingface_hub<1"),
+    "4.57.6": ("tokenizers==0.22.2", "huggingface_hub==0.36.2"),
     "5.24.1": ("tokenizers>=0.23.1,<0.24", "typer"),
 }
 # The rest of what transformers imports from FlashAttention 2. It is called only for padded batches and caches.

@@ -203,7 +203,7 @@ def test_a_kernel_and_its_dependency_load_from_a_path_with_a_colon(app, hub, tmp
     """With the real `kernels`, which splits its list of local paths there. On Windows every path has one."""
     home = tmp_path / ("hf" if ON_WINDOWS else "c:hf")
     monkeypatch.setenv("HF_HOME", str(home))
-    (app.site / "kernels.pth").write_text(str(layer("kernels==0.19.3", deps=True)), encoding="utf-8")
+    (app.site / "kernels.pth").write_text(str(layer("kernels", deps=True)), encoding="utf-8")
     torch = "from . import version\nfrom .version import __version__\ncompiled_with_cxx11_abi = lambda: True\n"
     (tmp_path / "base/torch/__init__.py").write_text(torch)
     source = "import kernels\nsageattn = kernels.get_kernel_dep('stranger/helper').attend\n"

@@ -56,7 +56,7 @@ def test_a_kernel_that_returns_zeros_is_found_out_and_a_right_one_is_timed(rest,
 
 @pytest.mark.slow
 def test_every_kind_of_kernel_installs_runs_and_applies(rest, tmp_path, house, hub):
-    venv = Venv(tmp_path / "venv", kitchen.real(), layer("kernels==0.19.3", "tomlkit"), rest)
+    venv = Venv(tmp_path / "venv", kitchen.real(), layer("kernels", "tomlkit"), rest)
     wheels.sage(house)
     wheels.flash(house)
     hub.publish("kernels-community/flash-attn3", "v1")

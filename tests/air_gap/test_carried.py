@@ -194,7 +194,7 @@ def test_what_was_saved_installs_and_runs_with_no_network(venv, hub, tmp_path, m
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     shelf, folder, report = tmp_path / "shelf", tmp_path / "carried", tmp_path / "saved.json"
     wheels.sage(shelf)
-    for requirement in ("kernels==0.19.3", "tomlkit"):
+    for requirement in ("kernels", "tomlkit"):
         shutil.copy(registry_wheel(requirement), shelf)
     hub.publish(FLASH3, "v1", kernel_depends=[{"repo-id": HELPER, "version": 2}])
     hub.publish(HELPER, "v2", CODE)

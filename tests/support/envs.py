@@ -16,6 +16,8 @@ import jsonschema
 from filelock import FileLock
 from platformdirs import user_cache_path
 
+from tests.support import pins
+
 ON_WINDOWS = sys.platform == "win32"
 ROOT = Path(__file__).parents[2]
 CACHE = Path(os.environ.get("KD_TEST_CACHE") or user_cache_path("kerneldoctor-tests"))
@@ -30,14 +32,17 @@ print(json.dumps([backend.name, backend.ok, [finding.code for finding in backend
 """
 
 
-def _cached(name, *pip_args):
-    folder = CACHE / f"{sys.implementation.cache_tag}-{hashlib.sha256(name.encode()).hexdigest()[:12]}"
+def _cached(name, *pip_args, constraints=""):
+    key = hashlib.sha256(f"{name}{constraints}".encode()).hexdigest()[:12]
+    folder = CACHE / f"{sys.implementation.cache_tag}-{key}"
     CACHE.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{folder}.lock"):
         if not folder.exists():
-            partial = folder.with_suffix(".partial")
+            partial, bounds = folder.with_suffix(".partial"), folder.with_suffix(".txt")
             shutil.rmtree(partial, ignore_errors=True)
-            result = run(sys.executable, "-m", "pip", "-q", *pip_args, partial, timeout=None)
+            bounds.write_text(constraints, encoding="utf-8")
+            env = {"PIP_CONSTRAINT": bounds.as_uri()}
+            result = run(sys.executable, "-m", "pip", "-q", *pip_args, partial, env=env, timeout=None)
             assert result.returncode == 0, result.stderr
             partial.rename(folder)
     return folder
@@ -45,16 +50,20 @@ def _cached(name, *pip_args):
 
 def layer(*requirements, deps=False):
     """A folder with these packages from the registry, installed once and shared by all tests. Never write to it."""
-    return _cached(f"{requirements}{deps}", "install", *requirements, *([] if deps else ["--no-deps"]), "--target")
+    requirements = tuple(map(pins.exact, requirements))
+    args = ["install", *requirements, *([] if deps else ["--no-deps"]), "--target"]
+    constraints = pins.ceilings(but=set(map(pins.name_of, requirements))) if deps else ""
+    return _cached(f"{requirements}{deps}", *args, constraints=constraints)
 
 
 def second_torch():
-    """The largest layer, which `.ci/run` fetches ahead of the slow tests."""
+    """The largest layer, which `.ci/release` fetches ahead of the slow tests."""
     return layer("torch==2.9.1", "diffusers", deps=True)
 
 
 def registry_wheel(requirement, *options):
     """A real wheel from the registry, downloaded once."""
+    requirement = pins.exact(requirement)
     args = ["download", "--no-deps", "--only-binary", ":all:", *options, requirement, "--dest"]
     return next(_cached(f"wheel {requirement}{options}", *args).glob("*.whl"))
 

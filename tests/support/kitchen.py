@@ -1,8 +1,8 @@
 """The real comfy-kitchen with a stand-in for its GPU launch, and a light wheel that is laid out like it."""
 
-from tests.support import envs, wheels
+from tests.support import envs, pins, wheels
 
-RELEASE = "comfy-kitchen==0.2.44"
+RELEASE = pins.exact("comfy-kitchen")
 FUNCTION = "def int8_attention(q, k, v, *, scale=None, attn_mask=None):\n    return q\n"
 
 

@@ -16,7 +16,7 @@ from tests.support.envs import ASK, ROOT, TEST_SITE, cli, registry_wheel, run, s
 from tests.windows.portable import COMPILES, FULL_PYTHON, portable
 
 VERSION = platform.python_version()
-TRITON = "triton-windows>=3.5,<3.6"
+TRITON = "triton-windows==3.5.1.post24"
 # Wine sets some of these variables anew in each process, so the process itself drops them.
 NO_OTHER_PYTHON = r"""
 for name in ("LOCALAPPDATA", "APPDATA", "PROGRAMFILES", "SYSTEMDRIVE", "PATH", "UV_PYTHON_INSTALL_DIR"):
