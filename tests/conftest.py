@@ -3,7 +3,6 @@ import contextlib
 import importlib.util
 import os
 import socket
-import zlib
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,35 +20,20 @@ settings.load_profile("seeded")
 HAS_TORCH = importlib.util.find_spec("torch") is not None
 
 
-def pytest_addoption(parser):
-    parser.addoption("--half", type=int, choices=(1, 2), help="run only this half of the costly tests")
-
-
 def pytest_configure(config):
     # Children write no bytecode, so that snapshots hold; without this each would compile the package again.
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(ROOT / "kerneldoctor", quiet=1)
 
 
-def is_costly(item):
-    return bool({"house", "light"} & set(item.fixturenames)) or item.path.is_relative_to(ROOT / "tests/explain")
-
-
-def half_of(item):
-    """By its name alone, so that every Python agrees."""
-    return zlib.crc32(item.nodeid.encode()) % 2 + 1
-
-
 @pytest.hookimpl(tryfirst=True)  # before -m selects
-def pytest_collection_modifyitems(config, items):
-    if half := config.getoption("half"):
-        other = {item for item in items if is_costly(item) and half_of(item) != half}
-        config.hook.pytest_deselected(items=list(other))
-        items[:] = [item for item in items if item not in other]
+def pytest_collection_modifyitems(items):
     for item in items:
         if "venv_291" in item.fixturenames or "venv_291" in item.name:
             item.add_marker(pytest.mark.slow)
         for_windows = item.path.is_relative_to(ROOT / "tests/windows")
+        if for_windows:
+            item.add_marker(pytest.mark.windows)
         if for_windows and not ON_WINDOWS:
             item.add_marker(pytest.mark.skip(reason="needs Windows; .ci/windows provides one"))
         elif item.get_closest_marker("torch") and not HAS_TORCH:

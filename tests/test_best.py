@@ -150,6 +150,7 @@ def test_where_nothing_can_be_had_native_is_no_error_and_check_does_not_loop(lig
     assert (light.snapshot(), light.cli("check", "--json").doc["next"]) == (before, None)
 
 
+@pytest.mark.smoke
 def test_a_kernel_that_fails_its_test_is_passed_over(light, house):
     wheels.light_sage(house, then="raise RuntimeError('no')")
     kitchen.light(house)

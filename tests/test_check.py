@@ -54,6 +54,7 @@ def initials(result):
         ("5090", "mm-mtmr-"),
     ],
 )
+@pytest.mark.windows
 def test_nvidia_cards(machine, tmp_path, card, expected):
     result = machine().cli("check", "--json", env=drivers.nvidia(tmp_path, card))
     assert (result.returncode, initials(result)) == (0, expected)
@@ -120,6 +121,7 @@ def test_aiter_is_found_under_either_name(machine, distribution):
     assert venv.cli("check", "--json").doc["environment"]["versions"]["aiter"] == "0.1.7"
 
 
+@pytest.mark.smoke
 def test_no_torch_and_no_driver_are_findings(tmp_path):
     venv = Venv(tmp_path / "empty")
     result = venv.cli("check", "--json", env=drivers.nvidia(tmp_path, "4090"))
@@ -149,6 +151,7 @@ def test_no_torch_and_no_driver_are_findings(tmp_path):
         (["chekc"], "No such command"),
     ],
 )
+@pytest.mark.smoke
 def test_bad_input_is_one_line_and_status_2(args, says):
     result = cli(*args)
     assert (result.returncode, result.stdout, result.stderr.count("\n")) == (2, "", 1)
@@ -160,6 +163,7 @@ def test_bad_input_with_json_is_still_a_document():
     assert cli("check", "saeg", "--json").codes == ["bad-input"]
 
 
+@pytest.mark.smoke
 def test_the_default_view_fits_a_screen_and_names_the_next_command(light):
     lines = light.cli("check").stdout.splitlines()
     assert len(lines) <= 40
@@ -181,6 +185,7 @@ def test_markdown_names_no_user_host_or_password(tmp_path, monkeypatch):
     assert not any(secret in text for secret in (user, host, "hunter2"))
 
 
+@pytest.mark.windows
 def test_output_survives_a_code_page_and_a_closed_pipe(tmp_path):
     venv = Venv(tmp_path / "\u4e2d\u6587")
     assert "\\u4e2d" in venv.cli("check", env={"PYTHONIOENCODING": "cp437"}).stdout

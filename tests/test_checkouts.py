@@ -65,6 +65,7 @@ def check(venv, backend="sage"):
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.interpreter
 def test_an_editable_kernel_is_judged_by_its_checkout(light, tmp_path, form):
     checkout = tmp_path / "checkout"
     unpack(checkout / "src", wheels.light_sage(tmp_path))
@@ -135,6 +136,8 @@ def test_metadata_whose_files_are_gone_does_not_hide_a_whole_copy(light, tmp_pat
     assert check(light).ok
 
 
+@pytest.mark.windows
+@pytest.mark.interpreter
 def test_an_extension_for_another_python(light, tmp_path):
     def named(abi):
         return (
@@ -251,6 +254,7 @@ def test_an_editable_torch_is_to_be_rebuilt_and_never_replaced(tmp_path):
     ("inner", "file", "code"),
     [("", "diffusers/__init__.py", "package-too-old"), ("src", "sageattention/__init__.py", "package-clash")],
 )
+@pytest.mark.interpreter
 def test_a_copy_in_a_zip_is_what_counts(light, tmp_path, monkeypatch, inner, file, code):
     unpack(light.site, wheels.light_sage(tmp_path))
     unpack(light.site, wheels.wheel(tmp_path, "diffusers", "0.43.0", {"diffusers/__init__.py": ""}))

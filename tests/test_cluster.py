@@ -104,6 +104,7 @@ def test_a_crash_a_hang_wrong_values_an_old_driver_and_absent_ranks_are_all_name
     assert (groups[0, 1]["ok"], groups[0, 1]["ran"]) == (True, ["sage"])
 
 
+@pytest.mark.essential
 def test_on_torchruns_sigterm_a_survivor_prints_what_is_known(tmp_path):
     with Launch(tmp_path) as job:
         job.give(range(3), KERNELDOCTOR_CLUSTER_TIMEOUT=9999, KERNELDOCTOR_DRIVER_TIMEOUT=999)
@@ -156,6 +157,7 @@ def test_without_rank_0s_host_one_rank_prints_and_the_others_say_a_line(tmp_path
     assert (f"127.0.0.1:{port}" in first_finding(groups[0, 1, 3])[1], groups[2,]["ok"]) == (True, True)
 
 
+@pytest.mark.essential
 def test_a_restart_is_checked_afresh_and_the_function_leaves_the_store_to_the_job(tmp_path):
     (tmp_path / "job.py").write_text(
         "import json, os, sys, kerneldoctor\n"

@@ -30,6 +30,7 @@ def seen(*args, **options):
     return found["app"]["name"], found["app"]["kind"], Path(found["python"]["executable"])
 
 
+@pytest.mark.windows
 def test_the_portable_build_is_found_from_each_of_its_folders(base, tmp_path):
     outer = tmp_path / "ComfyUI_windows_portable_nvidia"
     root = outer / "ComfyUI_windows_portable"
@@ -121,6 +122,7 @@ def test_an_old_diffusers_blocks_nothing_and_no_hub_kernel_is_offered(base, root
     ],
     ids=["plain", "another flag", "continued", "several commands", "empty"],
 )
+@pytest.mark.windows
 def test_the_line_is_the_users_own_with_one_attention_flag(base, root, text, line, encoding):
     venv = comfy.portable(root, base)
     paper_package(venv.site, "sageattention", "2.2.0")

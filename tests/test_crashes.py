@@ -30,6 +30,7 @@ def upgrade(light, house, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.essential
 def test_a_kill_before_any_rename_is_taken_back(upgrade):
     old, seen = upgrade.snapshot(), set()
     for moment in range(1, 99):
@@ -116,6 +117,7 @@ def test_a_test_that_hangs_dies_with_its_parent_and_undo_stops_at_that_install(u
     assert (upgrade.cli("undo", "--json").codes, upgrade.snapshot()) == (["install-interrupted"], before)
 
 
+@pytest.mark.windows
 def test_a_file_that_cannot_be_moved_ends_in_a_rollback(upgrade):
     """As on Windows, when a program has the extension loaded."""
     program = """if True:
@@ -133,6 +135,7 @@ def test_a_file_that_cannot_be_moved_ends_in_a_rollback(upgrade):
     assert "close every program" in result.stdout
 
 
+@pytest.mark.windows
 def test_a_waiter_says_so_has_a_deadline_and_shares_its_lock_with_uv(upgrade, house):
     with FileLock(upgrade.path / ".lock"):
         result = upgrade.cli(*INSTALL, "--json", env={"KERNELDOCTOR_LOCK_TIMEOUT": 0.3})
@@ -239,6 +242,7 @@ def test_a_package_from_an_earlier_docker_layer_is_replaced(upgrade, tmp_path):
 
 
 @posix_only("mounts")
+@pytest.mark.interpreter
 def test_a_read_only_system_python_installs_for_the_user(tmp_path, house, monkeypatch):
     python, user = Path(os.path.realpath(sys.executable)), tmp_path / "user"
     site = user / f"lib/python{sys.version_info[0]}.{sys.version_info[1]}/site-packages"

@@ -46,6 +46,7 @@ def test_after_a_bare_import_of_diffusers(venv, house):
     assert venv.script(program) == ["sage", True]
 
 
+@pytest.mark.smoke
 def test_the_first_that_can_work_wins_and_says_why_not_the_others(app, house):
     wheels.light_sage(house)
     name, ok, codes = app.ask('"sage3", "flash", "sage", "native"')
@@ -108,6 +109,7 @@ def test_a_missing_wheelhouse_is_a_fallback(app):
     assert app.ask('"sage", find_links="/no/such"')[2][0] == "bad-input"
 
 
+@pytest.mark.smoke
 def test_it_settles_an_interrupted_install(app, house, tmp_path):
     app.add(killing.versioned_wheel(tmp_path, "1.0.6"))
     before = app.snapshot()

@@ -29,6 +29,7 @@ def installed(venv):
     return sorted(path.name.removesuffix(".dist-info") for path in venv.site.glob("*.dist-info"))
 
 
+@pytest.mark.smoke
 def test_one_transaction_replaces_and_removes_and_undo_says_what_it_brings_back(place, light):
     broken.three_stale_kernels_and_one_wheel(place)
     before = killing.contents(light)
@@ -98,6 +99,7 @@ def test_a_real_xformers_left_behind_by_a_torch_upgrade(venv, house):
     assert killing.contents(venv) == before
 
 
+@pytest.mark.smoke
 def test_uninstall_leaves_no_trace_and_undo_brings_it_back(light, house):
     light.add(killing.versioned_wheel(house, "2.2.0"))
     paper_package(light.site, "my-nodes", "1.0", "sageattention")

@@ -41,6 +41,7 @@ def zip_package(folder, *suffixes):
 
 
 @pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.interpreter
 def test_it_judges_and_starts_nothing(app, house, tmp_path, host):
     wheels.light_sage(house)
     with zipfile.ZipFile(wheels.flash(tmp_path)) as wheel:
@@ -58,6 +59,7 @@ def test_a_bundle_without_the_catalogue_still_starts(app, tmp_path):
 
 @pytest.mark.slow
 @posix_only("PyInstaller is fetched for Linux")
+@pytest.mark.essential
 def test_a_pyinstaller_app(house, tmp_path):
     needs = ("pyinstaller", "setuptools", "charset-normalizer", "click", "filelock", "platformdirs", "requests", "tqdm")
     venv = Venv(tmp_path / "venv", layer(*needs, deps=True))

@@ -40,6 +40,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.essential
 def test_every_rank_gets_the_first_that_works_on_all(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

@@ -115,6 +115,7 @@ def test_a_kernel_that_is_broken_on_a_machines_second_gpu_is_a_warning(tmp_path)
     )
 
 
+@pytest.mark.smoke
 def test_a_folder_and_its_files_give_one_report_with_the_odd_ones_first(fleet, tmp_path):
     result = cli("check", "sage", "--replay", tmp_path / "fleet", "--json")
     assert result.returncode == 1

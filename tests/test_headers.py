@@ -81,6 +81,7 @@ def bare(app, tmp_path, monkeypatch):
     return app
 
 
+@pytest.mark.interpreter
 def test_nothing_calls_it_ready_until_the_headers_are_there(bare, house):
     bare.add(wheels.light_sage(house))
     for verb in ("check", "install"):

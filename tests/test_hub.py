@@ -49,6 +49,7 @@ def cached(tmp_path, name="__init__.py"):
 
 
 @pytest.mark.slow
+@pytest.mark.essential
 def test_from_no_kernels_to_a_forward_pass_and_then_with_no_hub(venv, hub):
     hub.publish(FLASH3, "v1", variants=(CUDA_BUILD, "torch29-cxx11-cu128-x86_64-linux"), python_depends=["einops"])
     off = venv.script(REFUSAL.format("flash3"), env={"KERNELDOCTOR_INSTALL": "0"})
@@ -64,6 +65,7 @@ def test_from_no_kernels_to_a_forward_pass_and_then_with_no_hub(venv, hub):
 
 
 @pytest.mark.slow
+@pytest.mark.essential
 def test_an_untrusted_kernel_runs_only_under_its_grant(with_kernels, hub, tmp_path):
     venv, refused = with_kernels, ["native", "hub-untrusted"]
     first = hub.publish(SAGE, "v3")
@@ -101,6 +103,7 @@ def test_a_publisher_that_the_hub_trusts_stays_trusted_offline(with_kernels, hub
 
 
 @pytest.mark.slow
+@pytest.mark.essential
 def test_tampering_is_refused_and_install_repairs_it(with_kernels, hub, tmp_path):
     venv = with_kernels
     hub.publish(FLASH3, "v1", digest=False)

@@ -17,6 +17,7 @@ def install(venv, *backends, **options):
 
 
 @pytest.mark.torch
+@pytest.mark.smoke
 def test_the_one_good_binary_wins_and_each_other_has_its_reason(venv, house):
     def build(number, files=None, **options):
         extension = wheels.extension(**{"code": ("sm_90a",), **options})
@@ -36,6 +37,7 @@ def test_the_one_good_binary_wins_and_each_other_has_its_reason(venv, house):
     assert result.codes == list(faulty.values())
 
 
+@pytest.mark.interpreter
 def test_pip_and_uv_see_an_ordinary_package(light, house):
     before = killing.contents(light)
     killing.versioned_wheel(house, "2.2.0")
@@ -77,6 +79,7 @@ def test_pip_settings_do_not_redirect_the_install(light, house, tmp_path):
         ),
     ],
 )
+@pytest.mark.windows
 def test_a_wheel_that_fails_its_test_never_arrives(light, house, then, files, code, says):
     wheels.light_sage(house, then=then, files={path: wheels.extension(**how) for path, how in files.items()})
     before = light.snapshot()
@@ -91,6 +94,7 @@ def test_several_backends_are_all_or_nothing(light, house):
     assert (install(light, "sage", "flash").returncode, light.snapshot()) == (1, before)
 
 
+@pytest.mark.smoke
 def test_undo_gives_back_sageattention_1_byte_for_byte(light, house):
     light.add(registry_wheel("sageattention==1.0.6"))
     before = light.snapshot()
@@ -145,6 +149,7 @@ def test_only_what_is_missing_is_added_to_a_sound_package(light, house):
         "sageattention-2.2.0.data/scripts/python" + ".exe" * ON_WINDOWS,
     ],
 )
+@pytest.mark.windows
 def test_nothing_that_is_not_its_own_is_overwritten_or_hidden(light, house, tmp_path, path):
     light.add(wheels.wheel(tmp_path, "other", "1", {"shared/theirs.py": "theirs"}))
     wheels.light_sage(house, files={path: "ours"})
@@ -220,6 +225,7 @@ def test_a_uv_environment(tmp_path, house):
 
 
 @posix_only("a shell script stands for the Python of a Linux distribution")
+@pytest.mark.interpreter
 def test_an_externally_managed_python_is_refused(light, house, tmp_path):
     # A Python that is no venv, and whose standard library bears the marker.
     home = tmp_path / "system"

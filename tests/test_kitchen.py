@@ -59,6 +59,7 @@ def test_an_old_driver_is_judged_before_any_download(request, which, tmp_path, s
 
 @pytest.mark.torch
 @pytest.mark.slow
+@pytest.mark.essential
 def test_run_and_bench_call_it(tmp_path):
     venv = Venv.over_tests(tmp_path / "venv", kitchen.real())
     assert venv.cli("check", "ck", "--run", *GPU, "--json").codes == ["no-gpu"]  # the real launch needs one

@@ -143,6 +143,7 @@ def test_a_wheel_past_a_limit(light, tmp_path, case):
     assert (first.code, "the limit of" in first.message) == ("bad-wheel", True)
 
 
+@pytest.mark.interpreter
 def test_a_member_that_understates_its_size_is_not_unpacked(light, tmp_path):
     path = with_member(tmp_path, "RECORD", bytes(64 << 20))
     data = bytearray(path.read_bytes())
@@ -158,6 +159,7 @@ def test_a_member_that_understates_its_size_is_not_unpacked(light, tmp_path):
         tracemalloc.stop()
 
 
+@pytest.mark.interpreter
 def test_a_long_number_in_what_is_installed_listed_or_typed(light, server, tmp_path):
     wheel = wheels.light_sage(tmp_path, requires=[f"einops; {'(' * 480}os_name=='x'{')' * 480}"])
     server.html_index("/sageattention/", wheel)

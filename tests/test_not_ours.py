@@ -180,6 +180,7 @@ def test_a_wheel_may_join_a_namespace(light, tmp_path, name, path):
 
 
 @pytest.mark.slow
+@pytest.mark.essential
 def test_install_adds_nothing_to_torch(light, house):
     paper_torch(light.site)
     wheels.light_sage(house, files={"torch/__init__.py": "", "torch/lib/extra.py": ""})

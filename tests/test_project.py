@@ -25,6 +25,7 @@ def test_imports_flow_one_way():
     assert result.returncode == 0, result.stdout
 
 
+@pytest.mark.smoke
 def test_each_module_can_be_the_first_to_be_imported():
     program = """if True:
         import importlib, pathlib, sys
@@ -61,6 +62,7 @@ def test_no_code_decides_by_the_words_of_a_message():
     assert readers == []
 
 
+@pytest.mark.interpreter
 def test_every_public_name_loads():
     assert all(callable(getattr(kerneldoctor, name)) for name in kerneldoctor.__all__)
 
@@ -73,6 +75,7 @@ def test_the_codes_in_the_source_the_schema_and_the_docs_are_the_same():
     assert re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text(encoding="utf-8")) == CODES
 
 
+@pytest.mark.interpreter
 def test_the_schema_has_every_field():
     types = {name: kind for module in (environment, finding, gpu, plan, report) for name, kind in vars(module).items()}
     for name in SCHEMA["$defs"].keys() & types.keys():
@@ -93,6 +96,7 @@ def test_the_manual_names_every_variable():
 
 @pytest.mark.skipif(pins.NEWEST, reason="the pins are lifted")
 @pytest.mark.parametrize("extra", ["test-core", pytest.param("test", marks=pytest.mark.torch)])
+@pytest.mark.interpreter
 def test_what_a_pinned_package_brings_is_pinned_too(extra):
     pinned = pins.of_extras("test-core", extra)
     loose = set()
@@ -107,6 +111,7 @@ def test_what_a_pinned_package_brings_is_pinned_too(extra):
 @pytest.mark.parametrize(
     "how", ["wheel", pytest.param("git", marks=pytest.mark.skipif(not shutil.which("git"), reason="needs git"))]
 )
+@pytest.mark.interpreter
 def test_installed_outside_the_checkout(tmp_path, how):
     copy, venv = tmp_path / "source", Venv(tmp_path / "venv")
     shutil.copytree(ROOT / "kerneldoctor", copy / "kerneldoctor", ignore=shutil.ignore_patterns("__pycache__"))

@@ -19,6 +19,7 @@ OLD_DRIVER = Hardware((Gpu("RTX 4090", "sm_89"),), "570.133.07", "12.8")
 
 
 @pytest.mark.parametrize(("gpu", "status"), [("sm_86", 0), ("sm_120", 0), ("sm_90", 1)])
+@pytest.mark.windows
 def test_only_the_extensions_that_this_gpu_uses_must_load(light, house, gpu, status):
     """Astral's `_qattn_sm90` needs a symbol of the driver's library and does not link it."""
     files = {

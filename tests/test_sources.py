@@ -49,6 +49,7 @@ def own_pip_index(monkeypatch, server):
 @pytest.mark.parametrize(
     "source", ["pip", "pytorch", "dao-ailab", "astral", "comfy-org", "woct0rdho", "mjun0812", "mine", "links"]
 )
+@pytest.mark.interpreter
 def test_each_source_lists_and_installs(light, server, tmp_path, source, own_pip_index):
     sage = wheels.light_sage(tmp_path, "2.2.0+cu.12.8.torch.2.9")
     flash = light_flash(tmp_path, filename="flash_attn-2.8.3+cu12torch2.9cxx11abiTRUE-py3-none-any.whl")
@@ -134,11 +135,13 @@ def test_a_listing_that_cannot_be_used(light, server, page, code):
     assert code in from_astral(light, server).codes
 
 
+@pytest.mark.interpreter
 def test_a_pip_index_with_no_hash_is_said_to_have_none(light, server, tmp_path, own_pip_index):
     server.html_index("/simple/sageattention/", wheels.light_sage(tmp_path), hashes=False)
     assert light.cli("install", "sage", "--dry-run", "--json").codes == ["unverified-wheel"]
 
 
+@pytest.mark.smoke
 def test_a_download_resumes_and_is_then_served_from_the_cache(light, server, tmp_path):
     wheel = wheels.light_sage(tmp_path)
     data, ranges = wheel.read_bytes(), []
@@ -239,6 +242,7 @@ def test_a_terminal_is_asked(light, house, answer, status):
     assert result.stderr.index("add sageattention 2.2.0") < result.stderr.index("Install?")
 
 
+@pytest.mark.smoke
 def test_download_gives_what_plain_pip_accepts(light, house, tmp_path):
     light_flash(house, requires=["einops"], filename="flash_attn-2.8.3+cu12torch2.9cxx11abiTRUE-py3-none-any.whl")
     wheels.wheel(house, "einops", "0.8", {"einops.py": ""})

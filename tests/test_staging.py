@@ -127,6 +127,7 @@ def test_another_program_that_fails_during_the_import_is_not(light, house):
     assert light.cli(*INSTALL).codes[0] == "import-failed"
 
 
+@pytest.mark.windows
 def test_a_scanner_that_holds_every_file_for_a_moment_is_outwaited(upgrade, house, server, tmp_path):
     server.html_index("/simple/sageattention/", *house.iterdir())
     before = upgrade.snapshot()

@@ -191,6 +191,7 @@ def test_a_pickled_model_still_calls_its_kernel(venv, name, hooks):
 INTERFACE = stored("interface.json")
 
 
+@pytest.mark.interpreter
 def test_every_released_name_is_still_public():
     assert set(INTERFACE["names"]) <= set(kerneldoctor.__all__)
 

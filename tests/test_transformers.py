@@ -76,6 +76,7 @@ def test_a_named_text_encoder_is_served(with_transformers):
     assert with_transformers.script(ENCODER) == [[2, 2, []], [2, 2, []], [0, 0, ["no-effect"]]]
 
 
+@pytest.mark.essential
 def test_a_hub_kernel_is_named_by_its_commit_with_a_kernels_that_transformers_takes(tmp_path, hub, monkeypatch):
     monkeypatch.setenv("KERNELDOCTOR_GPU", "sm_86")
     monkeypatch.setenv("KERNELDOCTOR_APP", "transformers")

@@ -24,6 +24,7 @@ sageattn_varlen = lambda *a, sm_scale=None, _kernel=sageattn_varlen, **k: _kerne
 """
 
 
+@pytest.mark.smoke
 def test_the_cpu_backends_pass(venv):
     result = venv.cli("check", "--run", "--json")
     ran = {backend["name"] for backend in result.doc["backends"] if backend["evidence"] == "ran"}
@@ -63,6 +64,7 @@ def test_each_fault_is_caught_and_remembered_and_stops_no_other_backend(venv, tm
 
 
 @pytest.mark.slow
+@pytest.mark.essential
 def test_a_few_unwritten_rows_are_caught_and_another_build_is_not_blamed(venv, house):
     venv.add(wheels.sage(house.parent, then=FAULTS.replace('lambda out: out * float("nan")', "_tail")))
     result = venv.cli("check", "sage", "--run", "--json", "--gpu", "8.6", env={"FAULTY": "1"})
@@ -102,6 +104,8 @@ def test_auto_follows_bench_until_torch_or_the_gpu_changes(venv, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.smoke
+@pytest.mark.essential
 def test_bench_prints_bars_and_labels_an_assumed_gpu(venv, tmp_path):
     venv.add(wheels.sage(tmp_path))
     text = venv.cli("bench", "sage", "--repeats", "3", "--gpu", "8.6").stdout

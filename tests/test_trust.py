@@ -54,6 +54,7 @@ def status(**options):
     return check("sage_hub", gpu="8.6", **options).backends[0].status
 
 
+@pytest.mark.smoke
 def test_trust_shows_what_it_grants_and_needs_a_yes(hub, light):
     commit = hub.publish(SAGE, "v3")
     refused = light.cli("trust", SAGE, "--json")
@@ -199,6 +200,7 @@ def test_a_download_with_no_receipt_and_no_ref_does_not_count(hub, light):
     assert local.locate(ref, env, thorough=True) == local.Located()
 
 
+@pytest.mark.windows
 def test_a_kernel_and_its_dependency_load_from_a_path_with_a_colon(app, hub, tmp_path, monkeypatch):
     """With the real `kernels`, which splits its list of local paths there. On Windows every path has one."""
     home = tmp_path / ("hf" if ON_WINDOWS else "c:hf")

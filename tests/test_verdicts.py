@@ -48,6 +48,7 @@ def test_a_named_backend_that_did_not_run_is_a_no(light):
 
 
 @pytest.mark.parametrize("then", [RAISES, wheels.CRASH])
+@pytest.mark.smoke
 def test_a_failed_import_is_remembered_until_the_package_is_replaced(app, house, tmp_path, then):
     unpack(app.site, wheels.light_sage(tmp_path, then=then))
     assert status(app, run=True) == "broken"

@@ -11,6 +11,7 @@ from tests.support.windows import posix_only
 CUDA_12 = ("libcudart.so.12",)
 
 
+@pytest.mark.smoke
 def test_any_wheel_with_torch_extensions_is_judged_with_both_sides_values(light, tmp_path):
     def inspect(**options):
         files = {f"mine/_C{wheels.MODULE}": wheels.extension(links=CUDA_12, **options)}
@@ -39,6 +40,7 @@ def test_a_binary_that_cannot_be_parsed_is_unknown(light, tmp_path):
     assert (result.returncode, result.codes) == (0, ["unknown"])
 
 
+@pytest.mark.windows
 def test_a_wheel_for_another_platform(light):
     other = "manylinux_2_28_x86_64" if ON_WINDOWS else "win_amd64"
     result = light.cli("inspect", registry_wheel("xformers==0.0.35", "--platform", other), "--json")
@@ -89,6 +91,7 @@ def adding(*names):
         (adding("other-1.dist-info/METADATA"), "2 dist-info"),
     ],
 )
+@pytest.mark.interpreter
 def test_bad_wheels_are_refused_with_nothing_written(light, house, spoil, says):
     wheel, before = wheels.light_sage(house), light.snapshot()
     spoil(wheel)

@@ -188,6 +188,7 @@ print(json.dumps(calls))
 
 @pytest.mark.slow
 @pytest.mark.torch
+@pytest.mark.essential
 def test_what_was_saved_installs_and_runs_with_no_network(venv, hub, tmp_path, monkeypatch):
     if not shutil.which("unshare") or run("unshare", "-n", "true").returncode:
         pytest.skip("a network namespace cannot be made here")

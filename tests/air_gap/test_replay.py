@@ -115,6 +115,7 @@ def test_ways_out_repeat_the_report_and_run_here(save, tmp_path):
     assert (upgrade.fix.startswith("On that machine: /env/bin/python -m pip"), upgrade.command) == (True, None)
 
 
+@pytest.mark.smoke
 def test_a_hub_kernel_is_saved_with_all_that_it_needs(hub, save, shelf, tmp_path):
     builds = ("torch29-cxx11-cu128-aarch64-linux", "torch29-cxx11-cu128-x86_64-linux")
     needs = {"kernel_depends": [{"repo-id": HELPER, "version": 2}], "python_depends": ["einops"]}

@@ -14,6 +14,7 @@ from tests.support.envs import ROOT, Venv, cli, run
 ERROR = undefined(NO_STRING)
 
 
+@pytest.mark.smoke
 def test_a_file_and_standard_input(tmp_path):
     (tmp_path / "log.txt").write_text(ERROR, encoding="utf-16")
     result = cli("explain", tmp_path / "log.txt")

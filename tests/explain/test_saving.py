@@ -53,6 +53,7 @@ WAYS = {
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.interpreter
 def test_each_way_of_saving_gives_the_same_findings(way):
     for text in filter(None, TEXTS):
         assert explain(WAYS[way](text)).findings == explain(text).findings, text
