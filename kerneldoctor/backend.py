@@ -35,31 +35,39 @@ class Backend:
         self.findings = tuple(findings)
         self.gpu = gpu  # the GPU that it was judged for
         self.strict = strict  # raise KernelDoctorError instead of falling back
-        self.best = best  # asked for as "best", so it also serves models outside diffusers' dispatcher
+        self.best = best  # chosen as "best", so it is tuned, and serves models outside the dispatcher
         self.dispatched = dispatched  # it was judged for diffusers, whose dispatcher then accepts it
         self.attn_implementation = attn_implementation  # for transformers; "sdpa" where that cannot call it
         self.find_rivals: Callable[[], tuple[str, ...]] = tuple
 
     @property
     def rivals(self) -> tuple[str, ...]:
-        """For `best`, the ready kernels that compete when it is tuned. They are looked for and loaded on first use."""
+        """For `best`, the ready kernels that compete when it is tuned. They are looked for on first use."""
         found = self.find_rivals()
         self.find_rivals = functools.partial(tuple, found)
         return found
 
-    def apply(self, target: object, *, components: Iterable[str] | None = None, tune: bool | None = None) -> Report:
+    def apply(
+        self, target: object, *, components: Iterable[str] | None = None, tune: bool | None = None, verify: bool = True
+    ) -> Report:
         """Switch a model, or every denoiser of a pipeline, to this backend.
 
         `components` names the pipeline's models to switch instead, such as ["transformer", "vae"].
-        `tune` keeps a kernel only for the calls on which it is faster than native attention, and in the layers where
-        it is right. It is on by default for "best" alone. The report can be undone, and works as a context manager.
+        `tune` keeps a kernel only for the calls on which it is faster than native attention; it is on by default for
+        "best" alone. `verify` keeps a kernel only in the layers where its output is right.
+        The report can be undone, and works as a context manager.
         """
         from kerneldoctor.adapter import apply
 
-        return apply.to_models(self, target, components, patch=False, tune=tune)
+        return apply.to_models(self, target, components, patch=False, tune=tune, verify=verify)
 
     def patch_sdpa(
-        self, target: object = _BLOCK, *, components: Iterable[str] | None = None, tune: bool | None = None
+        self,
+        target: object = _BLOCK,
+        *,
+        components: Iterable[str] | None = None,
+        tune: bool | None = None,
+        verify: bool = True,
     ) -> Report:
         """Like `apply`, and also serve the target's own calls of torch's scaled_dot_product_attention.
 
@@ -68,8 +76,8 @@ class Backend:
         from kerneldoctor.adapter import apply
 
         if target is _BLOCK and components is None:
-            return apply.to_block(self, tune)
-        return apply.to_models(self, target, components, patch=True, tune=tune)
+            return apply.to_block(self, tune, verify)
+        return apply.to_models(self, target, components, patch=True, tune=tune, verify=verify)
 
     def schedule(
         self,

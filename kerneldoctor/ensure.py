@@ -58,7 +58,6 @@ def ensure_backend(
             )
 
         return agree(group, names, attempt, exact=exact, strict=strict)
-    best = any(str(name).strip().lower() == "best" for name in names)
     options = settings.load(None, gpu, sources, find_links, no_index)
     limit = settings.install_limit(install)
     try:
@@ -68,8 +67,7 @@ def ensure_backend(
     backend = ready.recall(key)
     if backend:
         backend.strict = strict
-        if best:
-            _make_best(backend, options.gpu, app, exact)
+        _add_rivals(backend, options.gpu, app, exact)
         if "diffusers" not in sys.modules:
             return backend
         from kerneldoctor.workflow.activating import still_works
@@ -82,14 +80,12 @@ def ensure_backend(
 
     with pace.deadline():
         backend = select(names, Terms(options, limit, progress), app, key, strict=strict, exact=exact)
-    if best:
-        _make_best(backend, options.gpu, app, exact)
+    _add_rivals(backend, options.gpu, app, exact)
     return backend
 
 
-def _make_best(backend: Backend, gpu: str | None, app: str | None, exact: bool) -> None:
-    backend.best = True
-    if backend.ok:
+def _add_rivals(backend: Backend, gpu: str | None, app: str | None, exact: bool) -> None:
+    if backend.best:
         backend.find_rivals = functools.partial(_rivals, gpu, app, exact)
 
 

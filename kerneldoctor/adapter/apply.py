@@ -14,7 +14,7 @@ from kerneldoctor.adapter.fitting import Fitting, Terms, Wish
 from kerneldoctor.adapter.lapses import Lapses
 from kerneldoctor.adapter.report import Report
 from kerneldoctor.attention.state import State, local
-from kerneldoctor.attention.tally import log
+from kerneldoctor.attention.tally import Tally, log
 from kerneldoctor.errors import KernelDoctorError, bad_input
 from kerneldoctor.model.finding import Finding, error, warning
 from kerneldoctor.system import interrupts
@@ -24,15 +24,15 @@ if TYPE_CHECKING:
 
 
 def to_models(
-    backend: Backend, target: Any, components: Iterable[str] | None, patch: bool, tune: bool | None
+    backend: Backend, target: Any, components: Iterable[str] | None, patch: bool, tune: bool | None, verify: bool
 ) -> Report:
     """Switch a model, or a pipeline's denoisers. `patch` also serves their own SDPA calls."""
-    return _Application([backend], target, targets.models(target, components), patch, tune).run()
+    return _Application([backend], target, targets.models(target, components), patch, tune, verify).run()
 
 
-def to_block(backend: Backend, tune: bool | None) -> Report:
+def to_block(backend: Backend, tune: bool | None, verify: bool) -> Report:
     """Serve every SDPA call on this thread."""
-    return _Application([backend], None, {"": local.state}, patch=True, tune=tune).run()
+    return _Application([backend], None, {"": local.state}, patch=True, tune=tune, verify=verify).run()
 
 
 def by_step(
@@ -43,27 +43,35 @@ def by_step(
         raise bad_input(f"first and last count steps, so they cannot be {first!r} and {last!r}")
     models = targets.models(pipeline, components)
     schedule.scheduler_of(pipeline)
-    return _Application([ends, middle], pipeline, models, patch, tune=False).run((first, last))
+    return _Application([ends, middle], pipeline, models, patch, tune=False, verify=True).run((first, last))
 
 
-def _wish(backend: Backend, tune: bool | None) -> Wish:
+def _wish(backend: Backend, tune: bool | None, verify: bool) -> Wish:
     if tune not in (None, True, False):
         raise TypeError(f"tune is True, False or None, not {tune!r}")
+    if verify not in (True, False):
+        raise TypeError(f"verify is True or False, not {verify!r}")
     rivals = None
     if tune or (tune is None and backend.best):
         rivals = tuple(name for name in backend.rivals if name != backend.name)
     assumed = backend.gpu.arch if backend.gpu and backend.gpu.assumed else None
-    return Wish(backend.name, assumed, backend.dispatched, rivals)
+    return Wish(backend.name, assumed, backend.dispatched, rivals, verify)
 
 
 class _Application:
     def __init__(
-        self, backends: Sequence[Backend], target: Any, models: Mapping[str, Any], patch: bool, tune: bool | None
+        self,
+        backends: Sequence[Backend],
+        target: Any,
+        models: Mapping[str, Any],
+        patch: bool,
+        tune: bool | None,
+        verify: bool,
     ) -> None:
         self.backends, self.target, self.models = backends, target, models
         self.strict = any(backend.strict for backend in backends)
         if_needed = any(backend.best or catalogue.is_ours(backend.name) for backend in backends)
-        self.terms = Terms.of([_wish(backend, tune) for backend in backends], patch, if_needed)
+        self.terms = Terms([_wish(backend, tune, verify) for backend in backends], patch, if_needed, Tally())
         self.changes = Changes()
         self.fittings = {name: Fitting(name, model, self.terms) for name, model in models.items()}
 
@@ -88,9 +96,8 @@ class _Application:
         ok = all(backend.ok for backend in self.backends)
         layers = {name: fitting.layers for name, fitting in self.fittings.items() if self.target is not None}
         lapses = Lapses(self.backends[0].name, self._pipeline(), self.fittings, planned)
-        tallies = self.terms.tallies.values()
-        name, tuned = self.backends[0].name, self.terms.wishes[0].rivals is not None
-        return Report(name, ok, earlier + found, layers, self.changes, tallies, lapses.findings, tuned=tuned)
+        names = [backend.name for backend in self.backends]
+        return Report(names, ok, earlier + found, layers, self.changes, self.terms.tally, lapses.findings)
 
     def _pipeline(self) -> weakref.ref[Any] | None:
         if targets.is_pipeline(self.target) and hasattr(self.target, "__weakref__"):
@@ -103,11 +110,13 @@ class _Application:
             # The finding already says that it is not as expected.
             with contextlib.suppress(AttributeError, TypeError):
                 fitting.clear(self.changes)
-        return Report("native", False, [*earlier, *failure.findings], dict.fromkeys(self.models, 0), self.changes)
+        return Report(
+            ["native"], False, [*earlier, *failure.findings], dict.fromkeys(self.models, 0), self.changes, Tally()
+        )
 
     def _set_all(self) -> list[Finding]:
         """Raises if the backend would reach nothing; else returns a warning for each model that it does not reach."""
-        if not self.terms.tallies:
+        if not any(wish.has_guard for wish in self.terms.wishes):
             for fitting in self.fittings.values():
                 fitting.clear(self.changes)
             return []

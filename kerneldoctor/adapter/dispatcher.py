@@ -12,7 +12,7 @@ from kerneldoctor.adapter import binding
 from kerneldoctor.adapter.ranks import Ranks
 from kerneldoctor.attention import callers, importing, kernels
 from kerneldoctor.attention.call import Call, Kernel
-from kerneldoctor.attention.limits import needs_gradients
+from kerneldoctor.attention.context import needs_gradients
 from kerneldoctor.errors import KernelDoctorError
 
 
@@ -80,6 +80,8 @@ def ready_kernels(name: str) -> tuple[Kernel, Registered | None]:
     if catalogue.is_ours(name):
         return kernels.load(name), None
     kernels.require_recent_torch()
+    if name in importing.hub_builds:
+        importing.hub_builds[name].load()
     binding.bind(name)
     wrapped, dispatch = registered(name), module()
     entry = getattr(dispatch, "_HUB_KERNELS_REGISTRY", {}).get(name)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from kerneldoctor.adapter import binding, dispatcher, observing, routing, scope, targets
 from kerneldoctor.adapter.changes import ABSENT, Changes, Sync
 from kerneldoctor.attention import kernels, marks, sdpa
+from kerneldoctor.attention.choices import Setup
 from kerneldoctor.attention.state import State
 from kerneldoctor.attention.tally import Tally
 from kerneldoctor.errors import KernelDoctorError
@@ -25,11 +26,12 @@ class Wish(NamedTuple):
     assumed: str | None  # the architecture of an assumed GPU
     dispatched: bool
     rivals: tuple[str, ...] | None = None  # the other kernels that compete with it; None for no tuning
+    verify: bool = True
 
     @property
-    def kernels(self) -> tuple[str, ...]:
-        """The backends that its guard counts for. Plain native attention has no guard."""
-        return () if self.name == "native" and not self.rivals else (self.name, *(self.rivals or ()))
+    def has_guard(self) -> bool:
+        """Plain native attention has none."""
+        return self.name != "native" or bool(self.rivals)
 
 
 class Terms(NamedTuple):
@@ -38,13 +40,7 @@ class Terms(NamedTuple):
     wishes: Sequence[Wish]  # one; or for a step schedule, that of the ends and that of the middle
     patch: bool  # serve the model's own SDPA calls
     patch_if_needed: bool  # the same, where the dispatcher does not reach every layer
-    tallies: Mapping[str, Tally]  # empty for native attention
-
-    @staticmethod
-    def of(wishes: Sequence[Wish], patch: bool, patch_if_needed: bool) -> Terms:
-        """With new tallies."""
-        tallies = {name: Tally(name) for wish in wishes for name in wish.kernels}
-        return Terms(wishes, patch, patch_if_needed, tallies)
+    tally: Tally
 
 
 class _Slot(NamedTuple):
@@ -140,13 +136,15 @@ class Fitting:
         return True
 
     def _mark(self, wish: Wish, changes: Changes) -> Any:
-        if not wish.kernels:
+        if not wish.has_guard:
             return routing.native() if self._routed else marks.Mark()
-        fresh = (routing.marked if self._routed else marks.marked)(wish.name, wish.assumed, wish.rivals)
+        setup = Setup(wish.name, wish.assumed, wish.rivals, wish.verify)
+        fresh = routing.marked(setup) if self._routed else marks.marked(setup)
         known, key = self._record.marks, (wish, self._routed)
         if key not in known or not known[key]._kerneldoctor.calls_like(fresh._kerneldoctor):
             known[key] = fresh
-        known[key]._kerneldoctor.restart(self._terms.tallies, changes.set, self.name, self.model())
+        guard = known[key]._kerneldoctor
+        changes.set(guard, "memory", guard.new_memory(self._terms.tally, self.name, self.model()))
         return known[key]
 
     def _fill(self, slots: list[_Slot], changes: Changes) -> None:

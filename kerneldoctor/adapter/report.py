@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kerneldoctor.adapter.changes import Changes
 from kerneldoctor.adapter.table import table
@@ -17,20 +17,18 @@ class Report:
 
     def __init__(
         self,
-        name: str,
+        backends: Sequence[str],
         ok: bool,
         findings: Iterable[Finding],
         layers: Mapping[str, int],
         changes: Changes,
-        tallies: Iterable[Tally] = (),
+        tally: Tally,
         lapses: Callable[[], list[Finding]] = list,
-        *,
-        tuned: bool = False,
     ) -> None:
-        self.name = name  # the backend in effect; "native" after a fallback
+        self.name = backends[0]  # the backend in effect; "native" after a fallback
         self.layers = dict(layers)  # attention layers changed, by component
-        self._findings, self._changes, self._tallies = tuple(findings), changes, tuple(tallies)
-        self._ok, self._lapses, self._tuned = ok, lapses, tuned
+        self._findings, self._changes, self._tally = tuple(findings), changes, tally
+        self._backends, self._ok, self._lapses = tuple(backends), ok, lapses
 
     @property
     def ok(self) -> bool:
@@ -40,34 +38,34 @@ class Report:
     @property
     def findings(self) -> tuple[Finding, ...]:
         """Those of the backend, those of applying it, and one for each reason that sent calls to native attention."""
-        counted = [finding for tally in self._tallies for finding in tally.findings]
-        return unique([*self._findings, *self._lapses(), *counted])
+        return unique([*self._findings, *self._lapses(), *self._tally.findings])
 
     @property
     def kernel_calls(self) -> int:
         """Attention calls that a kernel served."""
-        return sum(tally.kernel for tally in self._tallies)
+        return sum(self.calls_by_backend.values())
 
     @property
     def calls_by_backend(self) -> dict[str, int]:
         """`kernel_calls` by backend. A step schedule has two, and a tuned `best` may have more."""
-        used = [tally for tally in self._tallies if tally.kernel or tally.backend == self.name or not self._tuned]
-        return {tally.backend: tally.kernel for tally in used if tally.backend != "native"}
+        counts = Counter(dict.fromkeys(self._backends, 0))
+        for made in self._decisions():
+            counts.update({name: calls for name, calls in made.calls.copy().items() if calls})
+        return {name: calls for name, calls in counts.items() if name != "native"}
 
     @property
     def native_calls(self) -> dict[str, int]:
         """Attention calls that the guard sent to native attention, by reason."""
-        counts = [Counter(tally.native.copy()) for tally in self._tallies]
-        counts += [Counter({made.reason: made.calls}) for made in self._decisions() if made.kernel == "native"]
-        return dict(sum(counts, Counter[str]()))
+        counts = [Counter({made.reason: made.calls["native"]}) for made in self._decisions() if made.kernel == "native"]
+        return dict(sum(counts, Counter(self._tally.native.copy())))
 
     @property
     def choices(self) -> tuple[Choice, ...]:
         """What tuning chose for each kind of call, in the order in which they came."""
-        return tuple(made.choice() for made in self._decisions())
+        return tuple(made.choice() for made in self._decisions() if made.tuned)
 
     def _decisions(self) -> list[Decision]:
-        return [made for tally in self._tallies for made in tally.decisions.copy().values()]
+        return list(self._tally.decisions.copy().values())
 
     def undo(self) -> None:
         """Restore the state from before. A second call does nothing."""
@@ -85,10 +83,9 @@ class Report:
         return {name: getattr(self, name) for name in names}
 
     def __str__(self) -> str:
-        if not self._tuned:
-            return repr(self)
         faults = [f"{finding.severity}: {finding.message}" for finding in self.findings if finding.severity != "note"]
-        return "\n".join([*faults, table(self.choices, self.native_calls)])
+        choices = [made.choice() for made in self._decisions()]
+        return "\n".join([*faults, *table(choices, self.calls_by_backend, self.native_calls)])
 
     def __repr__(self) -> str:
         return (

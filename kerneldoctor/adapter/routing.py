@@ -15,17 +15,21 @@ from typing import Any
 from torch.compiler import is_compiling
 
 from kerneldoctor import catalogue
-from kerneldoctor.adapter import dispatcher, qwen
+from kerneldoctor.adapter import dispatcher
 from kerneldoctor.adapter.binding import drift
 from kerneldoctor.adapter.ranks import Ranks
-from kerneldoctor.attention import compiled, marks, tuner
+from kerneldoctor.attention import compiled, marks
 from kerneldoctor.attention.call import Call
-from kerneldoctor.attention.guard import Guard
-from kerneldoctor.attention.limits import needs_gradients
+from kerneldoctor.attention.choices import Setup
+from kerneldoctor.attention.context import training
+from kerneldoctor.attention.guard import Guard, outline
+from kerneldoctor.attention.limits import Refusal
 from kerneldoctor.attention.state import local
 from kerneldoctor.errors import KernelDoctorError
 
 _FIRST = ["query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "attention_kwargs"]
+_UNKNOWN_ARGUMENT = Refusal("arguments", "the model passes an argument that kerneldoctor does not know")
+_make_call = tuple.__new__  # as Call._make does; Call() itself takes twice as long
 _lock = threading.Lock()
 # Set once, by install().
 _original: Any = None
@@ -33,35 +37,27 @@ _names: Any = None
 _later: dict[str, object] = {}  # parameters that a later diffusers added, with their defaults
 
 
-def marked(name: str, assumed: str | None, rivals: tuple[str, ...] | None = None) -> Any:
-    """The backend's enum member, with a new guard, which is tuned unless `rivals` is None.
-
-    A copy or a pickle of it gets a guard of its own.
-    """
-
-    def make(backend: str) -> Guard:
-        kernel, wrapped = dispatcher.ready_kernels(backend)
-        return Guard(backend, assumed, kernel, dispatcher.Native(), wrapped, qwen.built_from)
-
-    guard = make(name) if rivals is None else tuner.tuned(make, name, rivals, Ranks)
-    member = dispatcher.member("native" if catalogue.is_ours(name) else name)
+def marked(setup: Setup) -> Any:
+    """The backend's enum member, with a new guard. A copy or a pickle of it gets a guard of its own."""
+    guard = Guard(setup, dispatcher.ready_kernels, dispatcher.Native(), Ranks)
+    member = dispatcher.member("native" if catalogue.is_ours(setup.name) else setup.name)
     install()
     mark = str.__new__(type(member), member.value)
     vars(mark).update(
         vars(member),
         _kerneldoctor=guard,
-        __reduce_ex__=lambda protocol: (_revive, (name, assumed, rivals)),
-        __deepcopy__=lambda memo: _revive(name, assumed, rivals),
+        __reduce_ex__=lambda protocol: (_revive, tuple(setup)),
+        __deepcopy__=lambda memo: _revive(*setup),
     )
     return mark
 
 
-def _revive(name: str, assumed: str | None, rivals: tuple[str, ...] | None = None) -> Any:
+def _revive(*fields: Any) -> Any:
     """Pickles name this function."""
     try:
-        return marked(name, assumed, rivals)
+        return marked(Setup(*fields))
     except KernelDoctorError as exc:
-        marks.log_loss(name, exc)
+        marks.log_loss(fields[0], exc)
         return dispatcher.member("native")
 
 
@@ -128,14 +124,14 @@ def _route(
     if backend is None and state.dispatch is not None:
         backend = state.dispatch
         guard = backend._kerneldoctor
-        if guard is not None and needs_gradients(query, key, value):
+        if guard is not None and training(query, key, value):
             guard.refuse_gradients(query)
             backend, guard = _names.NATIVE, None
     else:
         guard = backend._kerneldoctor if isinstance(backend, _names) else None
     if guard is not None and _later and any(rest[name] is not default for name, default in _later.items()):
         if not is_compiling():
-            guard.tally.refused("arguments", "the model passes an argument that kerneldoctor does not know", query)
+            guard.memory.tally.refused(guard.setup.name, _UNKNOWN_ARGUMENT, query)
         backend, guard = _names.NATIVE, None
     if guard is None:
         return _original(query, key, value, mask, dropout, causal, scale, gqa, extras, backend=backend, **rest)
@@ -144,12 +140,15 @@ def _route(
         call = Call(query, key, value, mask, dropout, causal, scale, gqa, extras, parallel)
         out = compiled.attend(guard, call)
         return _native(guard, call) if out is None else out
+    call = _make_call(Call, (query, key, value, mask, dropout, causal, scale, gqa, extras, parallel))
+    outlined = outline(query, key, mask, causal, False) if guard.tuned and parallel is None else None
     busy, state.busy = state.busy, True
     try:
-        out = guard.attend(query, key, value, mask, dropout, causal, scale, gqa, extras, parallel)
-        if out is not None:
-            return out
-        return _native(guard, Call._make((query, key, value, mask, dropout, causal, scale, gqa, extras, parallel)))
+        if outlined and (decision := guard.memory.native_won.get(outlined)):
+            decision.calls["native"] += 1
+            return _native(guard, call)
+        out = guard.attend(call, outlined)
+        return _native(guard, call) if out is None else out
     finally:
         state.busy = busy
 

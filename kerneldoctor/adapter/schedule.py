@@ -18,6 +18,7 @@ from kerneldoctor.adapter import observing
 from kerneldoctor.adapter.changes import Changes
 from kerneldoctor.adapter.fitting import Fitting, Terms, Wish
 from kerneldoctor.attention import marks
+from kerneldoctor.attention.tally import Tally
 from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
 
 _ATTRIBUTE = "_kerneldoctor_schedule"  # on the pipeline
@@ -129,7 +130,7 @@ def _revive(
     models: Sequence[Any], scheduler: Any, wishes: Sequence[Any], patch: bool, if_needed: bool, first: int, last: int
 ) -> Schedule | None:
     """Pickles name this function."""
-    terms, changes = Terms.of([Wish(*wish) for wish in wishes], patch, if_needed), Changes()
+    terms, changes = Terms([Wish(*wish) for wish in wishes], patch, if_needed, Tally()), Changes()
     fittings = [Fitting(type(model).__name__, model, terms) for model in models]
     try:
         for fitting in fittings:

@@ -1,4 +1,4 @@
-"""The text of a tuned report."""
+"""The text of a report."""
 
 from __future__ import annotations
 
@@ -10,21 +10,38 @@ _HEADINGS = ("batch x queries x keys", "kernel", "kernel ms", "native ms", "erro
 _MAX_ROWS = 12
 
 
-def table(choices: Sequence[Choice], native_calls: Mapping[str, int]) -> str:
-    """A row for each of the kinds of call that take longest, and last the time saved."""
-    longest = sorted(choices, key=lambda choice: -choice.native_total_ms)
-    rows = [_HEADINGS, *map(_row, longest[:_MAX_ROWS])]
+def table(choices: Sequence[Choice], kernel_calls: Mapping[str, int], native_calls: Mapping[str, int]) -> list[str]:
+    """Lines: who served how many calls, a row for each of the kinds that take longest, and the time saved."""
+    served = {**kernel_calls, "native": sum(native_calls.values())}
+    reasons = ", ".join(f"{reason}: {count}" for reason, count in native_calls.items())
+    counts = ", ".join(f"{count} by {name}" for name, count in served.items())
+    lines = [f"Attention calls: {counts}" + (f" ({reasons})" if reasons else "")]
+    places = sorted(range(len(choices)), key=lambda place: -choices[place].native_total_ms)[:_MAX_ROWS]
+    longest = [choices[place] for place in sorted(places)]
+    rows = [_HEADINGS, *map(_row, longest)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [_line(row, widths) for row in rows] if choices else ["No call has been timed."]
+    if choices:
+        lines.append(_line(_HEADINGS, widths))
+    for choice, row in zip(longest, rows[1:], strict=True):
+        lines += [_line(row, widths), *_losers(choice)]
     if len(choices) > _MAX_ROWS:
-        lines.append(f"and {len(choices) - _MAX_ROWS} more in .choices")
-    others = [f"{count} for {reason}" for reason, count in native_calls.items() if reason != "slower"]
-    if others:
-        lines.append(f"Calls left to native attention: {', '.join(others)}")
-    saved = sum(choice.saved_ms for choice in choices)
+        lines.append(f"and {len(choices) - _MAX_ROWS} more kinds of call")
+    return [*lines, f"Attention time saved: {_saved(choices)}"]
+
+
+def _losers(choice: Choice) -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for name, why in choice.lost.items():
+        by_reason.setdefault(why, []).append(name)
+    return [f"  not {', '.join(names)}: {why}" for why, names in by_reason.items()]
+
+
+def _saved(choices: Sequence[Choice]) -> str:
     total = sum(choice.native_total_ms for choice in choices)
-    share = f" of {_duration(total)} ({saved / total:.0%})" if total else ""
-    return "\n".join([*lines, f"Attention time saved: {_duration(saved)}{share}"])
+    if not total:
+        return "not measured; tune=True measures it" if choices else "none"
+    saved, measuring = sum(choice.saved_ms for choice in choices), sum(choice.measuring_ms for choice in choices)
+    return f"{_duration(saved)} of {_duration(total)} ({saved / total:.0%}), after {_duration(measuring)} of measuring"
 
 
 def _row(choice: Choice) -> tuple[str, ...]:
@@ -41,4 +58,4 @@ def _line(row: Sequence[str], widths: Sequence[int]) -> str:
 
 
 def _duration(ms: float) -> str:
-    return f"{ms:.1f} ms" if ms < 1000 else f"{ms / 1000:.2f} s"
+    return f"{ms:.1f} ms" if abs(ms) < 1000 else f"{ms / 1000:.2f} s"

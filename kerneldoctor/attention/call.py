@@ -27,6 +27,23 @@ class Runner(Protocol):
         """The output, laid out like the query."""
 
 
+class Ranks(Protocol):
+    """The processes that share a call under context parallelism. All must call `gather` and `largest` together."""
+
+    @property
+    def even(self) -> bool:
+        """Do all hold as many tokens?"""
+
+    def share(self, call: Call) -> Call:
+        """A call of the size that this rank's kernel gets, which involves no other rank."""
+
+    def gather(self, value: Any) -> list[Any]:
+        """Every rank's value."""
+
+    def largest(self, figures: Any) -> Any:
+        """The largest of every rank's tensors, element by element."""
+
+
 class Kernel(Runner, Protocol):
     """A way to reach one backend's kernel. The catalogue says what the kernel itself computes correctly."""
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kerneldoctor.attention.call import Call
-from kerneldoctor.attention.limits import needs_gradients
+from kerneldoctor.attention.context import needs_gradients
 from kerneldoctor.model.versions import older
 
 Function = Callable[..., Any]

@@ -1,9 +1,10 @@
-"""Kinds of call, and what tuning found for each."""
+"""What was asked of a guard, the kinds of call that it meets, and what it chose for each."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from kerneldoctor.attention.call import Call
@@ -12,7 +13,14 @@ from kerneldoctor.model.speed import Time
 if TYPE_CHECKING:  # a Report's class loads without torch
     from kerneldoctor.attention.masks import Plan
 
-_MASKS = {"all": "", "keys": "", "dense": "masked"}
+
+class Setup(NamedTuple):
+    """What a guard is made from. Pickles hold these fields, in this order."""
+
+    name: str  # the backend that was applied; with rivals it may be "native"
+    assumed: str | None  # the architecture of an assumed GPU
+    rivals: tuple[str, ...] | None = None  # the other kernels that compete with it; None for no tuning
+    verify: bool = True
 
 
 class Kind(NamedTuple):
@@ -34,7 +42,7 @@ class Kind(NamedTuple):
         """`plan` is what its mask amounts to."""
         batch, queries, heads, size = call.query.shape
         keys, key_heads = call.key.shape[1:3]
-        mask = "causal" if call.causal else _MASKS[plan.kind]
+        mask = "causal" if call.causal else "" if plan.kind in ("all", "keys") else "masked"
         dtype = str(call.query.dtype).removeprefix("torch.")
         return Kind(dtype, batch, queries, keys, heads, key_heads, size, mask, plan.kept, len(plan.groups))
 
@@ -61,45 +69,56 @@ class Choice(NamedTuple):
     kernel: str  # the backend that serves it; "native" where no kernel led
     kernel_ms: float | None  # of the kernel that won, or else of the fastest that lost
     native_ms: float | None
-    error: float | None  # the largest among the outputs that were looked at and kept
+    error: float | None  # the largest among the outputs that were compared and kept
     calls: int  # those that `kernel` served
     queries: int
     keys: int
-    times_ms: Mapping[str, float]  # of every backend that competed
+    times_ms: Mapping[str, float]  # of every backend that raced, with its checks
     remembered: bool  # the times are from an earlier run
-    fallbacks: int  # its calls that native attention served in place of `kernel`
+    fallbacks: int  # its calls that native attention or the next kernel served in place of `kernel`
+    lost: Mapping[str, str]  # why each other candidate does not serve it
+    measuring_ms: float  # what deciding took, imports and first calls included
+    saved_ms: float  # over all its calls, less `measuring_ms`
 
     @property
     def native_total_ms(self) -> float:
         """What all its calls would have taken on native attention."""
         return (self.calls + self.fallbacks) * (self.native_ms or 0.0)
 
-    @property
-    def saved_ms(self) -> float:
-        """Over all its calls, by those two times."""
-        if self.kernel == "native" or self.kernel_ms is None or self.native_ms is None:
-            return 0.0
-        return self.calls * (self.native_ms - self.kernel_ms)
-
 
 @dataclass(eq=False)
 class Decision:
-    """A choice while the model runs."""
+    """A choice while the model runs. Without tuning it has no times."""
 
     kind: Kind
     kernel: str
-    times: Mapping[str, Time]
-    remembered: bool
-    reason: str = "slower"  # under which its calls count, if native attention serves them
+    tuned: bool
+    times: Mapping[str, Time] = field(default_factory=dict)
+    remembered: bool = False
+    lost: dict[str, str] = field(default_factory=dict)
+    measuring_ms: float = 0.0
+    reason: str = "slower"  # under which its calls count, if native attention won
     error: float | None = None
-    calls: int = 0
-    fallbacks: int = 0
+    calls: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))  # by the backend that served
 
     def choice(self) -> Choice:
         """As it stands now."""
-        times = {name: time.median_ms for name, time in self.times.items()}
+        times, calls = {name: time.median_ms for name, time in self.times.items()}, self.calls.copy()
         kernels = {name: time for name, time in times.items() if name != "native"}
-        kernel_ms = kernels.get(self.kernel, min(kernels.values(), default=None))
-        figures = (kernel_ms, times.get("native"), self.error, self.calls)
-        lengths = (self.kind.queries, self.kind.keys)
-        return Choice(str(self.kind), self.kernel, *figures, *lengths, times, self.remembered, self.fallbacks)
+        saved = sum(calls[name] * (times["native"] - time) for name, time in kernels.items())
+        return Choice(
+            kind=str(self.kind),
+            kernel=self.kernel,
+            kernel_ms=kernels.get(self.kernel, min(kernels.values(), default=None)),
+            native_ms=times.get("native"),
+            error=self.error,
+            calls=calls[self.kernel],
+            queries=self.kind.queries,
+            keys=self.kind.keys,
+            times_ms=times,
+            remembered=self.remembered,
+            fallbacks=sum(calls.values()) - calls[self.kernel],
+            lost=dict(self.lost),
+            measuring_ms=self.measuring_ms,
+            saved_ms=saved - self.measuring_ms,
+        )

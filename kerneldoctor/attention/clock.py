@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import statistics
 import time
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -13,10 +12,10 @@ import torch
 from kerneldoctor.attention import failures
 from kerneldoctor.attention.limits import Refusal
 from kerneldoctor.model.speed import Time
+from kerneldoctor.rules import speed
 
-_ROUNDS = 6  # after one to warm up
-_EARLY_ROUNDS = 3  # enough for one that is far behind
-_FAR_BEHIND = 1.5
+_MOST_ROUNDS = 6
+_FAR_BEHIND = 1.2
 
 
 def seconds(call: Callable[[], Any], device: Any, count: int = 1) -> float:
@@ -40,6 +39,11 @@ def seconds(call: Callable[[], Any], device: Any, count: int = 1) -> float:
     return (time.perf_counter() - began) / count
 
 
+def now_ms() -> float:
+    """By the host's clock, which counts imports and compiling too."""
+    return 1000 * time.perf_counter()
+
+
 def summary(samples_ms: list[float]) -> Time:
     """From two or more samples."""
     low, median, high = statistics.quantiles(samples_ms, n=4, method="inclusive")
@@ -50,25 +54,26 @@ def race(calls: Mapping[str, Callable[[], Any]], device: Any) -> tuple[dict[str,
     """Each one's time, and why those that raised twice have none. Running out of memory is raised."""
     samples: dict[str, list[float]] = {name: [] for name in calls}
     running, stumbled, lost = list(calls), set(), {}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns at length before it refuses a kernel
-        for turn in range(1 + _ROUNDS):
-            # Each round in another order, so that a warming GPU or a busy machine is fair to all.
-            running = running[1:] + running[:1]
-            for name in list(running):
-                try:
-                    took = 1000 * seconds(calls[name], device)
-                except Exception as exc:
-                    if not failures.recoverable(exc):
-                        raise
-                    if name in stumbled:
-                        lost[name] = failures.describe(exc)
-                        running.remove(name)
-                    stumbled.add(name)
-                else:
-                    if turn:
-                        samples[name].append(took)
-            if turn == _EARLY_ROUNDS and running:
-                front = min(max(samples[name]) for name in running)
-                running = [name for name in running if min(samples[name]) <= _FAR_BEHIND * front]
+    for turn in range(1 + _MOST_ROUNDS):  # the first only warms up
+        # Each round in another order, so that a warming GPU or a busy machine is fair to all.
+        running = running[1:] + running[:1]
+        for name in list(running):
+            try:
+                took = 1000 * seconds(calls[name], device)
+            except Exception as exc:
+                if not failures.recoverable(exc):
+                    raise
+                if name in stumbled:
+                    lost[name] = failures.describe(exc)
+                    running.remove(name)
+                stumbled.add(name)
+            else:
+                if turn:
+                    samples[name].append(took)
+        if turn and all(len(samples[name]) >= 2 for name in running):
+            front = min((max(samples[name]) for name in running), default=0)
+            running = [name for name in running if min(samples[name]) <= _FAR_BEHIND * front]
+            # Two samples may agree by chance, so a close race takes a third.
+            if len(running) < 2 or (turn > 2 and speed.is_clear({name: summary(samples[name]) for name in running})):
+                break
     return {name: summary(times) for name, times in samples.items() if name not in lost}, lost

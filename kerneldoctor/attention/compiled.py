@@ -1,7 +1,7 @@
 """The guard under torch.compile.
 
 The graph gets one opaque operator that runs the guard at run time. So a kernel need not be traceable, and masks,
-counts and recovery from errors work as in eager mode.
+counts, checks, streams and recovery from errors work as in eager mode.
 """
 
 from __future__ import annotations
@@ -12,21 +12,21 @@ import torch
 
 from kerneldoctor.attention import stack
 from kerneldoctor.attention.call import Call
-from kerneldoctor.attention.guard import BY_TOKEN, Guard, autocast
-from kerneldoctor.attention.limits import needs_gradients, refusal, runs_on, transformed
+from kerneldoctor.attention.candidate import Candidate
+from kerneldoctor.attention.context import autocast, needs_gradients, transformed
+from kerneldoctor.attention.guard import BY_TOKEN, Guard
+from kerneldoctor.attention.limits import refusal, runs_on
 from kerneldoctor.attention.state import local
 
 
 def _run(token: str, query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: float | None, gqa: bool) -> Any:
     token, _, site = token.partition("@")
     guard, state = BY_TOKEN[token], local.state
-    if mask is not None:
-        mask = mask.clone()  # compiled code refills its buffers unseen, so no earlier reading of one can be trusted
-    arguments = (query, key, value, mask, 0.0, causal, scale, gqa)
+    call = Call(query, key, value, mask, 0.0, causal, scale, gqa)
     busy, state.busy = state.busy, True
     try:
-        out = guard.attend(*arguments, site=site)
-        return (guard.native.run(Call(*arguments)) if out is None else out).contiguous()
+        out = guard.attend(call, site=site)
+        return (guard.native.run(call) if out is None else out).contiguous()
     finally:
         state.busy = busy
 
@@ -66,33 +66,39 @@ def attend(guard: Guard, call: Call) -> Any:
     call = Call(query, key, value, mask, call.dropout, call.causal, call.scale, call.gqa, call.extras, call.parallel)
     special = call.dropout or call.extras or call.parallel is not None or needs_gradients(query, key, value)
     # The operator cannot carry these, so the kernel itself is traced.
-    if special or transformed() or guard.limits.traced or _is_exporting():
-        return _trace(guard.fixed(), call)
+    if special or transformed() or guard.candidates[0].limits.traced or _is_exporting():
+        return _trace(guard, call)
     if mask is not None and (not isinstance(mask, torch.Tensor) or mask.requires_grad):
         return None
-    if not any([_is_worth_a_call(entrant, call) for entrant in guard.entrants()]):  # noqa: C419
+    if not any([_is_worth_a_call(candidate, call) for candidate in guard.candidates]):  # noqa: C419
         return None
-    token = guard.token if guard.rivals is None else _with_site(guard.token)
+    token = _with_site(guard.token)
     if mask is None:
         return _attention(token, query, key, value, None, call.causal, call.scale, call.gqa)
     return _masked_attention(token, query, key, value, autocast(mask), call.causal, call.scale, call.gqa)
 
 
-def _trace(guard: Guard | None, call: Call) -> Any:
-    if guard is None or call.mask is not None or guard.limits.overwrites_key:
+def _trace(guard: Guard, call: Call) -> Any:
+    """Nothing can be checked or timed here, and the graph may run on any stream."""
+    kernel = guard.applied
+    if kernel is None or call.mask is not None or kernel.limits.overwrites_key:
         return None
-    if refusal(guard.limits, guard.wrapped, call) is not None or (transformed() and not guard.part_of_torch):
+    if not kernel.exact and (guard.setup.verify or guard.tuned):
         return None
-    return guard.wrapped.run(call) if runs_on(guard.name, guard.assumed, call.query.device) else None
+    if not kernel.follows_stream and (call.query.is_cuda or kernel.assumed):
+        return None
+    if kernel.refusal_when_wrapped(call) is not None or not runs_on(kernel.name, kernel.assumed, call.query.device):
+        return None
+    return kernel.wrapped.run(call)
 
 
-def _is_worth_a_call(guard: Guard, call: Call) -> bool:
-    if refusal(guard.limits, guard.kernel, call) is not None:
+def _is_worth_a_call(candidate: Candidate, call: Call) -> bool:
+    if refusal(candidate.limits, candidate.takes, call) is not None:
         return False
     if call.mask is None:
         return True
-    # Here a mask is read in every layer. That is not worth it for one of torch's own kernels, which native attention
-    # can pick too, nor for a mask that is most likely dense, unless the kernel takes those.
-    if guard.takes_masks:
-        return not guard.part_of_torch
+    # Reading the mask is not worth it for one of torch's own kernels, which native attention can pick too,
+    # nor for a mask that is most likely dense, unless the kernel takes those.
+    if candidate.takes_masks:
+        return not candidate.part_of_torch
     return not (call.mask.ndim == 4 and call.mask.shape[2] != 1)

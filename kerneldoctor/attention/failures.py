@@ -61,11 +61,11 @@ class Failures:
     """A kind of call that failed is tried again after 1, 8, 64 and more calls, since an error may pass."""
 
     def __init__(self) -> None:
-        self._pauses: dict[object, _Pause] = {}
+        self.pauses: dict[object, _Pause] = {}
 
     def pause(self, kind: object) -> Refusal | None:
         """Why this call is to be left to native attention, if it is."""
-        pause = self._pauses.get(kind)
+        pause = self.pauses.get(kind)
         if pause is None or pause.left <= 0:
             return None
         pause.left -= 1
@@ -73,12 +73,12 @@ class Failures:
 
     def add(self, kind: object, exc: Exception) -> Refusal:
         """Begin a pause, longer than the one before."""
-        before = self._pauses.get(kind)
+        before = self.pauses.get(kind)
         length = before.length * _GROWTH if before else 1
         why = describe(exc)
-        keep(self._pauses, kind, _Pause(why, length, length))
+        keep(self.pauses, kind, _Pause(why, length, length))
         return why
 
     def clear(self, kind: object) -> None:
         """It has worked."""
-        self._pauses.pop(kind, None)
+        self.pauses.pop(kind, None)

@@ -1,97 +1,105 @@
-"""Stands before one kernel, and lets through only the calls that it computes correctly."""
+"""Gives each attention call to the first kernel that can compute it and gets it right, or else to native attention."""
 
 from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 
-from kerneldoctor import catalogue
-from kerneldoctor.attention import failures, masks
-from kerneldoctor.attention.call import Call, Kernel, Runner
+from kerneldoctor.attention import accuracy, context, failures, masks, stack
+from kerneldoctor.attention.call import Call, Ranks, Runner
+from kerneldoctor.attention.candidate import Candidate, Loader
+from kerneldoctor.attention.choices import Decision, Setup
+from kerneldoctor.attention.context import autocast, training, transformed
 from kerneldoctor.attention.failures import Failures, keep
-from kerneldoctor.attention.limits import Refusal, needs_gradients, refusal, runs_on, transformed
+from kerneldoctor.attention.limits import Refusal
+from kerneldoctor.attention.router import CAPTURED, Route, Router
 from kerneldoctor.attention.tally import Tally
-from kerneldoctor.catalogue import limits_of
+from kerneldoctor.attention.verifier import Layer, Verifier
+from kerneldoctor.rules import speed
 
 BY_TOKEN: weakref.WeakValueDictionary[str, Guard] = weakref.WeakValueDictionary()
 _serial = itertools.count()
-_MASK = Refusal("mask", "it cannot apply this mask")
-_EMPTY = Refusal("mask", "the mask leaves a query with no key")
-_TRANSFORMED = Refusal("gradients", "it does not work under torch.func or forward-mode differentiation")
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
-_any_autocast, _grad_enabled = torch._C._is_any_autocast_enabled, torch.is_grad_enabled
-_make_call = tuple.__new__  # as Call._make does; Call() itself takes twice as long
+_any_autocast = torch._C._is_any_autocast_enabled
+
+_NO_MEMORY = Refusal("unchecked", "memory ran out while its output was checked")
+_BAD_INPUT = Refusal("unchecked", "exact attention fails the same check, so the layer's input is at fault")
+_WRONG = Refusal("wrong-output", "it went wrong in this layer")
+_OUT_OF_SCOPE = Refusal("gradients", "this model reaches it only in a forward pass, and not for gradients")
+
+
+class _Memory(NamedTuple):
+    """What one application has learnt."""
+
+    tally: Tally
+    router: Router
+    verifier: Verifier
+    failures: Failures
+    routes: dict[object, Route]
+    native_won: dict[object, Decision]  # by `outline`
+
+
+def outline(query: Any, key: Any, mask: Any, causal: bool, heads_first: bool) -> object:
+    """Enough of a call to know that native attention won it. That is right for any call, so this can be coarse."""
+    return query.shape, key.shape, query.dtype, query.device, mask is None, causal, heads_first, _any_autocast()
 
 
 class Guard:
-    """Remembers which kinds of call ran and which failed, and counts them all."""
+    """Raises KernelDoctorError if the applied backend does not import. A rival is imported only to run."""
 
     def __init__(
-        self,
-        name: str,
-        assumed: str | None,
-        kernel: Kernel,
-        native: Runner,
-        wrapped: Kernel | None = None,
-        mask_source: Callable[[Any], Any] = lambda mask: mask,
+        self, setup: Setup, loader: Loader, native: Runner, ranks: Callable[[Call], Ranks] | None = None
     ) -> None:
-        self.name = name
-        self.assumed = assumed  # the architecture of an assumed GPU
-        self.kernel = kernel
-        self.native = native
-        # The same kernel inside a library's function, which may add context parallelism, options, and traceability.
-        self.wrapped = wrapped or kernel
-        self.mask_source = mask_source
-        self.part_of_torch = catalogue.package_of(name) is None
-        self.limits = limits_of(name)
-        self.takes_masks = self.limits.masks and "attn_mask" in self.kernel.takes
-        self.rivals: tuple[str, ...] | None = None  # None unless it is tuned
-        self.tally = Tally(name)
-        self.failures = Failures()
+        self.setup, self.native, self._ranks = setup, native, ranks
+        name, assumed, rivals, _ = setup
+        self.tuned = rivals is not None
+        # The one that was asked for, which alone may serve calls that cannot be timed.
+        self.applied = None if name == "native" and rivals else Candidate(name, assumed, loader, tuned=self.tuned)
+        others = [Candidate(rival, assumed, loader, tuned=True, lazy=True) for rival in rivals or ()]
+        self.candidates = (*filter(None, [self.applied]), *others)
+        self._needs_default_stream = not all(each.follows_stream for each in self.candidates)
+        self._may_wait = self.tuned or not self.candidates[0].part_of_torch
+        self.memory = self.new_memory(Tally())
         self.token = f"{name}:{next(_serial)}"  # how a compiled graph names this guard
         BY_TOKEN[self.token] = self
-        self.proven: dict[object, bool] = {}  # kinds of call that ran as they came
 
-    def entrants(self) -> tuple[Guard, ...]:
-        """The guards that may serve its calls."""
-        return (self,)
+    def new_memory(self, tally: Tally, name: str = "", model: Any = None) -> _Memory:
+        """For a new report on the model of this name."""
+        verifier = Verifier(self.native, None if model is None else (name, weakref.ref(model)))
+        return _Memory(tally, Router(self.setup, self.candidates, self.native, tally), verifier, Failures(), {}, {})
 
-    def fixed(self) -> Guard | None:
-        """The one for calls that cannot be measured."""
-        return self
+    def calls_like(self, other: Guard) -> bool:
+        """Would another guard of the same setup reach the same functions?"""
+        mine, theirs = self.applied, other.applied
+        return not (mine and theirs) or (mine.kernel, mine.wrapped) == (theirs.kernel, theirs.wrapped)
 
-    def restart(
-        self, tallies: Mapping[str, Tally], put: Callable[[Any, str, object], None], name: str, model: Any
-    ) -> None:
-        """Count for a new report on the model of this name, and forget what failed. `put` sets an attribute."""
-        put(self, "tally", tallies[self.name])
-        put(self, "failures", Failures())
+    def refuse_gradients(self, query: Any) -> None:
+        """Gradient checkpointing replays a layer after its model's scope has ended, and the replay must match."""
+        if not torch.compiler.is_compiling():
+            self.memory.tally.refused(self.setup.name, _OUT_OF_SCOPE, query)
 
-    def attend(
-        self,
-        query: Any,
-        key: Any,
-        value: Any,
-        mask: Any,
-        dropout: float,
-        causal: bool,
-        scale: float | None,
-        gqa: bool,
-        extras: dict[str, Any] | None = None,
-        parallel: Any = None,
-        site: str = "",
-    ) -> Any:
-        """The kernel's output, or None if the caller must run native attention. `site` is its place in a graph."""
+    def attend(self, call: Call, outlined: object = None, site: str = "") -> Any:
+        """The output, or None if the caller must run native attention. `site` is the call's place in a graph.
+
+        Where native attention wins, `outlined` goes into `memory.native_won`, so that the caller need not ask again.
+        """
+        query, key, value, mask, dropout, causal, scale, gqa, extras, parallel = call
+        on_gpu = query.is_cuda
+        if on_gpu and query.get_device() != torch.cuda.current_device():
+            with torch.cuda.device(query.device):  # kernels and streams go by the current device
+                return self.attend(call, outlined, site)
         if _any_autocast():
             query, key, value = autocast(query), autocast(key), autocast(value)
-        call = _make_call(Call, (query, key, value, mask, dropout, causal, scale, gqa, extras, parallel))
-        gradients = _grad_enabled() and needs_gradients(query, key, value)
-        # Everything that the decision rests on, so that a kind of call is judged only once. Flat, to hash it quickly.
-        kind = (
+            call = Call(query, key, value, *call[3:])
+        captured = off_stream = False
+        if (self._may_wait or mask is not None) and (on_gpu or self.setup.assumed):
+            captured = context.capturing()
+            off_stream = self._needs_default_stream and (captured or context.on_side_stream())
+        # Everything that a route rests on, but the mask's values. Flat, to hash it quickly.
+        signature: object = (
             query.shape,
             key.shape,
             value.shape,
@@ -104,145 +112,121 @@ class Guard:
             causal,
             scale,
             gqa,
-            gradients,
+            extras and tuple(extras),
+            None if parallel is None else id(parallel),
+            training(query, key, value),
             transformed(),
-            site,
+            off_stream,
         )
-        return self.route(call, kind, mask is None and not extras and parallel is None)
+        memory, plan = self.memory, masks.NO_MASK
+        if mask is not None and (parallel is not None or not all(memory.router.refusals(call, signature))):
+            plan = masks.UNKNOWN if captured else masks.plan_of(call)  # a graph is replayed with other masks
+        place = signature if plan is masks.NO_MASK else (signature, plan.kind, plan.kept, plan.lengths)
+        route = memory.routes.get(place)
+        if route is None:
+            ranks = self._ranks(call) if self._ranks and parallel is not None else None
+            route = memory.router.route(call, signature, plan, ranks, off_stream=off_stream, captured=captured)
+            if not captured:
+                keep(memory.routes, place, route)
+        if route.order:
+            return self._serve(route, call, plan, site, captured)
+        decision = route.decision
+        if decision is None or decision.kernel != "native":
+            return self._leave_to_native(route, call, route.refused)
+        decision.calls["native"] += 1
+        # Another stream or mask may change the result, unless the call is too short for any kernel.
+        if outlined and (speed.is_short(decision.times) or (mask is None and not off_stream)):
+            keep(memory.native_won, outlined, decision)
+        return None
 
-    def route(self, call: Call, kind: Any, plain: bool) -> Any:
-        """Answer and count a call. A `plain` one has no mask, no further arguments and no other ranks."""
-        if plain and kind in self.proven:
-            try:
-                out = self.kernel.run(call)
-            except Exception as exc:  # the long way below may cure it, by making the tensors contiguous
-                if not failures.recoverable(exc):
-                    raise
+    def _serve(self, route: Route, call: Call, plan: masks.Plan, site: str, captured: bool) -> Any:
+        """Try each kernel in turn. After one has failed a check, only exact ones compute the call again."""
+        verifier, refused = self.memory.verifier, route.refused
+        layer = (stack.layer(site) if route.checked else None, site)
+        faults: dict[Candidate, str] = {}
+        for candidate in route.order:
+            if candidate not in route.checked:
+                out = self._run(candidate, route, call, plan)
+            elif verifier.has_lost(candidate, layer) or (faults and not candidate.exact):
+                out = _WRONG
+            elif not captured:
+                out = self._run_checked(candidate, route, call, plan, layer, faults)
+            elif candidate.exact or verifier.has_passed(candidate, layer, route.shape):
+                out = self._run(candidate, route, call, plan)
             else:
-                self.tally.kernel += 1
+                out = CAPTURED
+            if type(out) is not Refusal:
+                if faults:
+                    self._blame(faults, route, call, layer, out)
+                assert route.decision
+                route.decision.calls[candidate.name] += 1
                 return out
-        out = self.answer(call, kind, plain)
-        if isinstance(out, Refusal):
-            self.tally.refused(*out, call.query)
-            return None
-        self.tally.kernel += 1
+            refused = refused if refused and out is not _WRONG else (candidate.name, out)
+        if not faults:
+            return self._leave_to_native(route, call, refused)
+        out = self.native.run(call)
+        why = _WRONG if self._blame(faults, route, call, layer, out) else _BAD_INPUT
+        self._leave_to_native(route, call, (next(iter(faults)).name, why))
         return out
 
-    def answer(self, call: Call, kind: object, plain: bool, plan: masks.Plan | None = None) -> Any:
-        """The kernel's output or a Refusal. Neither is counted. With a `plan`, the call has been judged."""
-        paused = self.failures.pause((kind, plain))
-        if paused:
+    def _run(self, candidate: Candidate, route: Route, call: Call, plan: masks.Plan) -> Any:
+        """The kernel's output, or a Refusal if it raised."""
+        failed = self.memory.failures
+        if failed.pauses and (paused := failed.pause((candidate, route.shape))):
             return paused
         try:
-            out = self.serve(call, plan) if plan else self._judge_and_serve(call)
+            out = candidate.run(call, plan)
         except Exception as exc:
             # Under context parallelism the other ranks are inside a collective, and a retry here would hang them.
-            if call.parallel is not None or not failures.recoverable(exc):
+            if route.ranks or not failures.recoverable(exc):
                 raise
-            if plain:
-                self.proven.pop(kind, None)
-            return self.failures.add((kind, plain), exc)
-        if not isinstance(out, Refusal):
-            self.failures.clear((kind, plain))
-            if plain and not self.limits.overwrites_key:
-                keep(self.proven, kind, True)
+            why = failed.add((candidate, route.shape), exc)
+            self.memory.tally.explain(candidate.name, why, call.query)
+            return why
+        if failed.pauses:
+            failed.clear((candidate, route.shape))
         return out
 
-    def _judge_and_serve(self, call: Call) -> Any:
-        refused = self.judge(call)
-        if refused:
-            return refused
-        plan = self.read_mask(call)
-        return self.judge_mask(call, plan) or self.serve(call, plan)
-
-    def judge(self, call: Call) -> Refusal | None:
-        """Why the kernel cannot have this call, whatever its mask."""
-        if type(call.query) not in _PLAIN:
-            return Refusal("shape", f"it takes plain tensors, not a {type(call.query).__name__}")
-        if not runs_on(self.name, self.assumed, call.query.device):
-            return Refusal("device", "it does not run on this device")
-        if transformed() and not self.part_of_torch:
-            return _TRANSFORMED
-        return refusal(self.limits, self._kernel_for(call), call)
-
-    def _kernel_for(self, call: Call) -> Kernel:
-        return self.wrapped if call.extras or call.parallel is not None else self.kernel
-
-    def capturing(self, call: Call) -> bool:
-        """Is a CUDA graph being captured? Then nothing may wait for the GPU."""
-        if not (call.query.is_cuda or self.assumed):
-            return False
+    def _run_checked(
+        self,
+        candidate: Candidate,
+        route: Route,
+        call: Call,
+        plan: masks.Plan,
+        layer: Layer,
+        faults: dict[Candidate, str],
+    ) -> Any:
+        """The same, and a Refusal if the output must not be returned. What was wrong with it goes into `faults`."""
+        out = self._run(candidate, route, call, plan)
+        if type(out) is Refusal:
+            return out
         try:
-            return bool(torch.cuda.is_current_stream_capturing())
-        except RuntimeError:  # an assumed GPU has no driver
-            return False
-
-    def read_mask(self, call: Call) -> masks.Plan:
-        """What the call's mask amounts to."""
-        if call.mask is None:
-            return masks.NOTHING_HIDDEN
-        if call.parallel is None:
-            mask = masks.as_4d(call.mask, call.query, call.key.shape[1])
-        else:  # only a mask over every rank's keys reads the same on all of them
-            mask = call.mask
-            if not (isinstance(mask, torch.Tensor) and mask.ndim == 4 and mask.shape[3] > call.key.shape[1]):
-                return masks.UNKNOWN
-        # A captured graph is replayed with other values in the same mask.
-        if mask is None or (mask.is_cuda and self.capturing(call)):
-            return masks.UNKNOWN
-        return masks.plan(mask, self.mask_source(mask))
-
-    def judge_mask(self, call: Call, plan: masks.Plan) -> Refusal | None:
-        """Why the kernel cannot have this mask."""
-        if plan.kind == "all":
-            return None
-        if call.parallel is not None:  # each rank holds a part of the keys, so none can be selected
-            return None if self.takes_masks and "attn_mask" in self.wrapped.takes else _MASK
-        if plan.kind == "empty":
-            return _EMPTY
-        if plan.kind == "unknown" or call.causal or call.extras:  # those two go by the keys' positions
-            return _MASK
-        return None if self.takes_masks or (plan.kind == "keys" and self.limits.cross) else _MASK
-
-    def serve(self, call: Call, plan: masks.Plan) -> Any:
-        """Run the kernel on a call that it can have."""
-        unmasked = call._replace(mask=None)
-        if plan.kind == "all":
-            return self._run(unmasked)
-        if call.parallel is not None:
-            return self._run(call)
-        if self.takes_masks:
-            return self._run(call._replace(mask=masks.as_4d(call.mask, call.query, call.key.shape[1])))
-
-        def attend(query: Any, key: Any, value: Any) -> Any:
-            return self._run(unmasked._replace(query=query, key=key, value=value))
-
-        return masks.attend_to_valid_keys(plan, attend, call.query, call.key, call.value)
-
-    def _run(self, call: Call) -> Any:
-        query, key, value = (x if x.stride(3) == 1 else x.contiguous() for x in call[:3])
-        if self.limits.overwrites_key and key.transpose(1, 2).is_contiguous():  # else its caller makes the copy
-            key = key.clone()
-        out = self._kernel_for(call).run(call._replace(query=query, key=key, value=value))
-        first = out[0] if call.extras and isinstance(out, tuple) else out
-        if not isinstance(first, torch.Tensor) or first.shape != query.shape or first.dtype != query.dtype:
-            raise failures.WrongShape
+            fault, error = self.memory.verifier.check(candidate, layer, route.shape, call, plan, out, route.ranks)
+        except Exception as exc:
+            if route.ranks or not failures.out_of_memory(exc) or not failures.is_the_kernels(exc):
+                raise
+            return _NO_MEMORY
+        if faults and not fault:  # it stands in for one that failed, so it is held to the same check
+            fault = accuracy.measure(call, out, None, route.ranks).fault()
+        if fault:
+            faults[candidate] = fault
+            return _WRONG
+        if error is not None and route.decision:
+            route.decision.error = max(error, route.decision.error or 0.0)
         return out
 
-    def calls_like(self, other: Guard) -> bool:
-        """Would the other guard reach the same functions?"""
-        return (self.kernel, self.wrapped) == (other.kernel, other.wrapped)
+    def _blame(self, faults: dict[Candidate, str], route: Route, call: Call, layer: Layer, exact: Any) -> bool:
+        """Take the layer from these kernels, unless the exact output fails too."""
+        if accuracy.measure(call, exact, None, route.ranks).fault():
+            return False
+        for candidate, fault in faults.items():
+            where = self.memory.verifier.blame(candidate, layer)
+            message = f"{candidate.name} returned {fault} in {where}, which exact attention now serves"
+            self.memory.tally.blame(candidate.name, message)
+        return True
 
-    def refuse_gradients(self, query: Any) -> None:
-        """Gradient checkpointing replays a layer after its model's scope has ended, and the replay must match."""
-        if not torch.compiler.is_compiling():
-            detail = "this model reaches it only in a forward pass; run under torch.no_grad() if no gradient is needed"
-            self.tally.refused("gradients", detail, query)
-
-
-def autocast(tensor: Any) -> Any:
-    """The cast that native attention gets under autocast, and that other kernels do not."""
-    device = tensor.device.type
-    if device in ("cuda", "cpu") and torch.is_autocast_enabled(device) and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(device)) if tensor.is_floating_point() else tensor
-    return tensor
+    def _leave_to_native(self, route: Route, call: Call, refused: tuple[str, Refusal] | None) -> None:
+        assert refused
+        self.memory.tally.refused(*refused, call.query)
+        if route.decision:
+            route.decision.calls["native"] += 1

@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 import importlib.metadata
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
@@ -13,7 +14,16 @@ from kerneldoctor.model.text import shorten
 from kerneldoctor.system import interrupts
 
 GET_ANOTHER = "A bare `kerneldoctor install` gets the best kernel that works here."
-hub_modules: dict[str, Any] = {}  # by backend: the Hub kernels that this process has verified and loaded
+
+
+class HubBuild(NamedTuple):
+    """A Hub kernel that this process has verified, and may run."""
+
+    folder: str
+    load: Callable[[], Any]  # imports it once, and returns its module
+
+
+hub_builds: dict[str, HubBuild] = {}  # by backend
 
 
 def import_module(name: str) -> Any:

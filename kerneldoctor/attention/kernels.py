@@ -55,8 +55,8 @@ def load(backend: str) -> DirectKernel:
     if hub is None:
         module, _, attribute = catalogue.backends()[backend].function.partition(":")
         home = importing.import_module(module)
-    elif backend in importing.hub_modules:
-        home, attribute = importing.hub_modules[backend], hub.functions[0]
+    elif backend in importing.hub_builds:
+        home, attribute = importing.hub_builds[backend].load(), hub.functions[0]
     else:
         raise importing.not_loaded(backend)
     importing.resolve(home, attribute)

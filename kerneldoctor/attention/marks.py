@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from kerneldoctor.attention import kernels, tuner
+from kerneldoctor.attention import kernels
+from kerneldoctor.attention.choices import Setup
 from kerneldoctor.attention.guard import Guard
 from kerneldoctor.attention.tally import log
 from kerneldoctor.errors import KernelDoctorError
@@ -18,27 +19,23 @@ class Mark:
 
     def __reduce__(self) -> tuple[Any, ...]:
         guard = self._kerneldoctor
-        return (_revive, (guard.name, guard.assumed, guard.rivals)) if guard else (Mark, ())
+        return (_revive, tuple(guard.setup)) if guard else (Mark, ())
 
 
-def marked(name: str, assumed: str | None, rivals: tuple[str, ...] | None = None) -> Mark:
-    """A mark with a new guard, which is tuned unless `rivals` is None. Raises KernelDoctorError."""
-
-    def make(backend: str) -> Guard:
-        return Guard(backend, assumed, kernels.load(backend), kernels.load("native"))
-
-    return Mark(make(name) if rivals is None else tuner.tuned(make, name, rivals))
+def marked(setup: Setup) -> Mark:
+    """A mark with a new guard. Raises KernelDoctorError."""
+    return Mark(Guard(setup, lambda name: (kernels.load(name), None), kernels.load("native")))
 
 
-def _revive(name: str, assumed: str | None, rivals: tuple[str, ...] | None = None) -> Mark:
+def _revive(*fields: Any) -> Mark:
     """Pickles name this function."""
     try:
-        return marked(name, assumed, rivals)
+        return marked(Setup(*fields))
     except KernelDoctorError as exc:
-        log_loss(name, exc)
+        log_loss(fields[0], exc)
         return Mark()
 
 
 def log_loss(name: str, cause: KernelDoctorError) -> None:
-    """Say that a pickle's backend cannot be had here."""
+    """Say that a pickle's backend is not available here."""
     log.warning("a model that was saved with %s will use native attention: %s", name, cause.message)

@@ -1,15 +1,14 @@
-"""Reads a mask once in a forward pass, and serves key padding exactly by giving the kernel only the valid keys."""
+"""Reads a mask, and serves key padding exactly by giving the kernel only the valid keys."""
 
 from __future__ import annotations
 
 import itertools
-import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
-from kerneldoctor.attention import stack
+from kerneldoctor.attention.call import Call
 
 
 class Plan(NamedTuple):
@@ -17,19 +16,12 @@ class Plan(NamedTuple):
 
     kind: str  # "all": hides nothing; "keys": pads keys; "empty": leaves a query no key; "dense": anything else
     groups: tuple[tuple[slice, Any], ...] = ()  # for "keys": batch rows, and their keys as a slice or as indices
-    kept: int = 0  # for "keys": the most that a sample keeps
+    kept: int = 0  # for "keys" and "all": the most keys that a sample keeps
+    lengths: tuple[int, ...] = ()  # for "keys": how many each sample keeps
 
 
-NOTHING_HIDDEN = Plan("all")
+NO_MASK = Plan("all")
 UNKNOWN = Plan("unknown")  # it cannot be read, or its meaning is not certain
-
-
-class _Reading(NamedTuple):
-    """What this forward pass knows of one storage."""
-
-    version: int | None
-    plans: dict[object, Plan]  # by view
-    layers: set[int]  # those that have used it
 
 
 def as_4d(mask: Any, query: Any, keys: int) -> Any:
@@ -49,49 +41,14 @@ def as_4d(mask: Any, query: Any, keys: int) -> Any:
     return mask if fits and mask.shape[3] == keys else None
 
 
-def plan(mask: Any, source: Any) -> Plan:
-    """The plan of a 4-D mask, whose values depend on `source` alone.
-
-    Reading one waits for the GPU, so the layers of a forward pass share a reading. The next pass does not, since
-    torch records no write by a collective, by a CUDA graph, or through `.data` or DLPack.
-    """
-    storage = source.untyped_storage()
-    if not storage.resizable():  # shared with numpy or the like, whose writes torch does not see
-        return _read(mask)
-    notes, layer = stack.this_pass()
-    # An entry dies with its storage, so a reused address cannot match.
-    readings = notes.setdefault("masks", weakref.WeakKeyDictionary())
-    reading = readings.get(storage)
-    # A layer that comes again means that the outermost module holds the loop over the steps.
-    if reading is None or id(layer) in reading.layers or _written(source, reading):
-        version = None if source.is_inference() else source._version
-        if version is None and not _watch(source):
-            return _read(mask)
-        reading = readings[storage] = _Reading(version, {}, set())
-    reading.layers.add(id(layer))
-    view = (source.storage_offset(), source.shape, source.stride(), source.dtype, mask.shape)
-    if view not in reading.plans:
-        reading.plans[view] = _read(mask)
-    found: Plan = reading.plans[view]
-    return found
-
-
-def _written(source: Any, reading: _Reading) -> bool:
-    if source.is_inference():
-        return reading.version is not None or not torch._C._is_cow_tensor(source)
-    return bool(source._version != reading.version)
-
-
-def _watch(mask: Any) -> bool:
-    """Inference tensors count no versions. But a lazy clone marks the storage copy-on-write until its next write.
-
-    The clone is dropped at once, so that write copies nothing and the data stays where it is.
-    """
-    try:
-        mask._lazy_clone()
-        return bool(torch._C._is_cow_tensor(mask))
-    except (AttributeError, RuntimeError):
-        return False
+def plan_of(call: Call) -> Plan:
+    """What the call's mask amounts to. No reading is kept, since torch does not see every write to a tensor."""
+    if call.parallel is None:
+        mask = as_4d(call.mask, call.query, call.key.shape[1])
+        return UNKNOWN if mask is None else _read(mask)
+    # Only a mask over every rank's keys reads the same on all of them.
+    whole = isinstance(call.mask, torch.Tensor) and call.mask.ndim == 4 and call.mask.shape[3] > call.key.shape[1]
+    return _read(call.mask) if whole else UNKNOWN
 
 
 def _read(mask: Any) -> Plan:
@@ -108,10 +65,11 @@ def _read(mask: Any) -> Plan:
     if empty.any():
         return Plan("empty")
     if kept.all():
-        return Plan("all")
+        return Plan("all", kept=keys)
     if not (kept | hidden).all():
         return Plan("dense")
-    return Plan("keys", _groups(kept, mask.device), int(kept.sum(1).max()))
+    lengths = tuple(kept.sum(1).tolist())
+    return Plan("keys", _groups(kept, mask.device), max(lengths), lengths)
 
 
 def _groups(kept: Any, device: Any) -> tuple[tuple[slice, Any], ...]:
@@ -119,15 +77,20 @@ def _groups(kept: Any, device: Any) -> tuple[tuple[slice, Any], ...]:
     starts = [row for row in range(len(kept)) if row == 0 or not torch.equal(kept[row], kept[row - 1])]
     groups = []
     for start, stop in itertools.pairwise([*starts, None]):
-        with torch.inference_mode(False):  # the plan may later serve a call that needs gradients
-            index = kept[start].nonzero()[:, 0]
-            first, last = int(index[0]), int(index[-1])
-            unbroken = last - first + 1 == len(index)
-            groups.append((slice(start, stop), slice(first, last + 1) if unbroken else index.to(device)))
+        index = kept[start].nonzero()[:, 0]
+        first, last = int(index[0]), int(index[-1])
+        unbroken = last - first + 1 == len(index)
+        groups.append((slice(start, stop), slice(first, last + 1) if unbroken else index.to(device)))
     return tuple(groups)
 
 
-def attend_to_valid_keys(found: Plan, attend: Callable[[Any, Any, Any], Any], query: Any, key: Any, value: Any) -> Any:
-    """One call of `attend` for each run of samples that keep the same keys."""
-    outputs = [attend(query[rows], key[rows, keys], value[rows, keys]) for rows, keys in found.groups]
+def without_padding(run: Callable[[Call], Any], call: Call, plan: Plan) -> Any:
+    """For a plan of the kind "all" or "keys": one unmasked call for each run of samples that keep the same keys."""
+    query, key, value = call[:3]
+    if plan.kind == "all":
+        return run(call._replace(mask=None))
+    outputs = [
+        run(call._replace(query=query[rows], key=key[rows, keys], value=value[rows, keys], mask=None))
+        for rows, keys in plan.groups
+    ]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)

@@ -6,14 +6,15 @@ make another thread's attention fail.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from kerneldoctor.attention import callers
-from kerneldoctor.attention.call import Call
-from kerneldoctor.attention.limits import needs_gradients
+from kerneldoctor.attention.call import Call, Runner
+from kerneldoctor.attention.context import needs_gradients
 
 
 class Operator(NamedTuple):
@@ -56,6 +57,14 @@ def _flash(call: Call) -> Any:
     _require("can_use_flash_attention", call, tensors)
     results = torch._scaled_dot_product_flash_attention(*tensors, call.dropout, call.causal, scale=call.scale)
     return results[0].transpose(1, 2)
+
+
+def quick_reference(call: Call, native: Runner) -> Any:
+    """Exact attention for a shape that the model itself never has. cuDNN would take up to 0.5 s to plan for each."""
+    if call.query.is_cuda and call.mask is None and call.parallel is None:
+        with contextlib.suppress(RuntimeError):
+            return _flash(call)
+    return native.run(call)
 
 
 BY_BACKEND = {

@@ -8,11 +8,12 @@ import weakref
 from typing import Any
 
 import torch
+from torch.compiler import is_compiling
 
 from kerneldoctor.attention import compiled
 from kerneldoctor.attention.call import Call
-from kerneldoctor.attention.guard import Guard
-from kerneldoctor.attention.limits import needs_gradients
+from kerneldoctor.attention.context import training
+from kerneldoctor.attention.guard import Guard, outline
 from kerneldoctor.attention.state import local
 
 ATTRIBUTE = "_kerneldoctor_sdpa"  # on a model, or on a thread's State
@@ -59,41 +60,46 @@ def _patched(
     **later: Any,
 ) -> Any:
     state = local.state
-    if state.sdpa is not None:
-        state.drop_interrupted()
     mark = state._kerneldoctor_sdpa if state.sdpa is None else state.sdpa
-    guard = None if state.busy else getattr(mark, "_kerneldoctor", None)
-    if guard is not None and not later and not query.is_nested and query.ndim == key.ndim == value.ndim >= 2:
-        if needs_gradients(query, key, value):
-            guard.refuse_gradients(query)
+    if mark is not None and not (state.busy or later or query.is_nested):
+        guard = mark._kerneldoctor
+        outlined = None if is_compiling() else outline(query, key, attn_mask, is_causal, True)
+        decision = outlined and guard and guard.memory.native_won.get(outlined)
+        if decision:  # a UNet makes 140 such calls in a step, and its GPU waits for Python
+            decision.calls["native"] += 1
         else:
-            state.busy = True
-            try:
-                out = _attend(guard, query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
-            finally:
-                state.busy = False
+            out = _serve(Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa), outlined)
             if out is not None:
                 return out
+    original = _original or torch._C._nn.scaled_dot_product_attention
     if enable_gqa:  # torch 2.4 has no such argument
         later["enable_gqa"] = True
-    original = _original or torch._C._nn.scaled_dot_product_attention
-    return original(
-        query, key, value, attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale, **later
-    )
+    if scale is not None:
+        later["scale"] = scale
+    if attn_mask is None and not (later or dropout_p or is_causal):  # the usual call; torch is slow with keywords
+        return original(query, key, value)
+    return original(query, key, value, attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, **later)
 
 
-def _attend(
-    guard: Guard,
-    query: Any,
-    key: Any,
-    value: Any,
-    mask: Any,
-    dropout: float,
-    causal: bool,
-    scale: float | None,
-    gqa: bool,
-) -> Any:
+def _serve(call: Call, outlined: object) -> Any:
+    """None if native attention must. Here the call's tensors are as SDPA has them."""
+    state = local.state
+    state.drop_interrupted()
+    guard = getattr(state._kerneldoctor_sdpa if state.sdpa is None else state.sdpa, "_kerneldoctor", None)
+    if guard is None or not call.query.ndim == call.key.ndim == call.value.ndim >= 2:
+        return None
+    if training(call.query, call.key, call.value):
+        return guard.refuse_gradients(call.query)
+    state.busy = True
+    try:
+        return _attend(guard, call, outlined)
+    finally:
+        state.busy = False
+
+
+def _attend(guard: Guard, call: Call, outlined: object) -> Any:
     """SDPA has (..., heads, tokens, head size), with any number of leading dimensions."""
+    query, key, value, mask = call[:4]
     shape = query.shape
     if isinstance(mask, torch.Tensor) and mask.ndim < 4:
         mask = mask[(None,) * (4 - mask.ndim)]
@@ -103,10 +109,8 @@ def _attend(
         query, key, value = (x.flatten(0, -4) for x in (query, key, value))
     if query.ndim == 4:  # the guard refuses any other
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
-    if torch.compiler.is_compiling():
-        out = compiled.attend(guard, Call(query, key, value, mask, dropout, causal, scale, gqa))
-    else:
-        out = guard.attend(query, key, value, mask, dropout, causal, scale, gqa)
+    call = Call(query, key, value, mask, call.dropout, call.causal, call.scale, call.gqa)
+    out = compiled.attend(guard, call) if is_compiling() else guard.attend(call, outlined)
     if out is None:
         return None
     # Callers use .view() on the result, so it needs the layout that SDPA gives: the query's.

@@ -32,18 +32,24 @@ class Entry(NamedTuple):
     name: str  # the kind of call, and the builds that competed
 
     @staticmethod
-    def of(device: Any, assumed: str | None, kind: Kind, backends: Iterable[str]) -> Entry:
+    def of(device: Any, assumed: str | None, kind: Kind, backends: Iterable[str], *, verify: bool) -> Entry:
         """Other competitors make another entry, since only times from one run can be compared."""
         builds = ", ".join(sorted(map(_build, backends)))
-        return Entry(storage.data_path(SPEEDS), _setting(device, assumed), f"{kind.rounded()}: {builds}")
+        name = f"{kind.rounded()}{'' if verify else ', unverified'}: {builds}"
+        return Entry(storage.data_path(SPEEDS), _setting(device, assumed), name)
 
 
-_unsaved: dict[Entry, Mapping[str, Time]] = {}  # where the file cannot be written, this process at least remembers
+_unsaved: dict[Entry, Mapping[str, Time]] = {}  # too noisy to store, or the file cannot be written
 
 
 def recall(entry: Entry) -> Mapping[str, Time] | None:
     """Raises `store-damaged`."""
     return _unsaved.get(entry) or _times(entry, _read(entry.path))
+
+
+def keep_for_now(entry: Entry, times: Mapping[str, Time]) -> None:
+    """For this process only."""
+    _unsaved[entry] = times
 
 
 def remember(entry: Entry, times: Mapping[str, Time]) -> Mapping[str, Time]:
@@ -52,7 +58,7 @@ def remember(entry: Entry, times: Mapping[str, Time]) -> Mapping[str, Time]:
     Raises `store-damaged` rather than overwrite what it cannot read.
     """
     path, setting, name = entry
-    _unsaved[entry] = times
+    keep_for_now(entry, times)
     with storage.locked(path):
         settings = _read(path)
         earlier = _times(entry, settings)
@@ -111,8 +117,8 @@ def _build(backend: str) -> str:
     package = catalogue.package_of(backend)
     if package is None:
         return backend
-    if backend in importing.hub_modules:
-        folders = pathlib.Path(importing.hub_modules[backend].__file__).as_posix()
+    if backend in importing.hub_builds:
+        folders = pathlib.Path(importing.hub_builds[backend].folder).as_posix()
         return f"{backend} {storage.digest(folders.rpartition('/snapshots/')[2])}"  # its commit and variant
     installed = _installed(package.name, package.distribution)
     lines = [line for found in installed[:1] for line in (found.read_text("RECORD") or "").splitlines()]

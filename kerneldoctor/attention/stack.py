@@ -1,4 +1,4 @@
-"""Tells from the call stack which layer makes an attention call, and in which forward pass.
+"""Tells from the call stack which layer makes an attention call.
 
 Hooks could tell that too, but they cost more, and a compiled block would be compiled again for each layer.
 """
@@ -18,7 +18,6 @@ _CALL = torch.nn.Module._wrapped_call_impl.__code__
 _GRAPH = torch.fx.GraphModule  # what some of torch.compile's backends call
 _PLUMBING = ("__dict__", "_modules", "_orig_mod", "getattr", "__self__")  # parts of a path that name no layer
 _sites = itertools.count(1)
-_NOTES = "_kerneldoctor_notes"
 
 
 def _calls() -> Iterator[Any]:
@@ -30,17 +29,9 @@ def _calls() -> Iterator[Any]:
         frame = frame.f_back
 
 
-def this_pass() -> tuple[dict[str, Any], Any]:
-    """A place for notes that ends with the outermost module's call, and the innermost module."""
-    frames = list(_calls())
-    if not frames:
-        return {}, None
-    return frames[-1].f_locals.setdefault(_NOTES, {}), frames[0].f_locals["self"]
-
-
 def layer(site: str) -> weakref.ref[Any] | None:
     """The innermost module that is being called. In compiled code it is the one that was compiled."""
-    frame: Any = sys._getframe(5)  # those between are ours, or the function that the app called
+    frame: Any = sys._getframe(1)
     while frame is not None:
         if frame.f_code is _CALL:
             module = frame.f_locals["self"]

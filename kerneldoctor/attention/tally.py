@@ -1,12 +1,16 @@
-"""Counts the calls that one backend served, and those that went to native attention."""
+"""Counts the calls of one application: those that each kernel served, and those that went to native attention."""
 
 from __future__ import annotations
 
 import logging
-import threading
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
 
 from kerneldoctor.attention.choices import Decision
 from kerneldoctor.model.finding import Finding, warning
+
+if TYPE_CHECKING:  # a Report's class loads without torch
+    from kerneldoctor.attention.limits import Refusal
 
 log = logging.getLogger("kerneldoctor")
 _CODES = {
@@ -17,44 +21,32 @@ _CODES = {
 }
 
 
-def code_for(reason: str) -> str:
-    """The finding's code for a reason in `Report.native_calls`."""
-    return _CODES.get(reason, "call-unsupported")
-
-
 class Tally:
-    """One backend's counts, and a finding for each reason that sent calls elsewhere."""
+    """With a finding for each reason that kept calls from a kernel."""
 
-    def __init__(self, backend: str) -> None:
-        self.backend = backend
-        self.kernel = 0
-        self.native: dict[str, int] = {}
+    def __init__(self) -> None:
+        self.decisions: dict[object, Decision] = {}  # by kind of call; each counts the calls that it decided
+        self.native: defaultdict[str, int] = defaultdict(int)  # the others that went native, by reason
         self.findings: list[Finding] = []
-        self.decisions: dict[object, Decision] = {}  # by kind of call, if it was applied with tuning
-        self._explained: set[str] = set()
-        self._lock = threading.Lock()
+        self._explained: dict[tuple[str, str], object] = {}
 
-    def refused(self, reason: str, detail: str, query: object) -> None:
+    def refused(self, backend: str, why: Refusal, query: Any) -> None:
         """Count a call that went native, and say why."""
-        self.count(reason)
-        if reason not in self._explained:
-            self.explain(reason, detail, query)
+        self.native[why.reason] += 1
+        self.explain(backend, why, query)
 
-    def count(self, reason: str) -> None:
-        """Count a call that went native."""
-        with self._lock:
-            self.native[reason] = self.native.get(reason, 0) + 1
-
-    def explain(self, reason: str, detail: str, query: object) -> None:
+    def explain(self, backend: str, why: Refusal, query: Any) -> None:
         """Only the first call for each reason gets a finding. Where native attention was applied, none does."""
-        with self._lock:
-            known = reason in self._explained
-            self._explained.add(reason)
-        if not known and self.backend != "native":
-            shape, dtype, device = (getattr(query, name) for name in ("shape", "dtype", "device"))
-            first = f"the first had a query of {list(shape)}, {dtype}, on {device}"
-            message = f"native attention serves some calls in place of {self.backend}: {detail} ({first})"
-            self.add(warning(code_for(reason), message))
+        mine = object()
+        if backend != "native" and self._explained.setdefault((backend, why.reason), mine) is mine:
+            first = f"the first had a query of {list(query.shape)}, {query.dtype}, on {query.device}"
+            message = f"{backend} does not serve some calls: {why.detail} ({first})"
+            self.add(warning(_CODES.get(why.reason, "call-unsupported"), message))
+
+    def blame(self, backend: str, message: str) -> None:
+        """Each layer in which a kernel is wrong gets a finding. The calls that it loses then need no other."""
+        self._explained[backend, "wrong-output"] = None
+        self.add(warning("wrong-output", message))
 
     def add(self, finding: Finding) -> None:
         """Keep and log it, once."""

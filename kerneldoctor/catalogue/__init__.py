@@ -41,7 +41,6 @@ _KEYS = {
         "source",
         "backends",
         "retired",
-        "qwen_mask_releases",
         "tritons",
         "neighbours",
         "aliases",
@@ -225,12 +224,6 @@ def floor(name: str) -> str:
 def triton_names() -> tuple[str, ...]:
     """The distributions that import as `triton`."""
     return tuple(_rows(str, "backends", "tritons"))
-
-
-@cache
-def qwen_mask_releases() -> tuple[str, ...]:
-    """The releases of diffusers whose source was read to see how QwenImage builds its mask."""
-    return tuple(_rows(str, "backends", "qwen_mask_releases"))
 
 
 @cache

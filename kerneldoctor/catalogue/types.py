@@ -111,6 +111,7 @@ class Legacy(NamedTuple):
     hardware: str
     source: str
     overwrites_key: bool = False
+    follows_stream: bool = False
 
 
 class PackageSpec(NamedTuple):
@@ -232,6 +233,15 @@ class TorchRelease(NamedTuple):
     triton: str
 
 
+class Behind(NamedTuple):
+    """Kernels that are not worth a race on some GPUs."""
+
+    backends: tuple[str, ...]
+    source: str
+    from_queries: int  # on shorter calls they may still win
+    to_queries: int | None = None
+
+
 class Ranking(NamedTuple):
     """The kernels that are worth having on some GPUs, best first."""
 
@@ -241,6 +251,8 @@ class Ranking(NamedTuple):
     nvidia: tuple[Span, ...] = ()
     amd: tuple[str, ...] = ()
     auto: str = "native"  # what `auto` is until a bench says otherwise
+    behind: tuple[Behind, ...] = ()
+    for_long_calls: tuple[str, ...] = ()  # slower on images, so not installed unasked; tuning uses one that is here
 
 
 class CallLimits(NamedTuple):
@@ -262,6 +274,7 @@ class CallLimits(NamedTuple):
     gradients: bool = False
     devices: tuple[str, ...] = ("cuda",)  # the hardware table decides which GPUs, and whether the CPU
     overwrites_key: bool = False
+    follows_stream: bool = False  # every launch goes to the current stream, as side streams and CUDA graphs need
     traced: bool = False  # fast only when torch.compile sees inside it
 
 

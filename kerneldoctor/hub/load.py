@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from kerneldoctor.adapter import binding
 from kerneldoctor.attention import importing
@@ -49,7 +50,7 @@ def _paths_kept_whole(module: ModuleType, dependencies: Sequence[tuple[str, str]
         names[_PARSER] = parser
 
 
-def load(backend: str, folders: Sequence[tuple[str, str]], *, dispatched: bool) -> None:
+def load(backend: str, folders: Sequence[tuple[str, str]], *, dispatched: bool) -> Any:
     """`folders` holds each repository with its build's folder, dependencies first. Trust must be decided already."""
     repo, folder = folders[-1]
     has_diffusers = dispatched and importlib.util.find_spec("diffusers") is not None
@@ -74,4 +75,5 @@ def load(backend: str, folders: Sequence[tuple[str, str]], *, dispatched: bool) 
             raise KernelDoctorError("import-failed", message, importing.GET_ANOTHER) from exc
     if has_diffusers:
         binding.fill_hub_entry(backend, kernel)
-    importing.hub_modules[backend] = kernel
+    importing.hub_builds[backend] = importing.HubBuild(folder, lambda: kernel)
+    return kernel

@@ -137,3 +137,12 @@ def _unrecorded(ref: HubRef, pinned: str | None, env: Environment) -> Build | No
             if build and variants.runs_on_gpu(build.metadata.archs, env):
                 return build
     return None
+
+
+def verified_builds(env: Environment, backend: str) -> tuple[Build, ...]:
+    """Those of a Hub backend that looked ready, hashed now. Raises KernelDoctorError."""
+    located = locate(env.dispatcher.hub[backend], env, thorough=True)
+    if not located.builds:
+        found = located.findings or [error("hub-tampered", f"{env.dispatcher.hub[backend].repo} has just vanished")]
+        raise KernelDoctorError.of(f._replace(fix=f.fix or advice.install(env, backend)) for f in found)
+    return located.builds

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, errors
 from kerneldoctor.rules import apps, fleet, machine, needs, speed
-from kerneldoctor.rules.ranking import competitors, listed, ranked
+from kerneldoctor.rules.ranking import competitors, listed, ranked, row_for
 from kerneldoctor.rules.readiness import obstacles, verdict
 
 Obtain = Callable[[str], Sequence[Finding]]  # tries to make a backend ready; an error among the findings means no
@@ -54,14 +54,6 @@ def _absent(env: Environment) -> list[str]:
     return [name for name in listed(env) if verdict(env, name).status != "ready" and _may_be_had(env, name)]
 
 
-def has_fallback(env: Environment, without: Collection[str], *, exact: bool, installing: bool) -> bool:
-    """Is a listed kernel other than these ready, or one that an install might add?"""
-    for name in listed(env, exact=exact):
-        if name not in without and (verdict(env, name).status == "ready" or (installing and _may_be_had(env, name))):
-            return True
-    return False
-
-
 def _may_be_had(env: Environment, name: str) -> bool:
     return verdict(env, name).status != "untrusted" and not obstacles(env, [name])
 
@@ -70,6 +62,23 @@ def current(env: Environment) -> Pick:
     """The best with nothing more installed."""
     pick = _by_catalogue(env)
     return measured(env, pick.backend) or pick
+
+
+def in_effect(env: Environment) -> Pick:
+    """For `check`. `best` may start from native attention, and still give a kernel the calls that matter most."""
+    pick = current(env)
+    return (pick.backend == "native" and _for_long_calls(env, exact=False)) or pick
+
+
+def _for_long_calls(env: Environment, *, exact: bool) -> Pick | None:
+    """Only where kerneldoctor does the calling, and so can choose for each call."""
+    row = row_for(env)
+    if exact or row is None or apps.spec(env).switched_by == "flag":
+        return None
+    for name in row.for_long_calls:
+        if name in competitors(env) and verdict(env, name).status == "ready":
+            return Pick(name, f"{name} ({precision(name)}) serves long calls, as in video, and native the short ones")
+    return None
 
 
 def measured(env: Environment, instead_of: str, *, exact: bool = False) -> Pick | None:
@@ -156,7 +165,9 @@ def _obstacle(env: Environment) -> Finding | None:
 
 
 def _why_native(env: Environment, passed: dict[str, Sequence[Finding]], *, exact: bool) -> str:
-    gpu = fleet.label(env)
+    gpu, partly = fleet.label(env), _for_long_calls(env, exact=exact)
+    if partly:
+        return partly.why
     if not passed:
         caller = f" that {apps.spec(env).title} can call" if ranked(env, exact=exact) else ""
         answer = f"native is the best here: no faster {'exact ' * exact}kernel{caller} is known for the {gpu}"

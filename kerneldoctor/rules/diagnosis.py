@@ -102,7 +102,7 @@ def summarise(
     `named` says that the user asked for these very backends. `unrun` are the reasons why some that were to be run
     could not be.
     """
-    general, pick = [*unrun, *general_findings(env)], best.current(env)
+    general, pick = [*unrun, *general_findings(env)], best.in_effect(env)
     if named:
         ok = all(item.status == "ready" for item in verdicts)
         switch = use.of(env, [item.name for item in verdicts if item.status == "ready"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Ranking
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.gpu import SOME_AMD
+from kerneldoctor.model.gpu import SOME_AMD, Gpu
 from kerneldoctor.rules import apps
 
 
@@ -14,7 +14,10 @@ def row_for(env: Environment) -> Ranking | None:
     if env.several_gpus:
         first, *others = map(row_for, env.each_gpu())
         return first if all(row == first for row in others) else None
-    gpu = env.gpu
+    return _row_of(env.gpu)
+
+
+def _row_of(gpu: Gpu | None) -> Ranking | None:
     if gpu is None:
         return None
     for row in catalogue.rankings():
@@ -23,6 +26,13 @@ def row_for(env: Environment) -> Ranking | None:
         if of_amd or any(span.holds(gpu.sm) for span in row.nvidia):
             return row
     return None
+
+
+def far_behind(gpu: Gpu | None, queries: int) -> tuple[str, ...]:
+    """The kernels that were measured far slower than native attention on this GPU, on calls of this length."""
+    row = _row_of(gpu)
+    entries = [e for e in row.behind if e.from_queries <= queries <= (e.to_queries or queries)] if row else []
+    return tuple(name for entry in entries for name in entry.backends)
 
 
 def listed(env: Environment, *, exact: bool = False) -> list[str]:

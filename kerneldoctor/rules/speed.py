@@ -10,6 +10,8 @@ from kerneldoctor.model.report import Timing
 from kerneldoctor.model.speed import Time
 
 Bench = Mapping[str, Mapping[str, Time]]  # by shape and backend
+SHORT_MS = 1  # on a shorter call, a kernel's launches and checks cost more than it can save
+_STEADY = 0.05  # a spread, as a share of the time
 
 
 def is_exact(backend: str) -> bool:
@@ -26,6 +28,27 @@ def winner(times: Mapping[str, Time]) -> str:
         if times[name].leads(times[best]):
             best = name
     return best
+
+
+def is_short(times: Mapping[str, Time]) -> bool:
+    """Is the call too short for any kernel?"""
+    return "native" in times and times["native"].median_ms < SHORT_MS
+
+
+def order(times: Mapping[str, Time]) -> list[str]:
+    """The kernels that beat native attention, the winner first."""
+    left, ahead = dict(times), []
+    while not is_short(times) and (best := winner(left)) != "native":
+        ahead.append(best)
+        del left[best]
+    return ahead
+
+
+def is_clear(times: Mapping[str, Time]) -> bool:
+    """Does the winner lead each of the others, or tie with it in times that are steady?"""
+    best = times[winner(times)]
+    close = [time for time in times.values() if time is not best and not best.leads(time)]
+    return all(max(time.spread_ms, best.spread_ms) <= _STEADY * best.median_ms for time in close)
 
 
 def by_shape(timings: Iterable[Timing]) -> Bench:

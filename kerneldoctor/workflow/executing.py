@@ -121,7 +121,7 @@ def carry_out(
         after = again(machine).env
     for name in names:
         if outcomes[name].finding is None:
-            importing.note_pass(machine, name)
+            importing.note_pass(machine, name, builds.get(name, ()))
     return [trials.after_trial(after, verdict(after, name), outcomes[name]) for name in names], problems
 
 

@@ -32,7 +32,7 @@ _PREFIXES = (
     "VCINSTALLDIR",
     "UV_PROJECT_ENVIRONMENT",
 )
-_RULES = 7  # an answer that other rules gave does not count
+_RULES = 8  # an answer that other rules gave does not count
 
 
 def key(*question: object) -> str:
@@ -85,7 +85,7 @@ def remember(key: str, watch: Watch, backend: Backend) -> None:
     recent = time.time_ns() - 3_000_000_000
     if any(was and was[0] > recent and was[0] % 1_000_000_000 == 0 for was in watch.seen.values()):
         return
-    options = {"dispatched": backend.dispatched, "attn_implementation": backend.attn_implementation}
+    options = {name: getattr(backend, name) for name in ("best", "dispatched", "attn_implementation")}
     findings = [_row(finding) for finding in backend.findings]
     answer = {"name": backend.name, "gpu": backend.gpu, "findings": findings, "options": options}
     storage.remember(_entry(key), {"key": key, "files": watch.seen, "bare": watch.bare, **answer})

@@ -2,39 +2,56 @@
 
 from __future__ import annotations
 
+import functools
 import logging
+import sys
 
-from kerneldoctor.backend import Backend
+from kerneldoctor import catalogue
+from kerneldoctor.attention.importing import HubBuild, hub_builds
 from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.hub.local import verified_builds
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.app import Asker
 from kerneldoctor.probe.gpus import probe_gpus
-from kerneldoctor.rules import apps, ranking
+from kerneldoctor.probe.machine import Machine
+from kerneldoctor.rules import ranking
 from kerneldoctor.rules.readiness import verdict
 from kerneldoctor.system import interrupts
+from kerneldoctor.workflow.importing import try_import
 from kerneldoctor.workflow.looking import examine
-from kerneldoctor.workflow.selecting import activate_here
+from kerneldoctor.workflow.selecting import load_verified
 
 log = logging.getLogger("kerneldoctor")
 
 
 def ready_rivals(gpu: str | None, app: str | None, exact: bool) -> tuple[str, ...]:
-    """Each is made usable in this process."""
+    """None is imported here: that waits until it is to race."""
     try:
-        env = examine(interpreter.running(), probe_gpus(gpu), Asker.of(app, in_process=True)).env
+        machine = examine(interpreter.running(), probe_gpus(gpu), Asker.of(app, in_process=True))
+        ready = [n for n in ranking.competitors(machine.env, exact=exact) if verdict(machine.env, n).status == "ready"]
+        return tuple(name for name in ready if _is_safe_to_import(machine, name))
     except Exception as exc:  # the backend itself works, and must not be lost for the sake of its rivals
         if interrupts.is_the_apps(exc):
             raise
         log.warning("No other kernel competes, since looking for them failed: %s", exc)
         return ()
-    rivals = []
-    for name in ranking.competitors(env, exact=exact):
-        if verdict(env, name).status != "ready":
-            continue
-        try:
-            activate_here(env, Backend(name, gpu=env.gpu, dispatched=apps.dispatches(env)))
-        except KernelDoctorError as exc:
-            log.info("%s does not compete: %s", name, exc.message)
-        else:
-            rivals.append(name)
-    return tuple(rivals)
+
+
+def _is_safe_to_import(machine: Machine, name: str) -> bool:
+    """Only if a child process has done so, since a crash would kill an app that never asked for this kernel."""
+    env, package = machine.env, catalogue.package_of(name)
+    on_hub = name in env.dispatcher.hub
+    if name in hub_builds or (package and not on_hub and sys.modules.get(package.modules[0])):
+        return True
+    try:
+        builds = verified_builds(env, name) if on_hub else ()
+    except KernelDoctorError as exc:
+        log.info("%s does not compete: %s", name, exc.message)
+        return False
+    test = try_import(machine, name, builds)
+    if test.failure or test.inconclusive:
+        log.info("%s does not compete: %s", name, test.failure.message if test.failure else "it could not be tested")
+        return False
+    if on_hub:
+        hub_builds[name] = HubBuild(builds[-1].folder, functools.partial(load_verified, env, name))
+    return True

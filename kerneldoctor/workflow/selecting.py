@@ -13,6 +13,7 @@ from kerneldoctor import catalogue
 from kerneldoctor.backend import Backend
 from kerneldoctor.catalogue.names import app_name, backend_name
 from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.hub.local import verified_builds
 from kerneldoctor.installer.recovery import recover
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error, errors, note, unique, warning
@@ -22,13 +23,13 @@ from kerneldoctor.probe.app import Asker
 from kerneldoctor.probe.dispatcher import probe_dispatcher
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.site import Site
-from kerneldoctor.rules import advice, apps, best, builds, ranking, stores, use
+from kerneldoctor.rules import apps, best, builds, ranking, stores, use
 from kerneldoctor.rules.readiness import verdict
 from kerneldoctor.system import interrupts, settings, storage
 from kerneldoctor.trial import memory
 from kerneldoctor.workflow import ready
 from kerneldoctor.workflow.activating import activate
-from kerneldoctor.workflow.importing import import_failure
+from kerneldoctor.workflow.importing import try_import
 from kerneldoctor.workflow.looking import examine, resolve
 from kerneldoctor.workflow.unattended import Terms, make_ready
 
@@ -130,7 +131,7 @@ class _Search:
             if typed == "best":
                 name, found = self._best()
                 if name != "native" or place == len(self.names):
-                    return self._chosen(name, found)
+                    return self._chosen(name, found, as_best=True)
             else:
                 (name,) = resolve(self.machine.env, [typed])
                 found = self._obtain(name, self.terms._replace(gate="off") if typed == "auto" else self.terms)
@@ -149,10 +150,8 @@ class _Search:
 
         def obtain(name: str) -> list[Finding]:
             results[name] = found = self._obtain(name, terms)
-            # A failure at `.apply()` would be too late for the next kernel to get its turn.
-            out = [name, *(other for other in results if errors(results[other]))]
-            installing = terms.gate != "off"
-            if not errors(found) and best.has_fallback(self.machine.env, out, exact=self.exact, installing=installing):
+            # At `.apply()` a failure would be too late for the next kernel's turn, and a crash would kill the app.
+            if not errors(found):
                 results[name] = self._test_import(name, found)
             return results[name]
 
@@ -181,7 +180,10 @@ class _Search:
         env = self.machine.env
         if not errors(found):
             try:
-                activate_here(env, Backend(name, gpu=env.gpu, dispatched=apps.dispatches(env)))
+                if name in env.dispatcher.hub:
+                    load_verified(env, name)
+                else:
+                    activate(Backend(name, gpu=env.gpu, dispatched=apps.dispatches(env)))
             except KernelDoctorError as exc:
                 found = list(exc.findings)
                 self._test_import(name, found)  # so that a start which imports less gives the same answer
@@ -194,19 +196,20 @@ class _Search:
         spec = catalogue.package_of(name)
         if spec is None or (not errors(found) and sys.modules.get(spec.modules[0])):
             return found
-        failure = import_failure(self.machine, name)
+        failure = try_import(self.machine, name).failure
         if failure is None:
             return found
         self.repeatable = False
         return [builds.remembered(self.machine.env, name, failure), *found]
 
-    def _chosen(self, name: str, found: list[Finding]) -> Backend:
+    def _chosen(self, name: str, found: list[Finding], *, as_best: bool = False) -> Backend:
         env = self.machine.env
         passed_over = [f._replace(severity="note") if f.severity == "error" else f for f in self.findings]
         backend = Backend(
             name,
             findings=unique([*found, *passed_over, *self.settled]),
             gpu=env.gpu,
+            best=as_best,
             dispatched=apps.dispatches(env),
             attn_implementation=use.attn_implementation(env, name),
         )
@@ -219,17 +222,9 @@ class _Search:
         return backend
 
 
-def activate_here(env: Environment, backend: Backend) -> None:
-    """Make a ready backend usable in this process, loading it if it is a Hub kernel. Raises KernelDoctorError."""
-    name = backend.name
-    if name not in env.dispatcher.hub:
-        activate(backend)
-        return
+def load_verified(env: Environment, name: str) -> object:
+    """Hash a ready Hub kernel, and import it. Raises KernelDoctorError."""
     from kerneldoctor.hub.load import load
-    from kerneldoctor.hub.local import locate
 
-    located = locate(env.dispatcher.hub[name], env, thorough=True)
-    if not located.builds:
-        found = located.findings or [error("hub-tampered", f"{env.dispatcher.hub[name].repo} has just vanished")]
-        raise KernelDoctorError.of(f._replace(fix=f.fix or advice.install(env, name)) for f in found)
-    load(name, [(build.repo, build.folder) for build in located.builds], dispatched=backend.dispatched)
+    folders = [(build.repo, build.folder) for build in verified_builds(env, name)]
+    return load(name, folders, dispatched=apps.dispatches(env))

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.paced import Pace
+
 STANDINS = Path(__file__).parents[1] / "support" / "standins"
 
 
@@ -35,3 +37,8 @@ def sage_calls(on_the_cpu):
 @pytest.fixture
 def flash_calls(on_the_cpu):
     return _calls("flash_attn")
+
+
+@pytest.fixture
+def pace(on_the_cpu, monkeypatch):
+    return Pace(monkeypatch.setattr)

@@ -101,7 +101,7 @@ def test_cpu_tensors_go_native_unless_a_gpu_is_assumed_and_none_is_real(monkeypa
 
 def test_one_log_line_for_each_reason(caplog, capsys):
     layer, _ = guarded("sage")
-    with caplog.at_level(logging.DEBUG, "kerneldoctor"):
+    with caplog.at_level(logging.WARNING, "kerneldoctor"):
         for shape in [{"size": 256}, {"size": 512}, {"dtype": torch.float32}, {}] * 3:
             layer(*qkv(**shape))
     assert ["head size" in record.message for record in caplog.records] == [True, False]

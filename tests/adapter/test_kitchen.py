@@ -95,9 +95,10 @@ def test_copies_and_pickles_keep_it(build, duplicate, launches):
     assert len(launches) == served >= 2
 
 
-def test_export_holds_its_own_operator():
-    layer, _ = guarded("kitchen")
-    assert "comfy_kitchen.int8_attention" in torch.export.export(layer, tuple(qkv())).graph_module.code
+def test_export_holds_its_own_operator_only_unverified():
+    for verify in (True, False):
+        backend("kitchen").apply(layer := Layer(), verify=verify)
+        assert ("comfy_kitchen.int8_attention" in torch.export.export(layer, tuple(qkv())).graph_module.code) != verify
 
 
 def test_a_step_schedule():

@@ -15,16 +15,6 @@ def additive(mask, hidden=-torch.inf):
     return torch.zeros(mask.shape, dtype=torch.bfloat16).masked_fill(~mask, hidden)
 
 
-@pytest.fixture
-def reads(monkeypatch):
-    """One item for each time that a mask's values were read, which on a GPU is a synchronisation."""
-    from kerneldoctor.attention import masks
-
-    seen, read = [], masks._read
-    monkeypatch.setattr(masks, "_read", lambda mask: seen.append(mask.shape) or read(mask))
-    return seen
-
-
 @pytest.mark.parametrize("name", ["sage", "sage_varlen"])
 @pytest.mark.parametrize(
     ("mask", "launches"),
@@ -88,17 +78,12 @@ class Stack(torch.nn.Module):
 
 
 @pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
-def test_a_mask_is_read_once_in_a_forward_pass_and_again_after_a_write(mode, reads):
+def test_a_write_through_data_between_two_layers_is_seen(mode):
     report = backend("sage").apply(model := Stack())
     with mode():
         rows = key_mask(*GAPS)[:, 0, 0].clone()
-        address = rows.data_ptr()
-        for passes in (1, 2):
-            model(qkv(), rows)
-            assert len(reads) == passes
-        model(qkv(), rows, between=lambda turn: turn == 2 and rows[0, 6].fill_(False))
-        assert (len(reads), rows.data_ptr()) == (4, address)
-    assert report.kernel_calls == 12
+        model(qkv(), rows, between=lambda turn: turn == 2 and rows.data[0, 4:].fill_(False))
+    assert report.kernel_calls == 4
 
 
 @pytest.fixture(scope="module")
@@ -145,23 +130,10 @@ def test_masks_that_are_reused_and_rewritten_match_native(broadcast, data):
         alias = torch.from_dlpack(rows)
         for _ in range(3):
             # A cache skips layers in some passes, and some modules hold the loop over the steps themselves.
-            places, between = pick((range(4), None), ([1], None), ([2, 3], None), ([0, 0, 0], rewrite))
+            places, between = pick((range(4), rewrite), ([1], None), ([2, 3], None), ([0, 0, 0], rewrite))
             model(tensors, rows, places, between or (lambda turn: None))
             rewrite()
     assert set(report.native_calls) <= {"mask"}
-
-
-@pytest.mark.parametrize("mode", [contextlib.nullcontext, torch.inference_mode])
-def test_a_new_mask_at_a_freed_ones_address_is_read(mode):
-    layer, _ = guarded("sage")
-    tensors, addresses = qkv(), []
-    with mode():
-        for length in [*range(1, 10)] * 5:
-            mask = (torch.arange(9) < length)[None, None, None]
-            addresses.append(mask.data_ptr())
-            close(layer(*tensors, mask), reference(*tensors, mask))
-            del mask
-    assert len(set(addresses)) < len(addresses)
 
 
 def test_a_write_through_numpy_is_seen():

@@ -1,10 +1,8 @@
 """Real diffusers models. test_versions.py runs this file and test_guard.py on older releases too."""
 
 import copy
-import itertools
 import os
 import pickle
-import sys
 
 import pytest
 
@@ -145,38 +143,3 @@ def test_it_holds_with_diffusers_checks_on(monkeypatch, sage_calls):
     for case, wanted in zip(cases, expected, strict=True):
         close(models.forward(*case), wanted)
     assert [(report.kernel_calls, report.native_calls) for report in reports] == [(3, {}), (2, {}), (0, {"dtype": 2})]
-
-
-def test_qwens_mask_is_read_once_for_all_layers(monkeypatch):
-    from kerneldoctor.attention import masks
-
-    reads, read = [], masks._read
-    monkeypatch.setattr(masks, "_read", lambda mask: reads.append(mask) or read(mask))
-    model, inputs = models.tiny_qwen()
-    inputs["encoder_hidden_states_mask"] = mask = inputs["encoder_hidden_states_mask"].bool()
-    native = copy.deepcopy(model)
-    report = backend("sage").apply(model)
-    for _ in range(2):
-        close(models.forward(model, inputs), models.forward(native, inputs))
-    torch.from_dlpack(mask)[0, 1:] = False  # which torch does not count as a write
-    close(models.forward(model, inputs), models.forward(native, inputs))
-    assert (report.kernel_calls, len(reads)) == (9, 3 if VERSION >= (0, 37) else 0)
-
-
-def test_qwens_shortcut_is_not_taken_on_a_release_that_was_not_checked(monkeypatch):
-    """There the same names could build another mask, such as one that hides some of the image."""
-    model, inputs = models.tiny_qwen()
-    inputs["encoder_hidden_states_mask"] = inputs["encoder_hidden_states_mask"].bool()
-    native, layers, ones = copy.deepcopy(model), itertools.cycle([1, 3, 2]), torch.ones
-
-    def later_ones(*shape, **options):
-        made = ones(*shape, **options)
-        if made.dtype == torch.bool and made.ndim == 2:
-            made[:, : next(layers)] = False
-        return made
-
-    monkeypatch.setattr(sys.modules["diffusers"], "__version__", "0.99.0")
-    monkeypatch.setattr(torch, "ones", later_ones)
-    report = backend("flash").apply(model)
-    close(models.forward(model, inputs), models.forward(native, inputs), tolerance=0.008)
-    assert report.kernel_calls == 3 or VERSION < (0, 40)

@@ -15,14 +15,8 @@ import kerneldoctor
 from tests.adapter.conftest import STANDINS
 from tests.adapter.helpers import Layer, backend, close, codes, dispatch, key_mask, models, qkv, reference, torch
 from tests.support import envs
-from tests.support.paced import Pace
 
 pytestmark = pytest.mark.torch
-
-
-@pytest.fixture
-def pace(monkeypatch):
-    return Pace(monkeypatch.setattr)
 
 
 def tuned(model=None, name="sage", **options):
@@ -62,17 +56,24 @@ def test_a_kernel_that_is_fast_on_long_calls_alone_serves_only_those(pace):
     assert (long.kernel_ms, long.native_ms, short.kernel_ms) == pytest.approx((1, 10, 20))
     assert long.error < 0.01 and short.error is None
     assert (report.kernel_calls, report.native_calls, codes(report)) == (5, {"slower": 5}, [])
-    assert pace.calls["sage"].count(128) <= 5 + 8 and pace.calls["sage"].count(7) <= 8
-    assert str(report).splitlines()[-1] == "Attention time saved: 45.0 ms of 100.0 ms (45%)"
+    assert (pace.calls["sage"].count(128), pace.calls["sage"].count(7)) == (5 + 3, 3)  # clear after two rounds
+    assert [" ".join(line.split()) for line in str(report).splitlines()] == [
+        "Attention calls: 5 by sage, 5 by native (slower: 5)",
+        "batch x queries x keys kernel kernel ms native ms error calls",
+        "2 x 128 x 128, 2 heads of 64, bfloat16 sage 1.000 10.000 0.0000 5",
+        "2 x 128 x 7, 2 heads of 64, bfloat16 native 20.000 10.000 - 5",
+        "not sage: it is slower, at 20.00 ms against 10.00 ms",
+        "Attention time saved: -118.0 ms of 100.0 ms (-118%), after 163.0 ms of measuring",
+    ]
     assert json.loads(json.dumps(kerneldoctor.document(report)))["choices"][0]["kernel"] == "sage"
 
 
 def test_the_real_clock_tells_a_slow_kernel(monkeypatch):
     real = dispatch.sageattn if backend("sage").apply(Layer()).ok else None
-    monkeypatch.setattr(dispatch, "sageattn", lambda **arguments: time.sleep(0.05) or real(**arguments))
+    monkeypatch.setattr(dispatch, "sageattn", lambda **arguments: time.sleep(0.2) or real(**arguments))
     layer, report = tuned()
-    layer(*qkv())
-    assert report.choices[0].kernel == "native" and report.choices[0].kernel_ms >= 50
+    layer(*qkv(queries=1024, keys=1024))
+    assert report.choices[0].kernel == "native" and report.choices[0].kernel_ms >= 200
 
 
 def test_a_named_backend_stays_as_asked(pace):
@@ -80,18 +81,89 @@ def test_a_named_backend_stays_as_asked(pace):
     for chosen, options in [(backend("sage"), {}), (backend("sage", best=True), {"tune": False})]:
         report = chosen.apply(layer := Layer(), **options)
         layer(*qkv())
-        assert (report.kernel_calls, report.choices, str(report)) == (1, (), repr(report))
-    assert len(pace.calls["sage"]) == 2
+        assert (report.kernel_calls, report.choices) == (1, ())
+        first, _, row, last = str(report).splitlines()
+        assert (first, row.split()[-5:]) == (
+            "Attention calls: 1 by sage, 0 by native",
+            ["sage", "-", "-", "0.0000", "1"],
+        )
+        assert last == "Attention time saved: not measured; tune=True measures it"
+    assert (len(pace.calls["sage"]), pace.timed) == (2, 0)
     with pytest.raises(TypeError, match="tune"):
         backend("sage").apply(layer, tune="no")
 
 
-def test_a_lead_within_the_noise_is_none(pace):
+def test_a_lead_within_the_noise_is_none_and_is_not_stored(pace):
     times = iter([5, 5, 13, 6, 12, 7, 11])
     pace.ms["sage"] = lambda keys: next(times)
     layer, report = tuned()
     layer(*qkv())
     assert report.choices[0].kernel == "native" and report.choices[0].kernel_ms < report.choices[0].native_ms
+    assert "not clearly faster" in report.choices[0].lost["sage"] and not stored().exists()
+
+
+def test_a_steady_tie_ends_early_and_is_stored(pace):
+    pace.ms["sage"] = lambda keys: 9.9
+    layer, report = tuned()
+    layer(*qkv())
+    assert (report.choices[0].kernel, len(pace.calls["sage"]), stored().exists()) == ("native", 4, True)
+
+
+@pytest.mark.parametrize(("options", "winner"), [({}, "native"), ({"verify": False}, "sage")])
+def test_the_checks_count_against_a_kernel(options, winner, pace):
+    pace.ms["sage"], pace.check_ms = (lambda keys: 8.5), 1.6
+    report = backend("sage").apply(layer := Layer(), tune=True, **options)
+    layer(*qkv())
+    assert report.choices[0].kernel == winner
+    assert report.choices[0].kernel_ms == pytest.approx(8.5 if options else 8.5 + 1.6 + 1.6 / 16)
+
+
+@pytest.mark.parametrize("options", [{}, {"attn_mask": key_mask("111110000")}])
+@pytest.mark.parametrize("patched", [False, True])
+def test_a_short_call_is_not_raced_and_then_skips_the_guard(patched, options, pace, monkeypatch):
+    pace.ms["native"], pace.ms["sage"] = (lambda keys: 0.9), (lambda keys: 0.1)
+    run = torch.nn.functional.scaled_dot_product_attention if patched else Layer()
+    tensors = [x.transpose(1, 2) if patched else x for x in qkv()]
+    expected = run(*tensors, **options)
+    with backend("sage").patch_sdpa(tune=True) if patched else backend("sage").apply(run, tune=True) as report:
+        run = torch.nn.functional.scaled_dot_product_attention if patched else run
+        run(*tensors, **options)
+        monkeypatch.delattr("kerneldoctor.attention.guard.Guard.attend")
+        assert torch.equal(run(*tensors, **options), expected)
+    assert (pace.calls["sage"], report.native_calls, codes(report)) == ([], {"slower": 2}, [])
+    assert "under 1 ms" in report.choices[0].lost["sage"]
+
+
+@pytest.mark.parametrize(("key_heads", "raced"), [(24, 4), (8, 2), (3, 1)])
+@pytest.mark.parametrize("mask", [None, key_mask("111110000").expand(2, 24, 5, 9)], ids=["", "padded"])
+def test_a_long_call_is_raced_on_a_few_heads(mask, key_heads, raced, pace):
+    pace.ms["native"], pace.ms["sage"], pace.all_heads = (lambda keys: 200), (lambda keys: 150), key_heads
+    layer, report = tuned()
+    tensors = qkv(heads=24, key_heads=key_heads)
+    close(layer(*tensors, mask, enable_gqa=True), reference(*tensors, mask, enable_gqa=True))
+    assert pace.heads["sage"] == [raced] * 3 + [key_heads] and pace.heads["native"].count(key_heads) == 2
+    assert report.choices[0].times_ms == pytest.approx({"native": 200, "sage": 150})
+
+
+@pytest.mark.parametrize(
+    ("arch", "queries", "raced"), [("sm_90", 128, False), ("sm_90", 16, True), ("sm_89", 128, True)]
+)
+def test_a_kernel_that_is_far_behind_on_this_gpu_is_not_raced(arch, queries, raced, pace):
+    best = backend("native", arch, best=True)
+    best.find_rivals = lambda: ("_native_flash", "sage")
+    report = best.apply(layer := Layer())
+    layer(*qkv(queries=queries))
+    assert set(report.choices[0].times_ms) == {"native", "sage", *(["_native_flash"] if raced else [])}
+    assert ("not _native_flash: it is known to be far slower on this GPU" in str(report)) != raced
+
+
+def test_each_decision_is_logged(pace, caplog):
+    pace.ms["sage"] = lambda keys: 20
+    layer, _ = tuned()
+    with caplog.at_level("INFO", "kerneldoctor"):
+        layer(*qkv()), layer(*qkv())
+    (line,) = caplog.messages
+    assert line.startswith("native serves 2 x 5 x 9") and "not sage: it is slower" in line
 
 
 def test_lengths_within_a_factor_of_two_share_a_decision(pace):
@@ -111,54 +183,6 @@ def test_rivals_compete_and_an_exact_one_wins_a_tie(flash, winner, pace):
     layer(*qkv(size=160))  # beyond Sage
     assert [choice.kernel for choice in report.choices] == [winner, "flash"]
     assert report.calls_by_backend == ({"sage": 1, "flash": 1} if winner == "sage" else {"sage": 0, "flash": 2})
-
-
-@pytest.mark.parametrize(
-    ("build", "layer"),
-    [
-        (models.tiny_qwen, "QwenImageTransformer2DModel.transformer_blocks.1.attn"),
-        (models.tiny_sd3, "SD3Transformer2DModel.transformer_blocks.1.attn"),
-    ],
-)
-@pytest.mark.parametrize("fault", [float("nan"), 1.2])
-def test_a_layer_that_a_kernel_spoils_is_lost_alone(build, layer, fault, pace):
-    model, inputs = build()
-    model.set_attn_processor(next(iter(model.attn_processors.values())))  # one for all, which must not matter
-    expected, count = models.forward(model, inputs), len(model.transformer_blocks)
-    pace.spoil_in(model.transformer_blocks[1], fault)
-    with backend("sage").patch_sdpa(model, tune=True) as report:
-        for _ in range(6):
-            close(models.forward(model, inputs), expected)
-    assert (report.kernel_calls, report.native_calls) == (6 * (count - 1), {"wrong-output": 6})
-    assert codes(report) == ["wrong-output"] and layer in report.findings[0].message
-    assert layer in str(report) and f"{6 * (count - 1)} of {6 * count}" in str(report)
-    assert str(report).endswith(f"({0.9 * (count - 1) / count:.0%})")
-
-
-@pytest.mark.parametrize("bad_from", [3, 12, 25, 45])
-def test_a_kernel_that_goes_wrong_late_is_caught_at_the_next_look(bad_from, pace):
-    layer, report = tuned()
-    right = []
-    for step in range(1, 51):
-        pace.factor = 1.5 if step >= bad_from else 1
-        right.append(torch.equal(layer(*qkv()), reference(*qkv())))
-    look = {3: 4, 12: 16, 25: 29, 45: 46}[bad_from]
-    assert [step for step, good in enumerate(right, 1) if not good] == [*range(bad_from, look)]
-    assert (codes(report), report.kernel_calls) == (["wrong-output"], look - 1)
-
-
-def test_one_nan_outside_the_sample_is_seen(pace):
-    layer, report = tuned()
-    pace.factor = torch.ones(1, 1000, 1, 1).index_fill(1, torch.tensor(501), torch.nan).bfloat16()
-    assert layer(*qkv(queries=1000)).isfinite().all() and codes(report) == ["wrong-output"]
-
-
-def test_a_nan_that_came_in_is_not_the_kernels_fault(pace):
-    layer, report = tuned()
-    query, key, value = qkv(queries=1000, keys=64)  # with fewer than a CPU's vector holds, torch answers NaN with 0
-    layer(query.index_fill(1, torch.tensor(501), torch.nan), key, value)
-    layer(query, key, value)
-    assert (report.kernel_calls, report.native_calls) == (1, {"unchecked": 1})
 
 
 @pytest.mark.parametrize(
@@ -186,34 +210,10 @@ def test_calls_that_cannot_be_checked_get_only_an_exact_kernel(pace):
         assert (report.kernel_calls, report.choices) == (served, ())
 
 
-def test_the_memory_for_a_look_does_not_grow_with_the_length():
-    from torch.utils._python_dispatch import TorchDispatchMode
-
-    from kerneldoctor.attention import accuracy, kernels
-    from kerneldoctor.attention.call import Call
-
-    class Allocations(TorchDispatchMode):
-        largest = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            results = function(*args, **kwargs or {})
-            for result in () if function.is_view else results if isinstance(results, tuple) else [results]:
-                self.largest = max(self.largest, result.nbytes if torch.is_tensor(result) else 0)
-            return results
-
-    def largest(length, causal):
-        query, key, value = qkv(1, length, length, 1)
-        with Allocations() as seen:
-            accuracy.error(Call(query, key, value, causal=causal), value, kernels.load("native"), 0)
-        return seen.largest
-
-    for causal in (False, True):
-        assert 0 < largest(1 << 16, causal) <= largest(1 << 14, causal)
-
-
 SECOND = """
 import json
 from tests.adapter.test_tuning import *
+from tests.support.paced import Pace
 pace = Pace(setattr)
 pace.ms["sage"] = lambda keys: 20 if keys > 64 else 1  # the other way round, if it were timed
 model, inputs = long_wan()
@@ -268,10 +268,6 @@ def test_no_memory_ends_the_measuring_and_not_the_job(pace):
     for _ in range(2):
         close(layer(*qkv()), reference(*qkv()))
     assert (len(pace.calls["sage"]), report.native_calls, stored().exists()) == (1, {"unchecked": 2}, False)
-    pace.error = None
-    layer(*qkv(size=32))
-    pace.error = torch.OutOfMemoryError("full")  # now in a look
-    close(layer(*qkv(size=32)), reference(*qkv(size=32)))
 
 
 def test_a_kernel_that_raises_loses_and_is_timed_again_at_the_next_start(pace):
@@ -280,20 +276,6 @@ def test_a_kernel_that_raises_loses_and_is_timed_again_at_the_next_start(pace):
     close(layer(*qkv()), reference(*qkv()))
     assert (report.native_calls, stored().exists()) == ({"error": 1}, False)
     assert "no kernel image" in report.findings[0].message
-
-
-def test_nothing_is_measured_while_a_graph_is_captured(pace, monkeypatch):
-    model, report = tuned(torch.nn.ModuleList([Layer(), Layer()]))
-    model[0](*qkv())
-    timed, pace.factor = pace.timed, 1.5  # a look would notice
-    with monkeypatch.context() as patch:
-        patch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
-        for layer, size in [(0, 64), (1, 64), (0, 32)]:  # checked; unchecked; undecided
-            model[layer](*qkv(size=size))
-    assert (report.kernel_calls, report.native_calls, pace.timed) == (2, {"unchecked": 2}, timed)
-    pace.factor = 1
-    model[1](*qkv())
-    assert report.kernel_calls == 3
 
 
 def test_threads_measure_a_kind_once(pace):
@@ -318,18 +300,18 @@ def test_it_holds_under_offload_and_in_copies(pace):
     assert report.kernel_calls == 1 and "single_transformer_blocks.0.attn" in report.findings[0].message
 
 
-@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize(("whole", "tune"), [(False, False), (False, True), (True, True)])
 @pytest.mark.parametrize("build", [models.tiny_qwen, models.tiny_sd3])
-def test_compiled_layers_are_told_apart_and_nothing_is_compiled_again(build, whole, pace):
+def test_compiled_layers_are_told_apart_and_nothing_is_compiled_again(build, whole, tune, pace):
     from torch._dynamo.testing import CompileCounterWithBackend
 
-    def run(tune):
+    def run(faulty):
         torch.compiler.reset()
         graphs = CompileCounterWithBackend("eager")
         model, inputs = build()
         marker = model.transformer_blocks[1].attn.to_v.bias.data.fill_(30)  # the kernel cannot see who calls it
         expected = models.forward(model, inputs)
-        pace.spoil_values_over(float(marker[0]) - 10 if tune else float("inf"))
+        pace.spoil_values_over(float(marker[0]) - 10 if faulty else float("inf"))
         with backend("sage").patch_sdpa(model, tune=tune) as report:
             for block in () if whole else model.transformer_blocks:
                 block.compile(backend=graphs)
@@ -338,8 +320,8 @@ def test_compiled_layers_are_told_apart_and_nothing_is_compiled_again(build, who
                 close(models.forward(runner, inputs), expected, 0.05)
         return graphs.frame_count, report
 
-    (plain, untuned), (count, report) = run(False), run(True)
-    assert (count, report.kernel_calls, report.native_calls) == (plain, untuned.kernel_calls - 5, {"wrong-output": 5})
+    (plain, sound), (count, report) = run(False), run(True)
+    assert (count, report.kernel_calls, report.native_calls) == (plain, sound.kernel_calls - 5, {"wrong-output": 5})
     assert "Model.transformer_blocks.1.attn," in report.findings[0].message
 
 
@@ -357,7 +339,7 @@ def test_cudnn_gets_whole_tensors_without_copies(monkeypatch):
     assert copies(query, key[:1].expand_as(key), value) == copies(query.requires_grad_(), key, value) == [True] * 3
 
 
-def test_torchs_kernels_compete_without_switching_any_off_for_other_threads(monkeypatch):
+def test_torchs_kernels_compete_without_switching_any_off_for_other_threads(pace, monkeypatch):
     switched = []
     monkeypatch.setattr(torch._C, "_set_sdp_use_math", switched.append)
     best = backend("native", best=True)

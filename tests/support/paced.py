@@ -6,50 +6,60 @@ import types
 
 
 class Pace:
-    """Native attention takes 10 ms, and a kernel 1 ms unless `ms` says otherwise."""
+    """Native attention takes 10 ms, and a kernel 1 ms unless `ms` says otherwise. A check takes `check_ms`."""
 
     def __init__(self, put):
         from diffusers.models import attention_dispatch
 
-        from kerneldoctor.adapter import binding
-        from kerneldoctor.attention import callers, clock
+        from kerneldoctor.adapter import binding, dispatcher
+        from kerneldoctor.attention import accuracy, callers, clock
 
         self.ms = collections.defaultdict(lambda: lambda keys: 1, native=lambda keys: 10)
         self.calls = collections.defaultdict(list)  # the number of keys in each
+        self.heads = collections.defaultdict(list)
+        self.all_heads = None  # if set, a call on fewer takes its share of the time
         self.factor, self.error, self.limit = 1, None, float("inf")
-        self.timed = 0
+        self.faulty = {"sage", "flash"}
+        self.check_ms, self.checks, self.comparisons, self.timed = 0, 0, 0, 0
         self._thread = threading.local()
         for name, function in [("sage", "sageattn"), ("flash", "flash_attn_func")]:
             binding.bind(name)
             put(attention_dispatch, function, self._kernel(name, getattr(attention_dispatch, function)))
         put(clock, "time", types.SimpleNamespace(perf_counter=self._now))
-
-        math = callers.sdpa_math
+        native, math, measure = dispatcher.Native.run, callers.sdpa_math, accuracy.measure
+        put(dispatcher.Native, "run", lambda own, call: self._spend("native", call.key) or native(own, call))
         put(callers, "sdpa_math", lambda function, call: self._spend("_native_math", call.key) or math(function, call))
+        put(accuracy, "measure", lambda *given: self._check(measure, *given))
 
     def _now(self):
-        """Read before and after a call. One in which no kernel ran was native attention's."""
-        state = vars(self._thread)
-        if state.pop("began", False):
-            self.timed += 1
-            return state.pop("spent", self.ms["native"](0)) / 1000
-        state.pop("spent", None)
-        state["began"] = True
-        return 0.0
+        self.timed += 1
+        return getattr(self._thread, "ms", 0) / 1000
 
     def _spend(self, name, key):
-        self.calls[name].append(key.shape[1])
-        if getattr(self._thread, "began", False):
-            self._thread.spent = self.ms[name](key.shape[1])
+        if not getattr(self._thread, "checking", False):
+            self.calls[name].append(key.shape[1])
+            self.heads[name].append(key.shape[2])
+            share = key.shape[2] / self.all_heads if self.all_heads else 1
+            self._thread.ms = getattr(self._thread, "ms", 0) + share * self.ms[name](key.shape[1])
+
+    def _check(self, measure, call, output, reference=None, ranks=None):
+        self.checks, self.comparisons = self.checks + 1, self.comparisons + bool(reference)
+        self._thread.ms, self._thread.checking = getattr(self._thread, "ms", 0) + self.check_ms, True
+        try:
+            return measure(call, output, reference, ranks)
+        finally:
+            self._thread.checking = False
 
     def _kernel(self, name, real):
         def kernel(q, k, v, **options):
             self._spend(name, k)
             if self.error:
-                vars(self._thread).clear()  # the clock is not read again
                 raise self.error
             out, factor = real(q, k, v, **options), float("nan") if v.max() > self.limit else self.factor
-            return (out[0] * factor, *out[1:]) if isinstance(out, tuple) else out * factor
+            if name not in self.faulty:
+                return out
+            spoil = factor if callable(factor) else lambda tensor: tensor * factor
+            return (spoil(out[0]), *out[1:]) if isinstance(out, tuple) else spoil(out)
 
         return kernel
 

@@ -1,0 +1,161 @@
+"""Decides which kernel serves a kind of call, by timing each on that very call."""
+
+from __future__ import annotations
+
+import functools
+import math
+import random
+import threading
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from kerneldoctor.attention import accuracy, clock, failures, limits, masks, speeds
+from kerneldoctor.attention.call import Call, Ranks, Runner
+from kerneldoctor.attention.candidate import Candidate
+from kerneldoctor.attention.choices import Decision, Kind, Setup
+from kerneldoctor.attention.tally import Tally, log
+from kerneldoctor.attention.verifier import INTERVAL
+from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.model.finding import warning
+from kerneldoctor.model.speed import Time
+from kerneldoctor.rules import ranking, speed
+
+turn = threading.RLock()  # two measurements at once would disturb each other
+_LONG_MS = 50  # a call that takes native attention longer is raced on a few heads
+_FEW_HEADS = 4  # fewer leave a large GPU partly idle, and rank wrongly
+
+
+class Tuner(NamedTuple):
+    """For one application."""
+
+    setup: Setup
+    native: Runner
+    tally: Tally
+
+    def decide(self, able: Sequence[Candidate], call: Call, plan: masks.Plan, ranks: Ranks | None) -> Decision:
+        """From stored times, or else from new ones."""
+        call = ranks.share(call) if ranks else call
+        decision = Decision(Kind.of(call, plan), "native", tuned=True)
+        behind = ranking.far_behind(limits.gpu_of(call.query.device, self.setup.assumed), decision.kind.queries)
+        if plan.kind != "dense":  # that slows native attention, and was not measured
+            left_out = [each.name for each in able if each.name in behind and each.name != self.setup.name]
+            decision.lost = dict.fromkeys(left_out, "it is known to be far slower on this GPU")
+        racing = [each for each in able if each.name not in decision.lost]
+        try:
+            with turn, torch.no_grad(), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # torch warns at length before it refuses a kernel
+                self._find_times(decision, racing, call, plan)
+        except Exception as exc:
+            if not failures.is_the_kernels(exc):
+                raise
+            log.debug("Timing failed", exc_info=True)
+            decision.reason = "error"  # the call itself is at fault, and native attention is about to say how
+            if failures.out_of_memory(exc):
+                decision.reason = "unchecked"
+                message = f"memory ran out while kernels were timed, so native attention serves {decision.kind}"
+                self.tally.add(warning("call-unsupported", message, "Free some memory, or pass tune=False."))
+        if ranks:
+            decision.times = _slowest(ranks.gather(dict(decision.times)))
+        decision.kernel = next(iter(speed.order(decision.times)), "native")
+        for candidate in racing:
+            if candidate.name != decision.kernel:
+                decision.lost.setdefault(candidate.name, _why_lost(decision, candidate.name))
+        reasons = "".join(f"; not {name}: {why}" for name, why in decision.lost.items())
+        log.info("%s serves %s%s", decision.kernel, decision.kind, reasons)
+        return decision
+
+    def _find_times(self, decision: Decision, racing: Sequence[Candidate], call: Call, plan: masks.Plan) -> None:
+        names = [candidate.name for candidate in racing]
+        entry = speeds.Entry.of(call.query.device, self.setup.assumed, decision.kind, names, verify=self.setup.verify)
+        try:
+            stored = speeds.recall(entry)
+        except KernelDoctorError:
+            stored = None  # storing fails likewise, and says so
+        if stored and "native" in stored and stored.keys() <= {"native", *names}:
+            decision.times, decision.remembered = stored, True
+            return
+        # The model would pay for this first call too, in which cuDNN makes its plan.
+        clock.seconds(functools.partial(self.native.run, call), call.query.device)
+        began = clock.now_ms()
+        decision.times, lost = self._race(racing, call, plan)
+        decision.measuring_ms = clock.now_ms() - began
+        decision.lost.update({name: why.detail for name, why in lost.items()})
+        if self.setup.name in lost:  # an error may pass, so it is not stored against the kernel that was asked for
+            decision.reason = lost[self.setup.name].reason
+            self.tally.explain(self.setup.name, lost[self.setup.name], call.query)
+        elif not speed.is_clear(decision.times):
+            log.info("The times for %s are too noisy to store; the next start measures again", decision.kind)
+            speeds.keep_for_now(entry, decision.times)
+        else:
+            try:
+                decision.times = speeds.remember(entry, decision.times)
+            except KernelDoctorError as exc:
+                self.tally.add(warning(exc.code, f"the next start will time the kernels again: {exc.message}", exc.fix))
+
+    def _race(
+        self, racing: Sequence[Candidate], call: Call, plan: masks.Plan
+    ) -> tuple[dict[str, Time], dict[str, limits.Refusal]]:
+        """The time of one whole call with its checks, for each that did not raise."""
+        device, native = call.query.device, functools.partial(self.native.run, call)
+        native_ms = 1000 * clock.seconds(native, device)
+        if native_ms <= _LONG_MS:  # a second sample is cheap, and one slow one must not start a race
+            native_ms = min(native_ms, 1000 * clock.seconds(native, device))
+        if native_ms < speed.SHORT_MS or not racing:
+            return {"native": Time(native_ms, 0.0)}, {}
+        part = _on_few_heads(call) if native_ms > _LONG_MS else call
+        calls = {each.name: functools.partial(self._checked, each, part, plan) for each in racing}
+        times, lost = clock.race({"native": functools.partial(self.native.run, part), **calls}, device)
+        if "native" in lost:
+            return {"native": Time(native_ms, 0.0)}, {}
+        compared = [each.name for each in racing if self.setup.verify and not each.part_of_torch and each.name in times]
+        extra = self._comparison_ms(part, plan) / INTERVAL if compared else 0.0
+        scale = call.query.shape[2] / part.query.shape[2]
+        return {
+            name: Time(scale * (median + extra * (name in compared)), scale * spread)
+            for name, (median, spread) in times.items()
+        }, lost
+
+    def _checked(self, candidate: Candidate, call: Call, plan: masks.Plan) -> None:
+        output = candidate.run(call, plan)
+        if self.setup.verify and not candidate.exact:
+            accuracy.measure(call, output)
+
+    def _comparison_ms(self, call: Call, plan: masks.Plan) -> float:
+        reference = accuracy.Reference(self.native, plan, random.Random(0))
+        compare = functools.partial(accuracy.measure, call, call.query, reference)
+        return 1000 * min(clock.seconds(compare, call.query.device) for _ in range(2))
+
+
+def _on_few_heads(call: Call) -> Call:
+    """Copied, so that they lie in memory as a whole call's do."""
+    group = call.query.shape[2] // call.key.shape[2]
+    shared = math.ceil(_FEW_HEADS / group)
+    if shared >= call.key.shape[2]:
+        return call
+    mask = None if call.mask is None else masks.as_4d(call.mask, call.query, call.key.shape[1])
+    return call._replace(
+        query=call.query[:, :, : shared * group].contiguous(),
+        key=call.key[:, :, :shared].contiguous(),
+        value=call.value[:, :, :shared].contiguous(),
+        mask=None if mask is None else mask[:, : shared * group],
+    )
+
+
+def _slowest(by_rank: list[dict[str, Time]]) -> dict[str, Time]:
+    """The job waits for its slowest rank, and can use only what all of them have."""
+    shared = [name for name in by_rank[0] if all(name in times for times in by_rank)]
+    return {name: max(times[name] for times in by_rank) for name in shared}
+
+
+def _why_lost(decision: Decision, name: str) -> str:
+    times = decision.times
+    if speed.is_short(times):
+        return f"native attention takes under {speed.SHORT_MS} ms, too little to gain from"
+    if name not in times:
+        return "it could not be timed"
+    own, best = times[name], times[decision.kernel]
+    verdict = "it is slower" if best.leads(own) else "it is not clearly faster"
+    return f"{verdict}, at {own.median_ms:.2f} ms against {best.median_ms:.2f} ms"
