@@ -221,15 +221,18 @@ def test_best_installs_what_can_be_had_and_then_stops_there_with_no_network(app,
 
 
 TUNED = """
-import json, warnings, torch, kerneldoctor
+import json, sys, warnings, torch, kerneldoctor
+from kerneldoctor.rules import speed
+speed.SHORT_MS = 0  # so that a tiny call is raced
 warnings.simplefilter("error")
 answers = []
 for options in ({}, {}, {"exact": True}):  # the second is a stored answer
     backend = kerneldoctor.ensure_backend("best", gpu="H100", install=False, app="torch", **options)
     with backend.patch_sdpa() as report:
+        imported = "sageattention" in sys.modules
         torch.nn.functional.scaled_dot_product_attention(*torch.randn(3, 1, 2, 8, 64).bfloat16())
     assert report.findings == backend.findings
-    answers.append([backend.name, sorted(report.choices[0].times_ms), report.choices[0].remembered])
+    answers.append([backend.name, imported, sorted(report.choices[0].times_ms), report.choices[0].remembered])
 print(json.dumps(answers))
 """
 
@@ -239,7 +242,43 @@ def test_best_times_every_ready_kernel_even_one_that_is_not_on_the_gpus_list(ven
     venv.add(wheels.sage(tmp_path))
     exact = ["_native_flash", "native"]  # torch's other kernels raise on a CPU
     assert venv.script(TUNED) == [
-        ["native", [*exact, "sage"], False],
-        ["native", [*exact, "sage"], True],
-        ["native", exact, False],
+        ["native", False, [*exact, "sage"], False],
+        ["native", True, [*exact, "sage"], True],
+        ["native", True, exact, False],
     ]
+    checked = venv.cli("check", "--gpu", "H100", "--json").doc
+    assert (checked["best"], "long calls" in checked["why"], '"best"' in checked["use"]) == ("sage", True, True)
+
+
+RIVALS = """
+import json, sys, kerneldoctor
+backend = kerneldoctor.ensure_backend({})
+rivals = [name for name in backend.rivals if not name.startswith("_")]
+imported = [name for name in ("comfy_kitchen", "sageattention") if name in sys.modules]
+print(json.dumps([backend.name, backend.best, rivals, imported]))
+"""
+
+
+def test_a_rival_is_first_imported_by_a_child_and_once_for_each_build(app, tmp_path):
+    def imports():
+        return (tmp_path / "imports").read_text()
+
+    function = f"{kitchen.FUNCTION}open({str(tmp_path / 'imports')!r}, 'a').write('x')\n"
+    app.add(wheels.light_sage(tmp_path), kitchen.light(tmp_path, function=f"{function}import os; os._exit(139)"))
+    for _ in range(2):
+        assert (app.script(RIVALS.format('"best"')), imports()) == (["sage", True, ["sage"], []], "x")
+    app.add(kitchen.light(tmp_path, "0.2.43", function))
+    for _ in range(2):
+        assert (app.script(RIVALS.format('"best"')), imports()) == (["sage", True, ["sage", "kitchen"], []], "xx")
+
+
+def test_the_only_kernel_crashing_on_import_does_not_kill_an_app_that_asked_for_best(app, tmp_path):
+    app.add(kitchen.light(tmp_path, function=f"{kitchen.FUNCTION}import os; os._exit(139)"))
+    assert app.script(RIVALS.format('"best", install=False')) == ["native", True, [], []]
+
+
+def test_a_name_before_best_is_a_named_backend(app, tmp_path):
+    app.add(wheels.light_sage(tmp_path))
+    for _ in range(2):  # the second answers are stored ones
+        assert app.script(RIVALS.format('"cudnn", "best"'))[:3] == ["_native_cudnn", False, []]
+        assert app.script(RIVALS.format('"flash", "best", install=False'))[:3] == ["sage", True, ["sage"]]

@@ -227,3 +227,25 @@ def test_a_cache_without_symlinks_is_verified_by_what_it_holds(with_kernels, hub
     assert state() == (0, ["hub-tampered"])
     module.with_name("flash_attn_interface.py").unlink()
     assert (state(), len(hub.requests)) == ((0, []), asked)
+
+
+RIVAL = """
+import json, os, torch, kerneldoctor
+from kerneldoctor.rules import speed
+speed.SHORT_MS = 0  # so that a tiny call is raced
+def runs():
+    return len(open(os.environ["KERNEL_RAN"]).read().split())
+before = runs()
+with kerneldoctor.ensure_backend("best", install=False).patch_sdpa() as report:
+    applied = runs()
+    torch.nn.functional.scaled_dot_product_attention(*torch.randn(3, 1, 2, 8, 64).bfloat16())
+print(json.dumps([applied - before, runs() - applied, "sage_hub" in report.choices[0].times_ms]))
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.essential
+def test_a_rival_from_the_hub_is_imported_only_to_race(with_kernels, hub):
+    hub.publish(SAGE, "v3", trusted=True)
+    assert with_kernels.cli("install", "sage_hub", "--yes").returncode == 0
+    assert with_kernels.script(RIVAL) == [0, 1, True]  # the install's own test counts

@@ -12,6 +12,8 @@ LAUNCH = """
 import json, torch, comfy_kitchen.sage_attention as real
 from tests.support import kitchen
 real._int8_attention_cuda = kitchen.launch(calls := [])
+from kerneldoctor.rules import speed
+speed.SHORT_MS = 0  # so that a tiny call is raced
 """
 # How often a tuned model calls the kernel depends on the clock.
 UNTUNED = """

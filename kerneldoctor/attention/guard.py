@@ -44,7 +44,7 @@ class _Memory(NamedTuple):
 
 def outline(query: Any, key: Any, mask: Any, causal: bool, heads_first: bool) -> object:
     """Enough of a call to know that native attention won it. That is right for any call, so this can be coarse."""
-    return query.shape, key.shape, query.dtype, query.device, mask is None, causal, heads_first, _any_autocast()
+    return query.shape, key.shape, query.dtype, query.is_cuda, mask is None, causal, heads_first, _any_autocast()
 
 
 class Guard:

@@ -8,7 +8,8 @@ import weakref
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch import Tensor
+from torch.compiler import is_compiling, is_dynamo_compiling
 
 from kerneldoctor.attention import compiled
 from kerneldoctor.attention.call import Call
@@ -63,7 +64,9 @@ def _patched(
     mark = state._kerneldoctor_sdpa if state.sdpa is None else state.sdpa
     if mark is not None and not (state.busy or later or query.is_nested):
         guard = mark._kerneldoctor
-        outlined = None if is_compiling() else outline(query, key, attn_mask, is_causal, True)
+        # Half the cost of is_compiling(). Where dynamo is not the tracer, the tensors are fake ones.
+        traced = is_dynamo_compiling() or type(query) is not Tensor
+        outlined = None if traced else outline(query, key, attn_mask, is_causal, True)
         decision = outlined and guard and guard.memory.native_won.get(outlined)
         if decision:  # a UNet makes 140 such calls in a step, and its GPU waits for Python
             decision.calls["native"] += 1
@@ -72,13 +75,13 @@ def _patched(
             if out is not None:
                 return out
     original = _original or torch._C._nn.scaled_dot_product_attention
+    if attn_mask is None and scale is None and not (dropout_p or is_causal or enable_gqa or later):
+        return original(query, key, value)  # the usual call; torch is slow with keywords
     if enable_gqa:  # torch 2.4 has no such argument
         later["enable_gqa"] = True
-    if scale is not None:
-        later["scale"] = scale
-    if attn_mask is None and not (later or dropout_p or is_causal):  # the usual call; torch is slow with keywords
-        return original(query, key, value)
-    return original(query, key, value, attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, **later)
+    return original(
+        query, key, value, attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale, **later
+    )
 
 
 def _serve(call: Call, outlined: object) -> Any:

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests.adapter.conftest import STANDINS
-from tests.adapter.helpers import backend, diffusers, models, torch
+from tests.adapter.helpers import Layer, backend, diffusers, models, qkv, reference, torch
 from tests.support import envs
 from tests.support.paced import Pace
 
@@ -23,12 +23,12 @@ CASES = [
 ]
 # Kind of parallelism; on the second rank alone, Sage's time, its factor in one layer and its rivals; what both must do.
 TUNED = [
-    ("ulysses_degree", 1, 1, ("flash",), "sage", {}),
-    ("ulysses_degree", 20, 1, ("flash",), "flash", {}),
+    ("ulysses_degree", 1, 1, ("flash",), "sage", {"sage": 6}),
+    ("ulysses_degree", 20, 1, ("flash",), "flash", {"flash": 6}),
     ("ulysses_degree", 20, 1, (), "native", {"slower": 6}),
-    ("ulysses_degree", 1, float("nan"), ("flash",), "sage", {"wrong-output": 3}),
-    ("ring_degree", 20, 1, ("flash",), "flash", {}),
-    ("ring_degree", 1, float("nan"), ("flash",), "sage", {"wrong-output": 3}),
+    ("ulysses_degree", 1, float("nan"), ("flash",), "sage", {"sage": 3, "flash": 3}),
+    ("ring_degree", 20, 1, ("flash",), "flash", {"flash": 6}),
+    ("ring_degree", 1, float("nan"), (), "sage", {"sage": 3, "wrong-output": 3}),
 ]
 
 
@@ -55,15 +55,33 @@ def rank_main(rank, store):
         error = float((models.forward(model, inputs) - expected).abs().max())
         results.append([error, report.kernel_calls, report.native_calls])
     tuned = [tuned_case(rank, f"{store}-{rank}-{place}", *case[:-2]) for place, case in enumerate(TUNED)]
+    named = [named_case(rank, degree) for degree in ("ulysses_degree", "ring_degree")]
     torch.distributed.destroy_process_group()
-    print(json.dumps([results, tuned]))
+    print(json.dumps([results, tuned, named]))
+
+
+def named_case(rank, degree):
+    """The first rank's own V is tiny, so no bound for its output. In the third call the second rank's kernel fails."""
+    model, _ = flux("bfloat16")
+    model.enable_parallelism(config=diffusers.ContextParallelConfig(**{degree: 2}))
+    query, key, value = qkv(queries=8, keys=8)
+    value[:, :4] /= 100
+    own = slice(4 * rank, 4 * rank + 4)
+    with pytest.MonkeyPatch.context() as patch:
+        pace, errors = Pace(patch.setattr), []
+        report = backend("sage").apply(layer := Layer())
+        for call in range(4):
+            pace.factor = float("nan") if rank and call == 2 else 1
+            out = layer(*(x[:, own].contiguous() for x in (query, key, value)), parallel_config=model._parallel_config)
+            errors.append(float((out - reference(query, key, value)[:, own]).abs().max()))
+    return [sum(errors) / len(errors), report.kernel_calls, report.native_calls]
 
 
 def tuned_case(rank, home, degree, second_ms, second_factor, second_rivals):
     os.environ["KERNELDOCTOR_HOME"] = home
     with pytest.MonkeyPatch.context() as patch:
         pace = Pace(patch.setattr)
-        pace.ms["flash"] = lambda keys: 3
+        pace.ms["flash"], pace.faulty = (lambda keys: 3), {"sage"}
         best = backend("sage", best=True)
         best.find_rivals = lambda: second_rivals if rank else ("flash",)
         model, inputs = flux("bfloat16")
@@ -74,7 +92,8 @@ def tuned_case(rank, home, degree, second_ms, second_factor, second_rivals):
             pace.spoil_in(model.single_transformer_blocks[0], second_factor)
         report = best.apply(model)
         error = max(float((models.forward(model, inputs) - expected).abs().max()) for _ in range(3))
-    return [error, report.choices[0].kernel, report.native_calls]
+    served = {name: calls for name, calls in report.calls_by_backend.items() if calls}
+    return [error, report.choices[0].kernel, served | report.native_calls]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
@@ -90,8 +109,9 @@ def test_two_ranks_match_one_process(tmp_path):
             rank.kill()
     assert [rank.returncode for rank in ranks] == [0, 0]
     for output in outputs:
-        results, tuned = json.loads(output.splitlines()[-1])
-        assert all(error < 0.03 for error, *_ in results + tuned)
+        results, tuned, named = json.loads(output.splitlines()[-1])
+        assert all(error < 0.03 for error, *_ in results + tuned + named)
+        assert [counts for _, *counts in named] == [[2, {"wrong-output": 2}]] * 2
         assert [outcome for _, *outcome in tuned] == [list(case[-2:]) for case in TUNED]
         assert [counts for _, *counts in results] == [list(case[3:]) for case in CASES]
 

@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.adapter.helpers import Layer, backend, close, codes, dispatch, key_mask, models, qkv, reference, torch
+from tests.support import rounding
 from tests.support.paced import Pace
 
 pytestmark = pytest.mark.torch
@@ -235,18 +236,6 @@ def test_the_memory_for_a_check_does_not_grow_with_the_length():
         assert 0 < largest(1 << 16, causal) <= largest(1 << 14, causal)
 
 
-def in_8_bits(tensor):
-    """With one scale for each head's block of 64 tokens, as SageAttention has."""
-    blocks = [block.float() for block in tensor.split(64, 1)]
-    steps = [block.abs().amax((1, 3), keepdim=True).clamp_min(1e-20) / 127 for block in blocks]
-    return torch.cat([(block / step).round() * step for block, step in zip(blocks, steps, strict=True)], 1)
-
-
-def rounding(q, k, v, is_causal=False, sm_scale=None, **ignored):
-    smooth = k.float() - k.float().mean(1, keepdim=True)
-    return reference(in_8_bits(q), in_8_bits(smooth), v.float(), is_causal=is_causal, scale=sm_scale).to(q.dtype)
-
-
 FAULTS = {  # and whether it takes a whole head
     "NaN": (lambda pick: setting(pick[:2], torch.nan), False),
     "huge": (lambda pick: setting(pick, 30000), False),
@@ -274,7 +263,7 @@ def test_faults_at_random_calls_and_shapes(shapes, fault, tune, seed):
     begins, wrong = chance.randrange(24), []
     with pytest.MonkeyPatch.context() as patch:
         backend("sage").apply(Layer())
-        patch.setattr(dispatch, "sageattn", rounding)
+        patch.setattr(dispatch, "sageattn", rounding.sageattn)
         pace = Pace(patch.setattr)
         layer, report = applied(tune=tune)
         cases = [(tensors := qkv(**shape), reference(*tensors).float()) for shape in shapes]
