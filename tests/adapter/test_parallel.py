@@ -98,6 +98,7 @@ def tuned_case(rank, home, degree, second_ms, second_factor, second_rivals):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it names Linux's loopback interface")
 @pytest.mark.slow
+@pytest.mark.essential
 def test_two_ranks_match_one_process(tmp_path):
     env = {**os.environ, "PYTHONPATH": str(STANDINS), "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
     options = {"env": env, "cwd": envs.ROOT, "stdout": subprocess.PIPE, "text": True}
