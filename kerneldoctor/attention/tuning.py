@@ -7,7 +7,7 @@ import math
 import random
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -68,8 +68,13 @@ class Tuner(NamedTuple):
         return decision
 
     def _find_times(self, decision: Decision, racing: Sequence[Candidate], call: Call, plan: masks.Plan) -> None:
+        def entry_of(names: Iterable[str]) -> speeds.Entry:
+            return speeds.Entry.of(
+                call.query.device, self.setup.assumed, decision.kind, names, verify=self.setup.verify
+            )
+
         names = [candidate.name for candidate in racing]
-        entry = speeds.Entry.of(call.query.device, self.setup.assumed, decision.kind, names, verify=self.setup.verify)
+        entry = entry_of(names)
         try:
             stored = speeds.recall(entry)
         except KernelDoctorError:
@@ -77,16 +82,19 @@ class Tuner(NamedTuple):
         if stored and "native" in stored and stored.keys() <= {"native", *names}:
             decision.times, decision.remembered = stored, True
             return
-        # The model would pay for this first call too, in which cuDNN makes its plan.
+        # cuDNN makes its plan in this first call. The model would pay for the plan too, but not for the call.
         clock.seconds(functools.partial(self.native.run, call), call.query.device)
         began = clock.now_ms()
         decision.times, lost = self._race(racing, call, plan)
-        decision.measuring_ms = clock.now_ms() - began
+        decision.measuring_ms = clock.now_ms() - began + decision.times["native"].median_ms
         decision.lost.update({name: why.detail for name, why in lost.items()})
         if self.setup.name in lost:  # an error may pass, so it is not stored against the kernel that was asked for
             decision.reason = lost[self.setup.name].reason
             self.tally.explain(self.setup.name, lost[self.setup.name], call.query)
-        elif not speed.is_clear(decision.times):
+            return
+        # Nor against a rival, which then races again at the next start. Torch's own kernels refuse for good.
+        entry = entry_of(each.name for each in racing if each.part_of_torch or each.name not in lost)
+        if not speed.is_clear(decision.times):
             log.info("The times for %s are too noisy to store; the next start measures again", decision.kind)
             speeds.keep_for_now(entry, decision.times)
         else:

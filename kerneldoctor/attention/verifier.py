@@ -11,6 +11,8 @@ import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch.utils._python_dispatch import _disable_current_modes
+
 from kerneldoctor.attention import accuracy, masks, stack
 from kerneldoctor.attention.call import Call, Ranks, Runner
 from kerneldoctor.attention.candidate import Candidate
@@ -81,7 +83,9 @@ class Verifier:
         countdown = watch.shapes.get(shape) or _Countdown()
         if not countdown.is_due() | watch.any_shape.is_due():
             return None if candidate.exact else accuracy.measure(call, output, None, ranks).fault(), None
-        figures = accuracy.measure(call, output, accuracy.Reference(self._native, plan, self._generator), ranks)
+        # Selective checkpointing records each operator that it sees, and expects the same ones in the second run.
+        with _disable_current_modes():
+            figures = accuracy.measure(call, output, accuracy.Reference(self._native, plan, self._generator), ranks)
         fault = figures.fault(accuracy.tolerance(candidate.name, str(output.dtype).removeprefix("torch.")))
         if not fault:
             countdown.restart()

@@ -50,7 +50,8 @@ def _is_safe_to_import(machine: Machine, name: str) -> bool:
         return False
     test = try_import(machine, name, builds)
     if test.failure or test.inconclusive:
-        log.info("%s does not compete: %s", name, test.failure.message if test.failure else "it could not be tested")
+        why = test.failure.message if test.failure else "its import could not be tested"
+        log.warning("%s is not used: %s. See `kerneldoctor check %s --run`", name, why, name)
         return False
     if on_hub:
         hub_builds[name] = HubBuild(builds[-1].folder, functools.partial(load_verified, env, name))

@@ -63,7 +63,7 @@ def test_a_kernel_that_is_fast_on_long_calls_alone_serves_only_those(pace):
         "2 x 128 x 128, 2 heads of 64, bfloat16 sage 1.000 10.000 0.0000 5",
         "2 x 128 x 7, 2 heads of 64, bfloat16 native 20.000 10.000 - 5",
         "not sage: it is slower, at 20.00 ms against 10.00 ms",
-        "Attention time saved: -118.0 ms of 100.0 ms (-118%), after 163.0 ms of measuring",
+        "Attention time saved: -138.0 ms of 100.0 ms (-138%), after 183.0 ms of measuring",
     ]
     assert json.loads(json.dumps(kerneldoctor.document(report)))["choices"][0]["kernel"] == "sage"
 
@@ -276,6 +276,17 @@ def test_a_kernel_that_raises_loses_and_is_timed_again_at_the_next_start(pace):
     close(layer(*qkv()), reference(*qkv()))
     assert (report.native_calls, stored().exists()) == ({"error": 1}, False)
     assert "no kernel image" in report.findings[0].message
+
+
+def test_a_rival_that_raised_races_again_at_the_next_start(pace):
+    best = backend("native", best=True)
+    best.find_rivals = lambda: ("flash",)
+    winners = []
+    for pace.error in (RuntimeError("the compiler's cache is locked"), None, None):
+        with best.apply(layer := Layer()) as report:
+            layer(*qkv())
+        winners.append((report.choices[0].kernel, report.choices[0].remembered))
+    assert winners == [("native", False), ("flash", False), ("flash", True)]
 
 
 def test_threads_measure_a_kind_once(pace):

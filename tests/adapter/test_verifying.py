@@ -1,5 +1,6 @@
 """The checks of a kernel's output, named and tuned, with stand-ins that go wrong."""
 
+import functools
 import random
 
 import pytest
@@ -337,3 +338,27 @@ def test_a_reentrant_checkpoint_under_the_patch_stays_native(pace):
     with backend("flash").patch_sdpa(model) as report:
         model(**inputs)[0].sum().backward()
     assert (report.kernel_calls, report.native_calls) == (0, {"gradients": 2})
+
+
+def test_selective_checkpointing_does_not_see_a_comparison():
+    def selective(*given):
+        keep = [torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default]
+        contexts = functools.partial(torch.utils.checkpoint.create_selective_checkpoint_contexts, keep)
+        return torch.utils.checkpoint.checkpoint(*given, use_reentrant=False, context_fn=contexts)
+
+    _, report = applied("flash", layer := Layer())
+    for _ in range(20):  # so that a comparison falls into a second run too
+        actual, expected = (
+            grads_of(lambda *x, f=f: f(*x) + f(x[0] / 2, *x[1:]), selective) for f in (layer, reference)
+        )
+        assert all(map(torch.equal, actual, expected))
+    assert report.native_calls == {}
+
+
+def test_a_fault_in_a_head_that_is_far_quieter_than_the_others_is_seen(pace):
+    layer, report = applied()
+    query, key, value = qkv(1, 64, 4096, 8)
+    query[:, :, :6] *= 20
+    pace.factor = setting((ALL, ALL, 7), lambda head: 1.3 * head)
+    layer(query, key, value)
+    assert codes(report) == ["wrong-output"]
