@@ -114,12 +114,12 @@ def app(light, tmp_path):
 
 
 @pytest.fixture
-def house(tmp_path, monkeypatch):
-    """An empty wheelhouse that is the only source."""
+def house(tmp_path, monkeypatch, request):
+    """An empty wheelhouse that is the only source of wheels. A test that has a Hub may also reach that."""
     folder = tmp_path / "house"
     folder.mkdir()
     monkeypatch.setenv("KERNELDOCTOR_FIND_LINKS", str(folder))
-    monkeypatch.setenv("KERNELDOCTOR_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_NO_INDEX" if "hub" in request.fixturenames else "KERNELDOCTOR_NO_INDEX", "1")
     return folder
 
 

@@ -104,6 +104,8 @@ def test_unlike_gpus(machine, tmp_path, variables, status, says):
         ({"version": "2.9.1+cu126", "cuda": "12.6", "archs": "sm_50 sm_80 sm_90"}, "5090", {}, "torch-lacks-arch"),
         ({}, "4090", {"init": "return 18"}, "no-gpu"),
         ({}, "4090", {"init": "sleep(1000); return 0"}, "no-gpu"),
+        ({}, "4090", {"init": "return *(volatile int *)0"}, "no-gpu"),
+        ({}, "4090", {"init": 'void exit(int); puts("noise"); exit(0)'}, "no-gpu"),
     ],
 )
 def test_torch_cannot_use_the_gpu(machine, tmp_path, torch, card, driver, code):
@@ -233,3 +235,25 @@ def test_under_pipx_the_activated_environment_is_the_target(venv, tmp_path):
     assert str(other.python) not in run(*command, cwd=ROOT, env={"VIRTUAL_ENV": other.path}).stdout
     (venv.path / "pipx_metadata.json").touch()
     assert str(other.python) in run(*command, cwd=ROOT, env={"VIRTUAL_ENV": other.path}).stdout
+
+
+def test_under_pipx_the_projects_environment_is_found_or_asked_for(app, tmp_path):
+    (app.path / "pipx_metadata.json").touch()
+    shutil.rmtree(tmp_path / "base")  # its torch
+    inner = tmp_path / "project/src"
+    inner.mkdir(parents=True)
+    (inner.parent / "uv.lock").touch()
+    Venv(tmp_path / ".venv")  # not this project's
+
+    def tool(*words, **env):
+        env = {"PYTHONPATH": ROOT, "VIRTUAL_ENV": None, "CONDA_PREFIX": None, **env}
+        return run(app.python, "-m", "kerneldoctor", *words, cwd=inner, env=env, input="hello")
+
+    for words in (["check"], ["install", "--yes"]):
+        result = tool(*words)
+        assert (result.returncode, "--python PATH" in result.stderr, result.stdout) == (2, True, "")
+    assert tool("trust", f"some/kernel@{'a' * 40}", "--yes").returncode == 0
+    project = Venv(inner.parent / ".venv")
+    assert str(project.python) in tool("check", CONDA_PREFIX=app.path, CONDA_DEFAULT_ENV="base").stdout
+    other = Venv(inner.parent / "other")
+    assert str(other.python) in tool("check", UV_PROJECT_ENVIRONMENT="other").stdout

@@ -122,7 +122,7 @@ def test_on_torchruns_sigterm_a_survivor_prints_what_is_known(tmp_path):
 
 
 def test_when_rank_0_dies_with_the_store_the_others_meet_again(tmp_path):
-    """Of the survivors, one crashes in the driver and one hangs there."""
+    """Of the survivors, one has a driver that crashes, and one a driver that hangs."""
     with Launch(tmp_path) as job:
         stuck = driver(tmp_path / "stuck", "3090", init="sleep(999); return 0")
         job.give(range(3), **stuck, KERNELDOCTOR_DRIVER_TIMEOUT=999, KERNELDOCTOR_CLUSTER_TIMEOUT=20)
@@ -139,7 +139,7 @@ def test_when_rank_0_dies_with_the_store_the_others_meet_again(tmp_path):
         printed, statuses = job.wait()
     assert (len(printed), statuses, job.log) == (1, {1: 1, 2: 1}, "")
     found = {ranks: first_finding(group) for ranks, group in groups_of(*printed.values()).items()}
-    assert [found[rank,][0] for rank in range(3)] == ["rank-missing", "rank-failed", "rank-failed"]
+    assert [found[rank,][0] for rank in range(3)] == ["rank-missing", "no-gpu", "rank-failed"]
     assert ("Segmentation fault" in found[1,][1], "did not finish" in found[2,][1]) == (True, True)
 
 

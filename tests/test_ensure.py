@@ -124,8 +124,9 @@ def test_a_ready_environment_needs_no_child_or_network_and_every_change_shows(ap
     app.add(wheel)
     program = """
         import json, sys
-        def hook(name, _):
-            assert name not in ("subprocess.Popen", "os.fork", "socket.connect", "socket.getaddrinfo"), name
+        def hook(name, args):
+            assert name not in ("os.fork", "socket.connect", "socket.getaddrinfo"), name
+            assert name != "subprocess.Popen" or "kerneldoctor-nvml" in str(args), args
         sys.addaudithook(hook)
         import kerneldoctor
         name = kerneldoctor.ensure_backend("sage").name
@@ -175,6 +176,22 @@ def serve(server, wheel, monkeypatch):
     server.html_index("/links/", wheel, hashes=False)
     monkeypatch.setenv("KERNELDOCTOR_FIND_LINKS", f"{server.url}/links/")
     monkeypatch.setenv("KERNELDOCTOR_GPU", "sm_86")
+
+
+def test_a_driver_that_crashes_does_not_kill_the_app(app, tmp_path):
+    env = drivers.nvidia(tmp_path, "3090", init="return *(volatile int *)0")
+    name, _, found = app.ask('"sage"', **env, KERNELDOCTOR_GPU=None)
+    assert (name, found[0], list(app.path.glob("core*"))) == ("native", "no-gpu", [])
+
+
+def test_the_driver_is_asked_in_process_where_no_child_starts(app, tmp_path):
+    program = """
+        import json, sys
+        from kerneldoctor.probe import nvidia
+        sys.executable = "/no/such/python"
+        print(json.dumps([gpu.arch for gpu in nvidia.probe().gpus]))
+    """
+    assert app.script(program, env=drivers.nvidia(tmp_path, "3090")) == ["sm_86"]
 
 
 def test_sixteen_threads_and_a_slow_driver(app, server, tmp_path, monkeypatch):

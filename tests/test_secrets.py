@@ -8,6 +8,7 @@ import pytest
 
 from kerneldoctor import UsageError, check, document, explain, install
 from kerneldoctor.model.addresses import tokens_in
+from kerneldoctor.model.text import redact
 from kerneldoctor.planner import ways
 from kerneldoctor.rules import advice
 from kerneldoctor.system.settings import load
@@ -99,6 +100,22 @@ def test_a_printed_command_leaves_a_masked_address_to_its_variable(monkeypatch):
     assert "/****/" in ways.repeating(env, advice.install(env, "kitchen"), load(sources=index))
 
 
+@pytest.mark.parametrize("folder", ["datascience", TOKEN])
+def test_next_never_has_a_hidden_part(light, server, tmp_path, folder):
+    server.html_index(
+        f"/{folder}/", wheels.wheel(tmp_path, "comfy-kitchen", "0.2.44", {"comfy_kitchen/__init__.py": ""})
+    )
+    url = f"{server.url}/{folder}/"
+    report = install("flash", python=light.python, find_links=url, no_index=True)
+    assert any("kitchen" in (finding.command or ()) for finding in report.findings)
+    assert report.next is None if folder == TOKEN else {"kitchen", url} <= set(report.next)
+
+
+def test_a_short_query_value_is_hidden_only_in_a_query():
+    load(find_links="http://127.0.0.1/x?team=vision")
+    assert redact("http://127.0.0.1/vision/?team=vision") == "http://127.0.0.1/vision/?team=****"
+
+
 def test_a_ready_answer_holds_no_variables_value(app, tmp_path):
     assert app.ask('"native"', TRITON_REDIS_PASSWORD=TOKEN)[:2] == ["native", True]
     assert (len(list(tmp_path.glob("kd-cache/ready/*"))), leaks(tmp_path, "", TOKEN)) == (1, [])
@@ -112,7 +129,10 @@ def test_a_ready_answer_holds_no_variables_value(app, tmp_path):
         (f"/{'0a' * 32}/simple", "0a" * 32),
         ("/qwhzkdjrmvnxbtplsc/simple", "qwhzkdjrmvnxbtplsc"),
         ("/qzkxvwpjhtrm/simple", "qzkxvwpjhtrm"),
-        ("/bakotuminera/simple", "bakotuminera"),
+        (f"/releases-of-the-team-{TOKEN}/simple", f"releases-of-the-team-{TOKEN}"),
+        ("/datascience/prebuilt/MachineLearning/team42builds/k8s-builds/tokenizers/sdxlturbo/flux1dev/", None),
+        ("/20260115T120000Z/manylinux2014_x86_64/wan2.2-i2v-14b/a100-h100-b200/GPUWheels/rtx4090builds/", None),
+        ("/wheels/?pass=horse", "horse"),
         ("/qzkx-vwpj-htrm/simple", "qzkx-vwpj-htrm"),
         ("/ml-py311-x86_64/wheelhouse/simple/markupsafe/", None),
         ("/wheels/?k=a1b2c3d4e5", "a1b2c3d4e5"),

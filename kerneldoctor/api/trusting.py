@@ -67,7 +67,7 @@ def trust(
 
 
 def _install_for(offer: Offer, python: settings.StrPath | None) -> Command | None:
-    env = look(settings.load(python)).env
+    env = look(settings.load(python), needed=False).env
     where = ["--no-index", "--find-links", offer.folder] if offer.folder else []
     for name, ref in env.dispatcher.hub.items():
         if ref.repo != offer.repo or not apps.can_call(env, name):
@@ -80,7 +80,7 @@ def _install_for(offer: Offer, python: settings.StrPath | None) -> Command | Non
 
 def _offer(repo: str, revision: str, python: settings.StrPath | None, find_links: settings.Many) -> Offer:
     # The branch that the installed diffusers asks for is the one that will be loaded.
-    site = Site(interpreter.find(None if python is None else os.fspath(python)).path)
+    site = Site(interpreter.find(None if python is None else os.fspath(python), needed=False).path)
     used = next((ref for ref in probe_dispatcher(site).hub.values() if ref.repo.lower() == repo.lower()), None)
     if used:
         repo = used.repo
@@ -105,6 +105,8 @@ def _offer(repo: str, revision: str, python: settings.StrPath | None, find_links
 def _hub_offer(repo: str, revision: str) -> Offer:
     from kerneldoctor.hub.client import Hub
 
+    if settings.load().no_index:
+        raise KernelDoctorError("hub-unreachable", "KERNELDOCTOR_NO_INDEX rules out the Hub", "Unset it to ask there.")
     hub = Hub()
     found = hub.revision(repo, revision or None)
     files = tuple(entry.path for entry in hub.files(found))

@@ -47,7 +47,7 @@ def backends(*, required: bool) -> Callable[[F], F]:
 def sources(function: F) -> F:
     """The three options that say where wheels come from."""
     for option in (
-        click.option("--no-index", is_flag=True, help="Use nothing but the wheelhouses."),
+        click.option("--no-index", is_flag=True, help="Use nothing but the wheelhouses: no index, and no Hub."),
         click.option("--find-links", multiple=True, metavar="DIR_OR_URL", help="A wheelhouse, tried first."),
         click.option(
             "--source",

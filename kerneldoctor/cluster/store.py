@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ipaddress
 import os
 import socket
 import threading
@@ -13,6 +14,7 @@ from typing import Any, TypeVar
 from kerneldoctor.cluster.job import Job
 
 T = TypeVar("T")
+Place = tuple[socket.AddressFamily, tuple[Any, ...]]
 _LOG_LEVEL = "TORCH_CPP_LOG_LEVEL"
 # init_process_group() shares a store that rank 0 already serves. Closed, it would drop the ranks that got there first.
 _served: list[Any] = []
@@ -61,10 +63,13 @@ def connect(job: Job, *, serve: bool, seconds: float) -> Any:
 
     store, timeout = None, timedelta(seconds=seconds)
     if serve:
-        options: dict[str, bool] = {"is_master": True, "multi_tenant": True}
+        options: dict[str, int] = {"is_master": True, "multi_tenant": True}
         if os.name == "nt" or os.environ.get("USE_LIBUV") == "0":  # as the rendezvous does
             options["use_libuv"] = False
-        with contextlib.suppress(RuntimeError):  # the port is taken, most likely by a rank that came first
+        with contextlib.suppress(OSError, UnicodeError, RuntimeError):  # most likely, another rank took the port first
+            listener = _listener(job)
+            if listener:
+                options["master_listen_fd"] = listener.detach()
             store = TCPStore(job.address, job.port, timeout=timeout, wait_for_workers=False, **options)
     if store is None:
         store = TCPStore(job.address, job.port, timeout=timeout, wait_for_workers=False)
@@ -74,14 +79,40 @@ def connect(job: Job, *, serve: bool, seconds: float) -> Any:
     return PrefixStore(f"kerneldoctor/{job.name}", store)
 
 
+def _listener(job: Job) -> socket.socket | None:
+    """On one address, where torch would take every interface. None where only that reaches the other nodes."""
+    places = _places(job.address, job.port)
+    has_nodes = len(job.nodes) > 1 if job.nodes else len(job.neighbours or [job.rank]) < job.size
+    hosts = [place[0] for _, place in places]
+    is_name = job.address.lower() not in (*hosts, "localhost")
+    # Debian gives a host's own name a loopback address, while the other nodes know it by a real one.
+    if has_nodes and is_name and any(ipaddress.ip_address(host).is_loopback for host in hosts):
+        return None
+    family, place = next((item for item in places if _can_bind(*item)), places[0])
+    if not _can_bind(family, place):  # it may be forwarded here, as into a container
+        with socket.socket(family, socket.SOCK_DGRAM) as route:
+            route.connect(place)  # sends nothing
+            host, _, *scope = route.getsockname()
+        place = (host, job.port, *scope)
+    return socket.create_server(place, family=family, backlog=socket.SOMAXCONN)
+
+
+def _places(address: str, port: int) -> list[Place]:
+    """IPv4 first, by which every node is likeliest to know a name."""
+    found = socket.getaddrinfo(address, port, type=socket.SOCK_STREAM)
+    return sorted(((family, place) for family, *_, place in found), key=lambda item: item[0] != socket.AF_INET)
+
+
+def _can_bind(family: socket.AddressFamily, place: tuple[Any, ...]) -> bool:
+    with contextlib.suppress(OSError), socket.socket(family) as probe:
+        probe.bind((place[0], 0, *place[2:]))
+        return True
+    return False
+
+
 def is_here(address: str) -> bool:
     """Is this one of this host's own addresses? Only such a one can be bound."""
     try:
-        candidates = socket.getaddrinfo(address, 0, type=socket.SOCK_STREAM)
+        return any(_can_bind(*item) for item in _places(address, 0))
     except (OSError, UnicodeError):
         return False
-    for family, kind, _, _, place in candidates:
-        with contextlib.suppress(OSError), socket.socket(family, kind) as probe:
-            probe.bind(place)
-            return True
-    return False

@@ -6,9 +6,12 @@ Not huggingface_hub: its 0.x releases, which transformers 4 holds in place, cann
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib.util
 import json
 import os
 import re
+import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from urllib.parse import quote
@@ -22,10 +25,15 @@ from kerneldoctor.model.settings import is_true
 from kerneldoctor.model.text import conceal
 from kerneldoctor.probe.site import read_text
 from kerneldoctor.sources.readers import MALFORMED
+from kerneldoctor.system import child, host, pace
 from kerneldoctor.system.http import Http, HttpError, origin
 from kerneldoctor.system.settings import network_timeout
 
 _PATIENCE = 31  # timeouts that a rate limit may last; by default just over the Hub's window of five minutes
+_GET_TOKEN = (
+    "import sys; sys.path[:] = filter(None, sys.path); "  # nothing in the current folder runs
+    "from huggingface_hub import get_token; print('\\ntoken', get_token() or '')"
+)
 
 
 class Entry(NamedTuple):
@@ -45,8 +53,8 @@ class Revision(NamedTuple):
     commit: str
 
 
-def _unreachable(why: str) -> KernelDoctorError:
-    fix = "Try again later, or check HF_ENDPOINT, HF_TOKEN and HF_HUB_OFFLINE."
+def _unreachable(why: str, fix: str = "") -> KernelDoctorError:
+    fix = fix or "Try again later, or check HF_ENDPOINT, HF_TOKEN and HF_HUB_OFFLINE."
     return KernelDoctorError("hub-unreachable", f"the Hub cannot be used: {why}", fix)
 
 
@@ -57,7 +65,8 @@ def _as_finding() -> Iterator[None]:
     except HttpError as exc:
         if exc.asked_wait:
             raise _unreachable(f"{exc}, and asks to wait {exc.asked_wait} s") from exc
-        raise _unreachable(str(exc)) from exc
+        login = "Check the repository's name. For a private one, run `hf auth login`, or renew HF_TOKEN."
+        raise _unreachable(str(exc), login if exc.status == 401 else "") from exc
     except MALFORMED as exc:
         raise _unreachable("its answer is not in the expected form") from exc
 
@@ -66,7 +75,31 @@ def _token() -> str:
     if is_true(os.environ.get("HF_HUB_DISABLE_IMPLICIT_TOKEN")):
         return ""  # in huggingface_hub this withholds HF_TOKEN too
     path = os.environ.get("HF_TOKEN_PATH") or f"{hf_home()}/token"
-    return (os.environ.get("HF_TOKEN") or read_text(path, 4096)).strip()
+    given = os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN") or ""
+    stored = "" if given else read_text(path, 4096)
+    if stored or os.environ.get("HF_PROFILE") or os.environ.get("HF_OIDC_RESOURCE"):
+        variables = sorted(item for item in os.environ.items() if item[0].startswith("HF_"))
+        renewed = _renewed((stored, *variables, time.monotonic() // 60))
+        if renewed is not None:
+            return renewed
+    return (given or stored).strip()
+
+
+@functools.lru_cache(maxsize=1)
+def _renewed(_state: object) -> str | None:
+    """huggingface_hub's token, since it renews a login that has expired. None where it cannot say.
+
+    In a child: that gives its request a deadline, and an import here would fix the app's HF_* settings too early.
+    """
+    python = host.python()
+    if python is None or importlib.util.find_spec("huggingface_hub") is None:
+        return None
+    try:
+        result = child.run([python, "-B", "-c", _GET_TOKEN], timeout=min(3 * network_timeout(), pace.time_left()))
+    except OSError:
+        return None
+    answer = re.search(r"(?m)^token (\S*)$", result.stdout)
+    return answer[1] if answer else None
 
 
 def _newest_version(names: Iterable[str]) -> str:

@@ -13,19 +13,21 @@ from kerneldoctor.hub.fetch import Remote
 from kerneldoctor.hub.saved import Saved
 from kerneldoctor.hub.trust import Offer
 from kerneldoctor.model.environment import Environment, HubRef
-from kerneldoctor.model.finding import note
 from kerneldoctor.model.settings import Settings
 from kerneldoctor.model.text import listing
 from kerneldoctor.rules import fleet
 
-_SAVE_IT = "On a machine with a network, run `kerneldoctor download` with --replay and this machine's `check --json`."
+_SAVE_IT = (
+    "Leave out --no-index and KERNELDOCTOR_NO_INDEX to ask the Hub. "
+    "Or, on a machine with a network, run `kerneldoctor download` with --replay and this machine's `check --json`."
+)
 
 
 class Reach(NamedTuple):
     """The wheelhouses that hold Hub kernels, and the terms of their use."""
 
     wheelhouses: tuple[str, ...] = ()
-    no_index: bool = False  # then, if there is such a wheelhouse, the Hub is not asked
+    no_index: bool = False  # then the Hub is not asked
     vouch: Callable[[Offer], bool] | None = None  # asks a person about a kernel that has no grant
 
     @staticmethod
@@ -71,15 +73,12 @@ def _choose(ref: HubRef, env: Environment, reach: Reach, granted: list[str]) -> 
         for item, build in fitting:
             if build.commit == commit:
                 return _remote(ref, item, build, confirmed=False)
-    if not (reach.no_index and reach.wheelhouses):
+    if not reach.no_index:
         try:
             return fetch.from_hub(ref, env)  # which, unlike a folder, can vouch for a publisher
         except KernelDoctorError as exc:
-            if exc.code not in ("hub-unreachable", "hub-untrusted") or not (fitting or reach.no_index):
+            if exc.code not in ("hub-unreachable", "hub-untrusted") or not fitting:
                 raise
-            if not fitting:
-                way = note("advice", f"no wheelhouse holds {ref.repo}, so the Hub was tried", _SAVE_IT)
-                raise KernelDoctorError.of([*exc.findings, way]) from exc
     if not fitting:
         raise _not_saved(ref, env, items)
     return _confirmed(ref, env, reach, *fitting[0])

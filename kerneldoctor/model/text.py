@@ -9,7 +9,7 @@ _ESCAPES = r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)"
 _CONTROLS = "[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
 _SECRET_QUERY = r"(?i)([?&][\w-]{0,40}(?:token|key|sig|signature|secret|password|credential|auth)=)[^&#\s]+"
 _ADDRESS = r"(?:https?://|url: /)\S+"  # urllib3's errors give only the path
-_concealed: set[str] = set()
+_concealed: dict[str, str] = {}  # each token, and the characters after which it is one
 
 
 def printable(text: str) -> str:
@@ -24,7 +24,10 @@ def conceal(url: str, *, listed: bool = False) -> None:
     from kerneldoctor.model.addresses import tokens_in
 
     for token in tokens_in(url, listed=listed):
-        _concealed.update((token, unquote(token), quote(unquote(token))))
+        # A query's short value, such as 2, says nothing about a path.
+        after = "/=?&" if len(token) >= 8 or f"/{token}/" in url.partition("?")[0] + "/" else "=?&"
+        for spelling in (token, unquote(token), quote(unquote(token))):
+            _concealed[spelling] = max(after, _concealed.get(spelling, ""), key=len)
 
 
 def redact(text: str) -> str:
@@ -39,7 +42,7 @@ def _without_tokens(address: re.Match[str]) -> str:
     text = address[0]
     for token in sorted(_concealed, key=len, reverse=True):
         if token in text:
-            text = re.sub(rf"(?<=[/=?&])(?<!://){re.escape(token)}(?![\w-])", "****", text)
+            text = re.sub(rf"(?<=[{_concealed[token]}])(?<!://){re.escape(token)}(?![\w-])", "****", text)
     return text
 
 

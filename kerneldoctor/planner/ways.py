@@ -68,13 +68,11 @@ def _showable(options: Settings) -> list[str]:
     return kept if len(kept) == len(options.sources) else []
 
 
-def _with_somewhere(env: Environment, fix: str, options: Settings) -> str:
-    """Under --no-index with no wheelhouse, a command for a wheel has nowhere to look. The Hub is still asked."""
+def _with_somewhere(fix: str, options: Settings) -> str:
+    """Under --no-index with no wheelhouse, a command for a kernel has nowhere to look."""
     if not options.no_index or options.find_links or not isinstance(fix, Command):
         return fix
     if fix.verb not in ("install", "download") or not {"--source", "--find-links"}.isdisjoint(fix.argv):
-        return fix
-    if any(word in env.dispatcher.hub for word in fix.argv):
         return fix
     return f"Without --no-index or KERNELDOCTOR_NO_INDEX, or with a wheelhouse after --find-links, run `{fix}`."
 
@@ -82,8 +80,7 @@ def _with_somewhere(env: Environment, fix: str, options: Settings) -> str:
 def with_sources(env: Environment, findings: Iterable[Finding], options: Settings) -> tuple[Finding, ...]:
     """Each fix that fetches wheels, with the source options of the command that gives it."""
     return tuple(
-        finding._replace(fix=repeating(env, _with_somewhere(env, finding.fix, options), options))
-        for finding in findings
+        finding._replace(fix=repeating(env, _with_somewhere(finding.fix, options), options)) for finding in findings
     )
 
 
@@ -143,7 +140,7 @@ def other_kernels(
 ) -> list[Finding]:
     """The same kernel from the Hub, and those that fit any torch, where this machine could run them.
 
-    `is_stocked` tells whether the wheelhouses hold a package, which decides under --no-index.
+    `is_stocked` tells whether the wheelhouses hold a backend's kernel, which decides under --no-index.
     """
     packages = {name: catalogue.package_of(name) for name in catalogue.backends()}
     reasons = {name: "fits any torch" for name, package in packages.items() if package and package.any_torch}
@@ -164,12 +161,12 @@ def other_kernels(
             found.append(
                 note("hub-untrusted", f"{message}; install it once you have consented", judged.findings[0].fix)
             )
-        elif request.options.no_index and name != twin and (spec := packages[name]) and not is_stocked(spec.name):
+        elif request.options.no_index and not is_stocked(name):
             fix = f"Save it for --find-links with `download {name}` on a machine that has a network."
             found.append(note("advice", f"{message}, and runs on this GPU, but no wheelhouse holds it", fix))
         else:
             plain = request._replace(options=Settings()).command(env, name)
-            fix = _with_somewhere(env, plain, request.options)
+            fix = _with_somewhere(plain, request.options)
             fix = request.command(env, name) if fix == plain else fix
             found.append(note("advice", f"{message}, and runs on this GPU", fix))
     return found

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import glob
+import importlib.util
 import json
 import os
 import pkgutil
@@ -57,12 +59,18 @@ def _this_python() -> str:
     return host.python() or Python().executable
 
 
-def find(given: str | None) -> Interpreter:
-    """The one named, else that of the app whose folder this is, else under pipx or uvx the activated one, else this."""
+def find(given: str | None, *, needed: bool = True) -> Interpreter:
+    """The one named, else that of the app whose folder this is, else under pipx or uvx the user's, else this.
+
+    Raises UsageError where one is `needed`, and there is only the tool's own.
+    """
     if given is None:
         given = _of_app_here()
     if given is None and _is_tool_environment():
-        given = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX") or None
+        given = _of_user()
+        if given is None and needed and importlib.util.find_spec("torch") is None:
+            fix = "Name the Python or venv that runs your models with --python PATH, or activate it."
+            raise bad_input("kerneldoctor runs in a tool's own environment, and found no project's here", fix)
     if given is not None:
         return _ask(_executable(given), given)
     this = running()
@@ -76,11 +84,36 @@ def _of_app_here() -> str | None:
     install = comfyui.here()
     if install is None or not install.environments or os.path.realpath(sys.prefix) in real_paths(install.environments):
         return None
-    environment = install.environments[0]
-    # It is about to be run unasked, so it must not be one that another user left in a shared folder.
-    if sys.platform != "win32" and os.lstat(environment).st_uid not in (0, os.geteuid()):
-        return None
-    return environment
+    return install.environments[0] if _is_ours(install.environments[0]) else None
+
+
+def _is_ours(environment: str) -> bool:
+    """It is about to be run unasked, so it must not be one that another user left in a shared folder."""
+    if sys.platform != "win32":
+        return os.lstat(environment).st_uid in (0, os.geteuid())
+    return True
+
+
+def _of_user() -> str | None:
+    """The activated environment, else the project's. conda's base comes last, as most shells activate it unasked."""
+    conda = os.environ.get("CONDA_PREFIX") or None
+    chosen = None if os.environ.get("CONDA_DEFAULT_ENV") == "base" else conda
+    return os.environ.get("VIRTUAL_ENV") or chosen or _of_project() or conda
+
+
+def _of_project() -> str | None:
+    """The nearest venv in or above the current folder, up to the project's root."""
+    from pathlib import Path
+
+    named = os.environ.get("UV_PROJECT_ENVIRONMENT")
+    with contextlib.suppress(OSError):
+        for folder in (Path.cwd(), *Path.cwd().parents):
+            for environment in (folder / name for name in ([named] if named else [".venv", "venv"])):
+                if (environment / "pyvenv.cfg").is_file() and _is_ours(str(environment)):
+                    return str(environment)
+            if (folder / "uv.lock").exists() or (folder / ".git").exists():
+                break
+    return None
 
 
 def _is_embedded(executable: str) -> bool:

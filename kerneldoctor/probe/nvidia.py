@@ -1,24 +1,27 @@
 """NVIDIA GPUs, through NVML, which does not initialise CUDA.
 
-It is called directly: every app's start asks it, and importing nvidia-ml-py would double that wait.
+A broken driver may crash or block whoever asks it, so a child asks wherever one can be started.
 """
 
 from __future__ import annotations
 
-import ctypes
+import marshal
 import os
 import sys
 import threading
 import time
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kerneldoctor.model.gpu import Gpu, Hardware
+from kerneldoctor.system import child, host
 from kerneldoctor.system.settings import seconds
+
+if TYPE_CHECKING:
+    from kerneldoctor.probe.nvml import Answer
 
 _LIBRARY = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
 # nvmlReturn_t, from nvml.h.
 _NO_DRIVER = (9, 12)
-_FUNCTION_NOT_FOUND = 13
 _FAULTS = {
     4: "Insufficient Permissions",
     15: "GPU is lost",
@@ -26,6 +29,21 @@ _FAULTS = {
     18: "RM has detected an NVML/RM version mismatch.",
     999: "Unknown Error",
 }
+_MARK = "kerneldoctor-nvml"
+# Nothing in the current folder runs, a crash leaves no core there, and a child that is orphaned still ends.
+# marshal, since importing json would double the child's time.
+_PROGRAM = """
+import sys
+sys.path[:] = filter(None, sys.path)
+import faulthandler, marshal
+faulthandler.dump_traceback_later({patience}, exit=True)
+if sys.platform != "win32":
+    import resource
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+exec({source!a})
+print({mark!a}, flush=True)
+print({mark!a}, marshal.dumps(ask({library!a})).hex(), {mark!a}, flush=True)
+"""
 
 
 class Card(NamedTuple):
@@ -46,80 +64,84 @@ _question: _Question | None = None
 
 
 def probe() -> Hardware:
-    """Asks in a thread, because a wedged driver blocks for ever. Callers share the question that is under way."""
+    """Waits in a thread, because a wedged driver blocks for ever. Callers share the question that is under way."""
     global _question
-    try:
-        nvml = _Nvml(ctypes.CDLL(_LIBRARY))
-    except OSError:
+    library = _library()
+    if library is None:
         return Hardware()
     deadline = seconds("KERNELDOCTOR_DRIVER_TIMEOUT", 10)
     with _turn:
         if _question is None or not _question.thread.is_alive():
             answers: list[Hardware] = []
-            thread = threading.Thread(target=lambda: answers.append(nvml.ask()), daemon=True)
-            _question = _Question(thread, answers, time.monotonic() + deadline)
+            thread = threading.Thread(target=lambda: answers.append(_ask(library, deadline)), daemon=True)
+            _question = _Question(thread, answers, time.monotonic() + deadline + 1)  # with time to end the child
             thread.start()
         question = _question
     question.thread.join(max(0, question.until - time.monotonic()))
-    if question.answers:
-        return question.answers[0]
-    return Hardware(driver_fault=f"it did not answer within {deadline:g} s", origin="NVML")
+    return question.answers[0] if question.answers else _silent(deadline)
 
 
-class _Nvml(NamedTuple):
-    library: ctypes.CDLL
+def _library() -> str | None:
+    """On Windows a process is dear, and has its own folders to search, so the file is found here."""
+    if sys.platform == "win32":
+        import _winapi
+        import ctypes
 
-    def ask(self) -> Hardware:
-        status = self._call("InitWithFlags", 0)
-        if status in _NO_DRIVER:
-            return Hardware()
-        if status:
-            return _faulty(status)
         try:
-            return self._hardware()
-        finally:
-            self._call("Shutdown")
-
-    def _hardware(self) -> Hardware:
-        count, cuda = ctypes.c_uint(), ctypes.c_int()
-        status = self._call("DeviceGetCount_v2", ctypes.byref(count))
-        if status:
-            return _faulty(status)
-        cards = [card for card in map(self._card, range(count.value)) if card]
-        if self._call("SystemGetCudaDriverVersion", ctypes.byref(cuda)):
-            self._call("SystemGetCudaDriverVersion_v2", ctypes.byref(cuda))
-        hardware = visible(cards, os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
-        return hardware._replace(
-            driver=self._text("SystemGetDriverVersion") or None,
-            driver_cuda=f"{cuda.value // 1000}.{cuda.value % 1000 // 10}" if cuda.value else None,
-            driver_fault="it lists GPUs but cannot reach them" if count.value and not cards else None,
-        )
-
-    def _card(self, index: int) -> Card | None:
-        handle, major, minor = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
-        if self._call("DeviceGetHandleByIndex_v2", index, ctypes.byref(handle)):
+            return str(vars(_winapi)["GetModuleFileName"](ctypes.CDLL(_LIBRARY)._handle))
+        except OSError:
             return None
-        if self._call("DeviceGetCudaComputeCapability", handle, ctypes.byref(major), ctypes.byref(minor)):
-            return None
-        memory = (ctypes.c_ulonglong * 3)()  # total, free, used
-        self._call("DeviceGetMemoryInfo", handle, memory)
-        arch = f"sm_{major.value}{minor.value}"
-        gpu = Gpu(self._text("DeviceGetName", handle) or arch, arch, memory[0] >> 20 or None)
-        return Card(gpu, self._text("DeviceGetUUID", handle))
-
-    def _text(self, name: str, *arguments: object) -> str:
-        buffer = ctypes.create_string_buffer(256)
-        failed = self._call(name, *arguments, buffer, len(buffer))
-        # Some drivers under WSL fill a name with bytes that are no text.
-        return buffer.value.decode() if not failed and buffer.value.isascii() else ""
-
-    def _call(self, name: str, *arguments: object) -> int:
-        function = getattr(self.library, f"nvml{name}", None)
-        return int(function(*arguments)) if function else _FUNCTION_NOT_FOUND
+    return None if sys.platform == "darwin" else _LIBRARY
 
 
-def _faulty(status: int) -> Hardware:
-    return Hardware(driver_fault=_FAULTS.get(status, f"NVML error {status}"), origin="NVML")
+def _ask(library: str, deadline: float) -> Hardware:
+    result = _in_child(library, deadline)
+    said = result.stdout.split(_MARK) if result else []
+    if len(said) > 3:
+        return _hardware(marshal.loads(bytes.fromhex(said[2])))
+    if result and result.timed_out_after:
+        return _silent(deadline)
+    if result and len(said) > 1:
+        return _faulty(f"a process that asked it {result.failure}")
+    from kerneldoctor.probe import nvml  # no child got as far as the driver
+
+    return _hardware(nvml.ask(library))
+
+
+def _in_child(library: str, deadline: float) -> child.Result | None:
+    python = host.python()
+    if python is None:
+        return None
+    try:
+        # By the loader, which also reads from a zip.
+        source = globals()["__loader__"].get_data(os.path.join(os.path.dirname(__file__), "nvml.py")).decode()
+        program = _PROGRAM.format(patience=deadline + 5, source=source, mark=_MARK, library=library)
+        return child.run([python, "-S", "-B", "-c", program], timeout=deadline)
+    except (OSError, AttributeError):
+        return None
+
+
+def _hardware(answer: Answer) -> Hardware:
+    status, rows, driver, cuda = answer
+    if status in _NO_DRIVER:
+        return Hardware()
+    if status:
+        return _faulty(_FAULTS.get(status, f"NVML error {status}"))
+    cards = [Card(Gpu(name or arch, arch, mib or None), uuid) for name, arch, mib, uuid in filter(None, rows)]
+    hardware = visible(cards, os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.get("CUDA_DEVICE_ORDER"))
+    return hardware._replace(
+        driver=driver or None,
+        driver_cuda=f"{cuda // 1000}.{cuda % 1000 // 10}" if cuda else None,
+        driver_fault="it lists GPUs but cannot reach them" if rows and not cards else None,
+    )
+
+
+def _silent(deadline: float) -> Hardware:
+    return _faulty(f"it did not answer within {deadline:g} s")
+
+
+def _faulty(why: str) -> Hardware:
+    return Hardware(driver_fault=why, origin="NVML")
 
 
 def visible(cards: list[Card], selection: str | None, order: str | None) -> Hardware:

@@ -85,8 +85,8 @@ def way_out(findings: Iterable[Finding]) -> Command | None:
 
 
 def words(step: Command | None) -> tuple[str, ...] | None:
-    """As a report's `next` holds it."""
-    return step.argv if step else None
+    """As a report's `next` holds it. One with a hidden part would not work."""
+    return step.argv if step and "****" not in step else None
 
 
 def unattended(finding: Finding) -> Command | None:
@@ -102,4 +102,4 @@ def next_step(report: CheckReport) -> str | None:
         return advice.command(env.python, *report.next)
     if env.torch is None and not env.python.foreign:
         return advice.own(env, "check", "--python", "PATH") + "  (the Python or venv that runs your models)"
-    return next((finding.fix for finding in errors(report.findings) if finding.fix), None)
+    return next((finding.fix for finding in errors(report.findings) if finding.fix and "****" not in finding.fix), None)

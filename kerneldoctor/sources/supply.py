@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from kerneldoctor.catalogue.types import SourceSpec
 from kerneldoctor.errors import KernelDoctorError
@@ -17,7 +18,7 @@ from kerneldoctor.model.finding import Finding, note, warning
 from kerneldoctor.model.plan import Approve, Candidate, Progress, Wheel
 from kerneldoctor.model.serial import from_json, to_json
 from kerneldoctor.model.settings import Settings
-from kerneldoctor.model.text import conceal, redact
+from kerneldoctor.model.text import conceal, redact, shorten
 from kerneldoctor.planner.names import parse_name
 from kerneldoctor.planner.plan import Listing
 from kerneldoctor.planner.shortlist import platform_fault
@@ -128,12 +129,22 @@ class Sources(contextlib.ExitStack):
         """The files that a source other than pip lists when asked for this package, or why it lists none."""
         url = choice.address(source, self._machine.env)
         try:
-            if "://" in url:
-                return _remote_links(source, url, name)
-            return readers.local_links(url), []
+            links, found = _remote_links(source, url, name) if "://" in url else (readers.local_links(url), [])
+            return self._within_wheelhouses(url, links, found) if self.settings.no_index else (links, found)
         except (OSError, *readers.MALFORMED) as exc:
             why = exc.strerror if isinstance(exc, OSError) else "its answer is not a list of wheels"
             return [], [warning("source-unreachable", f"{source.publisher} ({url}) cannot be read: {why}")]
+
+    def _within_wheelhouses(
+        self, url: str, links: list[Link], found: list[Finding]
+    ) -> tuple[list[Link], list[Finding]]:
+        """A page may link to any host, and --no-index allows only those that were given."""
+        given = {_host(source.url) for source in self.wheelhouses} | {""}
+        others = ", ".join(sorted({_host(link.url) for link in links} - given))
+        if others:
+            message = f"{redact(url)} links to files on {shorten(others, 120)}, which --no-index rules out"
+            found = [*found, warning("source-consent", message, "Give --find-links an address on that host too.")]
+        return [link for link in links if _host(link.url) in given], found
 
     def fetch(self, candidate: Candidate) -> Wheel:
         """Download, check and read a wheel, once. Raises KernelDoctorError for one that cannot be had or used."""
@@ -214,6 +225,11 @@ class Sources(contextlib.ExitStack):
 def _as_refusal(_kind: object, exc: BaseException | None, _traceback: object) -> None:
     if isinstance(exc, _Declined):
         raise KernelDoctorError("install-refused", str(exc), "Run the same command with --yes.") from None
+
+
+def _host(url: str) -> str:
+    """With its port; empty for a file."""
+    return urlsplit(url).netloc.rpartition("@")[2].lower() if url.lower().startswith(("http:", "https:")) else ""
 
 
 def _holds_secret(url: str) -> bool:

@@ -81,10 +81,11 @@ class Http:
 
     def __init__(self, tokens: Mapping[tuple[str, str], str] | None = None, *, patience: float = 0) -> None:
         """`tokens` are by origin, and go nowhere else: requests drops them when a redirect leaves the host.
+        A request whose token is refused is tried once without it, as what is public needs none.
 
         `patience` is how many seconds one request may spend waiting for a rate limit to end.
         """
-        self._tokens = tokens or {}
+        self._tokens = dict(tokens or {})
         self._patience = patience
         self._timeout = network_timeout()
 
@@ -176,16 +177,21 @@ class Http:
     def _open(self, url: str, headers: dict[str, str], limit: int) -> Iterator[requests.Response]:
         headers = {"User-Agent": f"kerneldoctor/{__version__}", **headers}
 
-        def request() -> requests.Response:
+        def request(token: str | None) -> requests.Response:
+            sent = {**headers, "Authorization": f"Bearer {token}"} if token else headers
             hooks = {"response": _drop_redirect_body}
-            return requests.get(url, headers=headers, stream=True, timeout=self._timeout, hooks=hooks)
+            response = requests.get(url, headers=sent, stream=True, timeout=self._timeout, hooks=hooks)
+            if token and response.status_code == 401:
+                response.close()
+                response = request(None)
+                if response.ok:
+                    self._tokens.pop(origin(url), None)
+            return response
 
         _check_deadline(url)
         try:
             token = self._tokens.get(origin(url))
-            if token:
-                headers["Authorization"] = f"Bearer {token}"
-            response = in_background(request).result(min(2 * self._timeout, pace.time_left()))
+            response = in_background(lambda: request(token)).result(min(2 * self._timeout, pace.time_left()))
         except (requests.Timeout, futures.TimeoutError) as exc:
             _check_deadline(url)
             raise HttpError(url, f"did not answer within {self._timeout:g} s") from exc

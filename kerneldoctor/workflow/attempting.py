@@ -235,7 +235,7 @@ def _hub_kernels(
             if exc.code != "hub-no-variant":
                 raise
             others = [*ways.other_kernels(env, name, request), *exc.findings[1:]]
-            fix = next((way.fix for way in others if way.fix), exc.fix)
+            fix = next((way.fix for way in others if way.fix and not request.options.no_index), exc.fix)
             raise KernelDoctorError(exc.code, exc.message, fix, others) from exc
     return remotes
 

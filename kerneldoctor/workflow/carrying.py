@@ -43,7 +43,7 @@ def hub_kernels(env: Environment, names: Sequence[str], request: Request) -> dic
     """Each Hub backend's builds. Whether they may be downloaded is for this machine to say, never for a report."""
     variables = {name: os.environ[name] for name in _TRUST_VARIABLES if name in os.environ}
     env = request.spelled(env)._replace(variables=variables)
-    reach = Reach.of(request.options)._replace(no_index=False)  # a folder's claim is no reason to spare the Hub here
+    reach = Reach.of(request.options)
     remotes = {}
     for name in (name for name in names if name in env.dispatcher.hub):
         ref = env.dispatcher.hub[name]

@@ -23,10 +23,10 @@ from kerneldoctor.system.watch import Watch
 from kerneldoctor.trial import memory
 
 
-def look(settings: Settings, app: str | None = None) -> Machine:
-    """The environment, GPU and app that these options name."""
+def look(settings: Settings, app: str | None = None, *, needed: bool = True) -> Machine:
+    """The environment, GPU and app that these options name. `needed` is as for `interpreter.find`."""
     asker = Asker.of(app)
-    return examine(interpreter.find(settings.python), probe_gpus(settings.gpu), asker)
+    return examine(interpreter.find(settings.python, needed=needed), probe_gpus(settings.gpu), asker)
 
 
 def examine(

@@ -52,7 +52,12 @@ def make_plan(
         return None if name in removed else machine.installed_version(name)
 
     def is_stocked(name: str) -> bool:
-        return any(listing.candidates for listing in sources.tiers(name))
+        from kerneldoctor.hub import saved
+
+        if name in env.dispatcher.hub:
+            return bool(saved.find(saved.holding_kernels(request.options), env.dispatcher.hub[name].repo))
+        spec = catalogue.package_of(name)
+        return spec is None or any(listing.candidates for listing in sources.tiers(spec.name))
 
     asked: set[str] = set()
     while True:

@@ -17,14 +17,17 @@ def shelf(tmp_path):
 
 
 @pytest.fixture
-def save(tmp_path, shelf):
+def save(tmp_path, shelf, monkeypatch):
     """Downloads for a machine that is only data, into `out`."""
 
     def saving(*backends, env=None, encoding="utf-8", **options):
         path = tmp_path / "saved.json"
         report = {"schema": 1, "environment": to_json(env or environment("9.0", installed={}))}
         path.write_text(json.dumps(report, indent=1), encoding=encoding, newline="\r\n")
-        options = options if "sources" in options else {"find_links": shelf, "no_index": True, **options}
-        return download(*backends, dest=tmp_path / "out", replay=path, **options)
+        with monkeypatch.context() as patch:
+            if "sources" not in options:
+                options.setdefault("find_links", shelf)
+                patch.setenv("PIP_NO_INDEX", "1")
+            return download(*backends, dest=tmp_path / "out", replay=path, **options)
 
     return saving

@@ -208,8 +208,9 @@ def test_what_was_saved_installs_and_runs_with_no_network(venv, hub, tmp_path, m
     report.write_text(offline(venv.python, "-m", "kerneldoctor", "check", "--gpu", "9.0", "--json"), encoding="utf-8")
     needs = ("click", "packaging", "requests", "charset-normalizer", "filelock")
     laptop = Venv(tmp_path / "laptop", layer(*needs, deps=True))  # it has no torch
-    words = ["download", "flash3", "sage", "--replay", report, "--dest", folder, "--no-index", "--find-links", shelf]
-    saved = run(laptop.python, "-m", "kerneldoctor", *words, "--json", env={"KERNELDOCTOR_HOME": tmp_path / "other"})
+    words = ["download", "flash3", "sage", "--replay", report, "--dest", folder, "--find-links", shelf]
+    env = {"KERNELDOCTOR_HOME": tmp_path / "other", "PIP_NO_INDEX": 1}
+    saved = run(laptop.python, "-m", "kerneldoctor", *words, "--json", env=env)
     assert saved.returncode == 0, saved.stdout + saved.stderr
     shutil.rmtree(shelf)
     for line in json.loads(saved.stdout)["on_target"]:

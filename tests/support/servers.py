@@ -16,6 +16,7 @@ class Server:
 
     def __init__(self):
         self.routes, self.requests, self.every = {}, [], None
+        self.posts = {}
         self.closing = threading.Event()
         outer = self
 
@@ -29,6 +30,10 @@ class Server:
 
             do_HEAD = do_GET
 
+            def do_POST(self):
+                self.rfile.read(int(self.headers.get("Content-Length", 0)))
+                self.answer(outer.posts.get(self.path, 501))
+
             def answer(self, route, status=200):
                 body, headers = route if isinstance(route, tuple) else (route, {})
                 status, body = (body, b"") if isinstance(body, int) else (status, body)
@@ -36,7 +41,7 @@ class Server:
                 for name, value in {"Content-Length": len(body), **headers}.items():
                     self.send_header(name, str(value))
                 self.end_headers()
-                if self.command == "GET":
+                if self.command != "HEAD":
                     self.wfile.write(body)
 
             def log_message(self, *args):
