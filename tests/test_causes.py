@@ -41,6 +41,7 @@ def test_a_clean_environment_gets_no_warning_and_torch_is_read_right(request, tm
         ("0.36.0", 25, ("kernels-community/sage_attention", "main")),
         ("0.40.0", 26, ("kernels-community/sage-attention", "v1")),
         ("0.43.0", 28, ("SageAttention/sage-attention", "v3")),
+        ("0.44.0", 30, ("SageAttention/sage-attention", "v3")),
     ],
 )
 def test_backends_are_read_from_the_installed_diffusers(version, count, sage_hub):

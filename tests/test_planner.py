@@ -10,6 +10,7 @@ from kerneldoctor.model.finding import warning
 from kerneldoctor.model.plan import Candidate, Wheel
 from kerneldoctor.planner.plan import Listing, plan
 from kerneldoctor.planner.wants import Order, wants
+from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.rules.readiness import obstacles
 from tests.support.facts import WINDOWS, codes, environment
 
@@ -140,3 +141,21 @@ def test_the_newest_sound_wheel_wins_in_any_order_and_each_better_one_has_a_reas
     assert chosen(result) == ([f"flash-attn 2.{best}.3"] if best > 0 else [])
     assert bool(result.failed) == (best < 0)
     assert len([item for item in result.rejected if item.reasons]) == sum(minor > best for minor in faults)
+
+
+@pytest.mark.parametrize("torch", ["2.15.0+cu130", "2.16.0+cu132"])
+def test_a_triton_windows_that_is_not_published(torch):
+    env = environment(torch=torch, cuda="13.0", python=WINDOWS, triton=None)
+    sage = Package("sageattention", "2.2.0")
+    shelf = Shelf(sage, Package("triton-windows", "3.8.0.post29"))
+    (finding,) = make(env, "sage", shelf).findings
+    assert (finding.code, finding.command, shelf.fetched) == ("triton-missing", None, [])
+    assert "triton-windows 3.9" in finding.message and "not published" in finding.message
+    later = Shelf(sage, Package("triton-windows", "3.9.0.post30"))
+    assert chosen(make(env, "sage", later)) == ["triton-windows 3.9.0.post30", "sageattention 2.2.0"]
+
+    for triton in ([], [Package("triton-windows", "3.8.0.post29")]):
+        report = diagnose(environment("8.6", sage, *triton, torch=torch, cuda="13.0", python=WINDOWS, triton=None))
+        about = [finding for finding in report.findings if finding.code.startswith("triton-")]
+        assert about and not any(finding.command for finding in about)
+        assert triton or report.next[0] == "install"

@@ -15,6 +15,7 @@ from kerneldoctor import catalogue
 from kerneldoctor.attention.importing import import_module, resolve
 from kerneldoctor.catalogue.types import PackageSpec
 from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.model.versions import older
 
 DISPATCH = "diffusers.models.attention_dispatch"
 _DRIFT_FIX = "Use a diffusers release that this kerneldoctor knows, or upgrade kerneldoctor."
@@ -49,6 +50,9 @@ def bind(backend: str) -> None:
     if package is None:
         import_module(DISPATCH)
         return
+    if catalogue.is_ours(backend):
+        _bind_ours(package)
+        return
     modules = {name: import_module(name) for name in dict.fromkeys(item.module for item in package.bindings)}
     for path in package.calls:
         resolve(modules[package.bindings[0].module], path)
@@ -68,6 +72,20 @@ def bind(backend: str) -> None:
         module = sys.modules.get(name)
         if module is not None and getattr(module, package.modules[0], True) is None:
             setattr(module, package.modules[0], sys.modules[package.modules[0]])
+
+
+def _bind_ours(package: PackageSpec) -> None:
+    """The guard needs none of this. It lets the app use diffusers' own names for the kernels, where it has any."""
+    dispatch = import_module(DISPATCH)
+    for spec in catalogue.backends().values():
+        flag, least = f"_CAN_USE_{spec.floor}_ATTN", getattr(dispatch, f"_REQUIRED_{spec.floor}_VERSION", None)
+        if spec.package != package.name or not least or getattr(dispatch, flag, True):
+            continue
+        if not older(importlib.metadata.version(package.name), least):
+            item = next(item for item in package.bindings if f"{item.module}:{item.attr}" == spec.function)
+            setattr(dispatch, item.name, resolve(import_module(item.module), item.attr))
+            setattr(dispatch, flag, True)
+    notice(package)
 
 
 def fill_hub_entry(backend: str, kernel: Any) -> None:

@@ -51,6 +51,7 @@ def bench(
     # What `auto` and `best` would be without results always run too, as the ones to beat.
     baselines = ["native", auto.choose(fresh, ()), best.current(fresh._replace(bench={})).backend]
     verdicts = [verdict(fresh, name) for name in dict.fromkeys([*baselines, *names])] if names else all_verdicts(fresh)
+    verdicts = [item for item in verdicts if names or best.precision(item.name) != "sparse"]
     tried, jobs, findings = run_trials(env, verdicts, machine)
     for before, after in zip(verdicts, tried, strict=True):
         if after.evidence == "files" or after.status != "ready":

@@ -13,6 +13,7 @@ from kerneldoctor.model.versions import older
 
 Function = Callable[..., Any]
 _ALIGNMENT = 16  # bytes
+_EVERY_BLOCK = -10.0  # a threshold, in standard deviations of the blocks' scores
 _CUDNN_KEEPS_LAYOUT = not older(torch.__version__, "2.6")  # pytorch/pytorch pull request 138354
 
 
@@ -158,6 +159,12 @@ def kitchen(function: Function, call: Call) -> Any:
     query, key, value = (_aligned(tensor) for tensor in heads_first(call))
     # Models use .view() on the result, which native attention lays out like the query.
     return function(query, key, value, scale=call.scale, attn_mask=call.mask).transpose(1, 2).contiguous()
+
+
+def sparse(function: Function, call: Call) -> Any:
+    """comfy-kitchen's sparse kernel takes tokens first. Here it keeps every block."""
+    query, key, value = (_aligned(tensor) for tensor in call[:3])
+    return function(query, key, value, tau=_EVERY_BLOCK, scale=call.scale).contiguous()
 
 
 def _aligned(tensor: Any) -> Any:

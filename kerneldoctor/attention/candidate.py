@@ -32,6 +32,8 @@ class Candidate:
         self.name, self.assumed, self._loader = name, assumed, loader
         spec, legacy = catalogue.backends().get(name), catalogue.legacy_of(name, legacy_version(name))
         self.limits = catalogue.limits_of(name)
+        if legacy and name in legacy.head_dims:
+            self.limits = self.limits._replace(head_dims=legacy.head_dims[name])
         self.exact = is_exact(name)
         self.part_of_torch = spec is not None and spec.package is None
         self.follows_stream = legacy.follows_stream if legacy else self.limits.follows_stream

@@ -127,8 +127,13 @@ def hardware_of(backend: str, version: str | None) -> HardwareSpec:
 
 
 def is_ours(backend: str) -> bool:
-    """Is it kerneldoctor's own, so that no diffusers has a name for it?"""
+    """Is it kerneldoctor's own, so that it does not go through diffusers' dispatcher?"""
     return backend in backends() and backends()[backend].ours
+
+
+def from_diffusers(name: str) -> str:
+    """The backend that one of diffusers' names stands for."""
+    return next((spec.name for spec in backends().values() if spec.diffusers_name == name), name)
 
 
 def aliases() -> Mapping[str, list[str]]:
@@ -140,6 +145,7 @@ def aliases() -> Mapping[str, list[str]]:
 def builtin_dispatcher() -> Dispatcher:
     """The newest diffusers' values, for when the installed one cannot be read."""
     names = tuple(name for name in backends() if name not in _file("backends")["retired"] and not is_ours(name))
+    names += tuple(spec.diffusers_name for spec in backends().values() if spec.diffusers_name)
     return Dispatcher(names, _table(str, "backends", "floors"), _table(HubRef, "backends", "hub"))
 
 

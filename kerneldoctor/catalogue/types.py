@@ -58,14 +58,16 @@ class BackendSpec(NamedTuple):
     extension: str | None = None  # the one GPU-specific extension that it calls; "" for none; None to go by GPU
     caller: str | None = None  # its function in attention/callers.py; without one, only diffusers can call it
     function: str = ""  # module:name; a Hub kernel's is in the `hub` table
-    ours: bool = False  # diffusers has no name for it
+    ours: bool = False  # kerneldoctor calls it without diffusers' dispatcher, which may have no name for it
+    diffusers_name: str | None = None  # what later releases of diffusers call one of ours
+    sparse: bool = False  # it may skip keys, so it is used only by name
     twin: str | None = None  # the same kernel from the Hub
     install_as: str | None = None  # the better-known name by which `install` takes it
 
     @property
     def exact(self) -> bool:
         """Does it keep the precision of its inputs?"""
-        return self.bits is None
+        return self.bits is None and not self.sparse
 
 
 class Binding(NamedTuple):
@@ -110,6 +112,7 @@ class Legacy(NamedTuple):
     below: str
     hardware: str
     source: str
+    head_dims: Mapping[str, tuple[int, ...]] = {}  # the only sizes that it takes, by backend
     overwrites_key: bool = False
     follows_stream: bool = False
 
@@ -122,6 +125,7 @@ class PackageSpec(NamedTuple):
     source: str
     distribution: str | None = None  # another name that it is installed under
     imported_with_models: bool = False  # importing a diffusers model imports it, unasked
+    unguarded_from: str | None = None  # the first diffusers that does so, where none catches a failure
     any_torch: bool = False  # its wheel needs no symbol of torch's
     flag: str = ""  # the variable in which diffusers' dispatcher keeps that it is usable
     bindings: tuple[Binding, ...] = ()
@@ -285,6 +289,7 @@ class Switch(NamedTuple):
     value: str = ""  # its flag or argument; {kernel} stands for a Hub repository at its commit
     since: str | None = None  # the app's first release that has it
     beside: Mapping[str, str] = {}  # a further flag, by the installed package that would win without it
+    refs: Mapping[str, str] = {}  # the Hub branch that it loads from each release on, where diffusers loads another
     how: str = ""  # in words, where there is no value
 
 

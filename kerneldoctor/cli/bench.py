@@ -67,7 +67,7 @@ def _on_quantised(results: tuple[Timing, ...]) -> list[str]:
     bench, lines = speed.by_shape(results), []
     for name in dict.fromkeys(timing.backend for timing in results):
         spec = catalogue.backends().get(name)
-        if spec is None or spec.bits != 8 or spec.family != name:
+        if spec is None or spec.bits != 8 or spec.sparse or spec.family != name:
             continue
         gains = []
         for shape, run in bench.items():

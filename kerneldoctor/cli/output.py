@@ -23,6 +23,7 @@ COLOURS = {
     "warning": "yellow",
     "note": "cyan",
     "ready": "green",
+    "unknown": "cyan",
     "missing": "yellow",
     "broken": "red",
     "untrusted": "magenta",

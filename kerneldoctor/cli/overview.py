@@ -92,7 +92,7 @@ def _each_gpu(rows: Sequence[GpuReport], *, named: bool) -> None:
             continue
         say(name, status)
         for label, text in _answer(row):
-            say((f"  {label:<7}", "bold"), text)
+            say((f"  {label:<6} ", "bold"), text)
 
 
 def gpu_status(row: GpuReport) -> str:
@@ -104,7 +104,9 @@ def _answer(report: CheckReport | GpuReport) -> list[tuple[str, str]]:
     lines = [("Best", report.why or "")]
     ready = _families([verdict for verdict in report.backends if verdict.status == "ready"])
     broken = _families([verdict for verdict in report.backends if is_fault(verdict)])
-    return lines + [(label, text) for label, text in (("Ready", ready), ("Broken", broken)) if text]
+    unknown = _families([verdict for verdict in report.backends if verdict.status == "unknown"])
+    rows = (("Ready", ready), ("Unknown", unknown), ("Broken", broken))
+    return lines + [(label, text) for label, text in rows if text]
 
 
 def _families(verdicts: Sequence[Verdict]) -> str:

@@ -171,7 +171,7 @@ def install_triton(case: Case, *flags: str) -> str:
         return f"triton has no build for macOS, so leave torch.compile off. {to_native(case)}"
     if case.not_nvidia and not triton.installed(case.env) and case.env.python.os != "windows":
         return same_torch(case)  # it brings its own triton, which PyPI does not have
-    return advice.pip(case.env, "install", *flags, triton.requirement(case.env))
+    return triton.install(case.env, *flags)
 
 
 def other_torch(case: Case, at_least: str | None = None) -> str:

@@ -210,6 +210,10 @@ class Environment(NamedTuple):
             return f"{backend}:{kernel.commit}/{kernel.variant}"
         return f"{backend}:{package.build if package else 'torch'}"
 
+    def pass_key(self, backend: str) -> str:
+        """For the note that a backend which the catalogue lacks has passed its self-test."""
+        return f"passed:{self.trial_key(backend, None)}"
+
     def load_keys(self, backend: str, package: Package) -> tuple[str, str]:
         """For a failure to import this installed copy, and for one to load the rest of what this backend needs."""
         place = f"{zlib.crc32(ascii(package.location).encode()):08x}"

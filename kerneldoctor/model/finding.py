@@ -8,7 +8,8 @@ from typing import Any, Literal, NamedTuple
 from kerneldoctor.model.text import printable, redact
 
 Severity = Literal["error", "warning", "note"]
-Status = Literal["ready", "missing", "broken", "untrusted", "unsupported"]
+Status = Literal["ready", "unknown", "missing", "broken", "untrusted", "unsupported"]
+USABLE = ("ready", "unknown")  # nothing is known to stand in the way
 Evidence = Literal["files", "ran", "ran-on-assumed-gpu"]
 # When it showed, or will: in a source's listing, on loading a backend, on calling it, or on importing any model.
 Stage = Literal["listing", "load", "run", "models"]

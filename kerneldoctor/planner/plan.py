@@ -94,14 +94,27 @@ class _Planner:
         self.second_best: list[str] = []
 
     def kernel(self, want: Want) -> None:
+        needs_triton = catalogue.packages()[want.package].needs_triton
+        if needs_triton and triton.unpublished(self.env) and not any(map(self._version, catalogue.triton_names())):
+            self._add_unpublished_triton(want)
         package = self._upgrade(want) if want.keep else self._replace(want)
         if package is None:
             package = self.env.packages[want.package]
             self._add_dependencies(package)
         undeclared = list(want.also)
-        if catalogue.packages()[want.package].needs_triton and not any(map(self._version, catalogue.triton_names())):
+        if needs_triton and not any(map(self._version, catalogue.triton_names())):
             undeclared.append(triton.requirement(self.env))
         self._add_dependencies(package._replace(requires=tuple(undeclared)))
+
+    def _add_unpublished_triton(self, want: Want) -> None:
+        """A source may have it by now. If none does, the kernel is not worth a download."""
+        item = Requirement(triton.requirement(self.env))
+        try:
+            self._choose(item.name, [(str(item.specifier), "torch")], ())
+        except _Unmet as unmet:
+            if unmet.findings[0].code == "source-unreachable":
+                raise
+            raise _Unmet(triton.missing(self.env, want.package)) from unmet
 
     def _upgrade(self, want: Want) -> Package | None:
         if want.newer_than is None:

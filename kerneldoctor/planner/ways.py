@@ -142,7 +142,7 @@ def other_kernels(
 
     `is_stocked` tells whether the wheelhouses hold a backend's kernel, which decides under --no-index.
     """
-    packages = {name: catalogue.package_of(name) for name in catalogue.backends()}
+    packages = {name: catalogue.package_of(name) for name, spec in catalogue.backends().items() if not spec.sparse}
     reasons = {name: "fits any torch" for name, package in packages.items() if package and package.any_torch}
     twin = getattr(catalogue.backends().get(backend), "twin", None)
     if twin:

@@ -24,7 +24,12 @@ def with_app(env: Environment, app: App) -> Environment:
     if dispatches(env):
         return env
     names = tuple(dict.fromkeys([*installed.names, *newest.names]))
-    return env._replace(dispatcher=installed._replace(names=names, hub={**newest.hub, **installed.hub}))
+    hub, version = {**newest.hub, **installed.hub}, env.versions.get(spec(env).distribution or "")
+    for item in spec(env).calls:
+        for since, ref in item.refs.items():
+            if version and not older(version, since):
+                hub[item.backend] = hub[item.backend]._replace(ref=ref)
+    return env._replace(dispatcher=installed._replace(names=names, hub=hub))
 
 
 def as_named(env: Environment, name: str | None) -> Environment:

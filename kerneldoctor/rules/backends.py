@@ -39,6 +39,13 @@ def own_verdict(env: Environment, name: str) -> Verdict:
     status = _status(errors(barriers), errors(software))
     if status == "broken" and _came_later(env, name):
         status = "missing"
+    if status == "ready" and name not in catalogue.backends():
+        passed = env.failed_trials.get(env.pass_key(name))
+        if passed and passed.severity == "note":
+            barriers = [passed]
+        else:
+            status = "unknown"
+            barriers = [finding._replace(fix=advice.own(env, "check", name, "--run")) for finding in barriers]
     if status == "unsupported":
         # What is absent does not matter where it could not run anyway; what is installed and faulty still does.
         software = [finding for finding in software if finding.code not in (*_ADDABLE, "hub-untrusted")]

@@ -132,10 +132,12 @@ def _held_back(env: Environment) -> list[str]:
 
 
 def precision(backend: str) -> str:
-    """ "exact", "8-bit" or "4-bit"."""
+    """ "exact", "8-bit", "4-bit" or "sparse"."""
     spec = catalogue.backends().get(backend)
     if spec is None:
         return "of unknown precision"
+    if spec.sparse:
+        return "sparse"
     return "exact" if spec.exact else f"{spec.bits}-bit"
 
 

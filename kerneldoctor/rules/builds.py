@@ -20,7 +20,7 @@ def floor(env: Environment, backend: str) -> str | None:
     spec, package = catalogue.backends().get(backend), catalogue.package_of(backend)
     needs = needs_of(env, package)
     if needs:
-        return needs.version
+        return max(needs.version, (spec and spec.version_floor) or "0", key=numbers)
     floors = [spec.version_floor, apps.floors(env).get(spec.floor or "")] if spec else []
     if package and package.name == "kernels":
         floors.append(catalogue.floor("kernels"))

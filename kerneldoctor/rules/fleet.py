@@ -10,8 +10,8 @@ from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.model.report import GpuReport
 
 # What no install cures comes first, unless the question is what is wrong.
-WORST_FIRST: tuple[Status, ...] = ("unsupported", "broken", "untrusted", "missing", "ready")
-FAULT_FIRST: tuple[Status, ...] = ("broken", "unsupported", "untrusted", "missing", "ready")
+WORST_FIRST: tuple[Status, ...] = ("unsupported", "broken", "untrusted", "missing", "unknown", "ready")
+FAULT_FIRST: tuple[Status, ...] = ("broken", "unsupported", "untrusted", "missing", "unknown", "ready")
 # Where a finding with one of these codes depends on the GPU, its rule names that GPU.
 _NAME_THEIR_GPU = (
     "gpu-unsupported",

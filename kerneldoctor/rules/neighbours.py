@@ -103,7 +103,9 @@ def _failing_imports(env: Environment) -> list[Finding]:
 
 def _is_unguarded(env: Environment, package: Package) -> bool:
     """Would a failure to load this package reach the model that is being imported?"""
-    xformers = env.packages.get("xformers")
+    xformers, since = env.packages.get("xformers"), catalogue.packages()[package.name].unguarded_from
+    if since:
+        return not older(env.versions.get("diffusers"), since)
     if package == xformers:
         # It survives a _C that cannot load, and in early releases a bundled FlashAttention too.
         bundles_flash = any("flash" in extension.path for extension in package.extensions)
@@ -123,7 +125,10 @@ def _needs_newer_torch(env: Environment, package: Package) -> bool:
 
 
 def _cannot_load(env: Environment, package: Package) -> bool:
-    no_triton = catalogue.packages()[package.name].needs_triton and not triton.installed(env)
+    spec = catalogue.packages()[package.name]
+    if spec.any_torch:  # it still imports without its extension
+        return f"{spec.modules[0]}/__init__.py" in package.missing_files
+    no_triton = spec.needs_triton and not triton.installed(env)
     gutted = any(path.endswith(("__init__.py", ".so", ".pyd")) for path in package.missing_files)
     return bool(no_triton or gutted or errors(load_findings(env, package)))
 
@@ -155,7 +160,14 @@ def _default_backend(env: Environment) -> Finding | None:
     setting, fix = f"{_DEFAULT_BACKEND}={name}", advice.unset(env.python, _DEFAULT_BACKEND)
     if name in env.dispatcher.hub:
         return error("package-missing", f"{setting} skips the kernel's download, so the first forward pass fails", fix)
-    for cause in errors(own_verdict(env, name).findings):
+    backend = catalogue.from_diffusers(name)
+    causes = errors(own_verdict(env, backend).findings)
+    if backend != name:  # diffusers may ask for a later release than kerneldoctor does
+        spec = catalogue.backends()[backend]
+        least = env.dispatcher.floors.get(spec.floor or "")
+        if older(env.versions.get(spec.package or ""), least):
+            causes.append(error("package-too-old", f"diffusers needs {spec.package} {least} or later"))
+    for cause in causes:
         message = f"{setting} will fail at the first forward pass: {cause.message}"
         return error(cause.code, message, fix).about(cause=cause)
     return None

@@ -64,11 +64,11 @@ def _legacy_last(env: Environment, names: list[str]) -> list[str]:
 
 
 def competitors(env: Environment, *, exact: bool = False) -> list[str]:
-    """The kernels that `best` may use where they measure faster, listed or not: one of each family, none 4-bit."""
+    """What `best` may use where it measures faster, listed or not: one kernel of each family, none 4-bit or sparse."""
     known = (*env.dispatcher.names, *catalogue.builtin_dispatcher().names)
     names = []
     for name, spec in catalogue.backends().items():
-        precise = spec.exact or (spec.bits == 8 and not exact)
+        precise = spec.exact or (spec.bits == 8 and not spec.sparse and not exact)
         # One that must be traced is fast only when compiled.
         callable_here = spec.caller and not catalogue.limits_of(name).traced and (name in known or spec.ours)
         if spec.family == name != "native" and precise and callable_here:

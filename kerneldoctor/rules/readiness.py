@@ -6,19 +6,19 @@ from collections.abc import Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, Verdict, error, errors, unique
+from kerneldoctor.model.finding import USABLE, Finding, Verdict, error, errors, unique
 from kerneldoctor.rules import access, apps, backends, builds, neighbours, stores, triton
 
 
 def verdict(env: Environment, name: str) -> Verdict:
     """The backend's own verdict, unless no model can even be imported."""
     own = backends.own_verdict(env, name)
-    if own.status == "ready" and env.damaged_stores:
+    if own.status in USABLE and env.damaged_stores:
         own = own._replace(findings=(*own.findings, *stores.findings(env)))
     fatal = neighbours.model_blockers(env)
     if not fatal or own.status == "unsupported":
         return own
-    if own.status == "ready":
+    if own.status in USABLE:
         return Verdict(name, "broken", (*fatal, *own.findings))
     said = {finding.identity for finding in own.findings}
     return own._replace(findings=(*own.findings, *(finding for finding in fatal if finding.identity not in said)))
@@ -27,7 +27,7 @@ def verdict(env: Environment, name: str) -> Verdict:
 def all_verdicts(env: Environment) -> list[Verdict]:
     """For each backend that this diffusers has, and for kerneldoctor's own."""
     order = {name: place for place, name in enumerate(catalogue.backends())}
-    names = dict.fromkeys([*env.dispatcher.names, *filter(catalogue.is_ours, order)])
+    names = dict.fromkeys([*map(catalogue.from_diffusers, env.dispatcher.names), *filter(catalogue.is_ours, order)])
     return [verdict(env, name) for name in sorted(names, key=lambda name: order.get(name, len(order)))]
 
 
@@ -100,8 +100,11 @@ def concerns_app(env: Environment, judged: Verdict) -> bool:
 
 
 def is_fault(judged: Verdict) -> bool:
-    """Is it broken? A package that an app installed for other uses may be older than its attention kernel."""
-    if judged.status != "broken":
+    """Is it broken? A package that an app installed for other uses may be older than its attention kernel.
+
+    A backend that the catalogue lacks may fail only for being sparse, or meant for another GPU.
+    """
+    if judged.status != "broken" or judged.name not in catalogue.backends():
         return False
     package = catalogue.package_of(judged.name)
     return not (package and package.shared and judged.findings[0].code == "package-too-old")

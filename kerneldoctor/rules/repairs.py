@@ -10,7 +10,7 @@ from kerneldoctor.catalogue.types import PackageSpec
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, errors
 from kerneldoctor.model.versions import numbers
-from kerneldoctor.rules import access, apps, builds, dependencies, fleet, headers, machine
+from kerneldoctor.rules import access, apps, builds, dependencies, fleet, headers, machine, triton
 from kerneldoctor.rules.backends import installed_findings, is_absence, own_verdict
 from kerneldoctor.rules.neighbours import model_blockers
 from kerneldoctor.rules.readiness import is_fault
@@ -101,6 +101,8 @@ def _of_wheel(env: Environment, spec: PackageSpec, blocker: Finding | None) -> R
 def _can_be_added(env: Environment, fault: Finding) -> bool:
     if fault.code == "triton-toolchain":
         return headers.addable(env)
+    if fault.code == "triton-missing":
+        return not triton.unpublished(env)
     # Another release of the kernel may accept the package that is installed.
     return is_absence(fault) or fault.code == "dependency-conflict"
 

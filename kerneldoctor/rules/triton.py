@@ -10,6 +10,8 @@ from kerneldoctor.model.finding import Finding, error, warning
 from kerneldoctor.model.versions import minor, numbers, older
 from kerneldoctor.rules import advice, fleet, headers
 
+_WITHOUT = "Use a kernel that needs no triton, such as kitchen, and leave torch.compile off."
+
 
 def installed(env: Environment) -> list[Package]:
     """Every distribution here that provides triton."""
@@ -45,10 +47,30 @@ def requirement(env: Environment) -> str:
     return f"{name}>={paired},<{major}.{number + 1}"  # every triton-windows version has a .postN
 
 
+def unpublished(env: Environment) -> str | None:
+    """Says so, if no triton is known to be published for this torch."""
+    paired = _paired_minor(env)
+    if env.python.os != "windows" or not (env.torch and paired):
+        return None
+    if older(paired, catalogue.floor("triton-windows-unpublished")):
+        return None
+    return f"triton-windows {paired}, which torch {minor(env.torch.version)} needs, is not published yet"
+
+
+def install(env: Environment, *flags: str) -> str:
+    """The command that gets the triton for this torch, or what to do where there is none."""
+    absent = unpublished(env)
+    if absent:
+        return f"{absent}. {_WITHOUT}"
+    return advice.pip(env, "install", *flags, requirement(env))
+
+
 def missing(env: Environment, user: str) -> Finding:
     """The error for something that needs triton where there is none."""
-    message = f"{user} needs triton, which is not installed"
-    return error("triton-missing", message, advice.pip(env, "install", "--no-deps", requirement(env)))
+    absent = unpublished(env)
+    if absent:
+        return error("triton-missing", f"{user} needs triton, and {absent}", _WITHOUT)
+    return error("triton-missing", f"{user} needs triton, which is not installed", install(env, "--no-deps"))
 
 
 def for_kernel(env: Environment, package: str) -> list[Finding]:
@@ -62,7 +84,7 @@ def for_kernel(env: Environment, package: str) -> list[Finding]:
     least = catalogue.floor("triton")
     if older(version, least):
         message = f"{package} needs triton {least} or later, and {version} is installed"
-        return [error("triton-mismatch", message, advice.pip(env, "install", "--no-deps", requirement(env)))]
+        return [error("triton-mismatch", message, install(env, "--no-deps"))]
     architecture = catalogue.architecture(env.gpu) if env.gpu else None
     if architecture and architecture.triton_below and not older(version, architecture.triton_below):
         dropped = architecture.triton_below
@@ -81,7 +103,7 @@ def triton_findings(env: Environment) -> list[Finding]:
     if not copies:
         return [missing(env, "torch.compile")._replace(severity="warning")] if _declared(env) else []
     found = []
-    repair = advice.pip(env, "install", "--force-reinstall", "--no-deps", requirement(env))
+    repair = install(env, "--force-reinstall", "--no-deps")
     paired = _paired_minor(env)
     if len(copies) > 1:
         message = f"{copies[0].name} and {copies[1].name} both install the triton module; uninstall both first"

@@ -152,9 +152,17 @@ def failed_trials(env: Environment, site: Site | None = None) -> dict[str, Findi
     current = {key for name in catalogue.backends() for key in load_keys(env, name)} if trials else set()
     found = {}
     for name, failure, grounds in trials:
-        if grounds is None or (site and name in current and loads.still_hold(env, site, grounds)):
+        if name.startswith("passed:"):
+            if site and grounds == all_packages(site):
+                found[name] = failure
+        elif grounds is None or (site and name in current and loads.still_hold(env, site, grounds)):
             found[name] = failure
     return found
+
+
+def all_packages(site: Site) -> dict[str, Any]:
+    """The grounds of a result that may depend on any installed package."""
+    return {"packages": storage.digest(sorted(dist.info for name in site.names() for dist in site.copies(name)))}
 
 
 def _trials(env: Environment) -> list[tuple[str, Finding, Any]]:

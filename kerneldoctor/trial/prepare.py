@@ -90,7 +90,10 @@ def _set_in_diffusers(name: str) -> None:
         with import_module(binding.DISPATCH).attention_backend(name):
             pass
     except (AttributeError, RuntimeError, ValueError) as exc:
-        raise KernelDoctorError("api-drift", f"diffusers will not set {name}: {shorten(str(exc))}") from exc
+        # Only diffusers knows what a later backend needs, and this is how it says that something is absent.
+        absent = isinstance(exc, RuntimeError) and name not in catalogue.backends()
+        code = "package-missing" if absent else "api-drift"
+        raise KernelDoctorError(code, f"diffusers will not set {name}: {shorten(str(exc))}") from exc
 
 
 def _load_extension(path: str, *, assumed_gpu: bool) -> None:

@@ -141,7 +141,7 @@ def _run(job: dict[str, Any], emit: Emit) -> _Result:
     if job["real_gpu"] and numerics.device() == "cpu":  # a pass on the CPU would say nothing of this machine
         return _Result(_gpu_unusable(job["real_gpu"]))
     off_gpu = numerics.device() == "cpu" and not (spec and catalogue.hardware()[spec.hardware].cpu)
-    if off_gpu and not (job["assumed_gpu"] and catalogue.package_of(name)):
+    if off_gpu and spec and not (job["assumed_gpu"] and catalogue.package_of(name)):
         return _Result(note("no-gpu", f"{name} was not run: torch finds no real GPU here"))
     try:
         return _Result(error=numerics.check(name, emit))

@@ -126,7 +126,8 @@ def _in_children(
             outcomes[current] = Outcome(death(step, result), step=step, timed_out=result.timed_out_after is not None)
         # A backend of torch's own can fail to load only for a reason that stops all the others too.
         outcome = outcomes[current]
-        if outcome.failure and not outcome.in_kernel and catalogue.package_of(current) is None:
+        of_torch = current in catalogue.backends() and catalogue.package_of(current) is None
+        if outcome.failure and not outcome.in_kernel and of_torch:
             outcomes.update({item["backend"]: outcome for item in left if item["backend"] not in outcomes})
     return outcomes
 

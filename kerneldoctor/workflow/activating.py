@@ -19,7 +19,7 @@ def activate(backend: Backend) -> None:
     real_gpu = backend.gpu is not None and not backend.gpu.assumed
     # Then `.apply()` binds it, by which time the app has done its forking.
     would_wake_cuda = package.wakes_cuda and real_gpu and not (torch and torch.cuda.is_initialized())
-    if binding.DISPATCH in sys.modules and not would_wake_cuda and not catalogue.is_ours(backend.name):
+    if binding.DISPATCH in sys.modules and not would_wake_cuda:
         binding.bind(backend.name)
     else:
         binding.notice(package)

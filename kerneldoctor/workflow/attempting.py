@@ -16,7 +16,7 @@ from kerneldoctor.hub.trust import Offer
 from kerneldoctor.installer import journal, transaction
 from kerneldoctor.installer.layout import writable_layout
 from kerneldoctor.model.environment import Environment, Package
-from kerneldoctor.model.finding import Finding, Verdict, error, errors, note, unique, warning
+from kerneldoctor.model.finding import USABLE, Finding, Verdict, error, errors, note, unique, warning
 from kerneldoctor.model.plan import Progress
 from kerneldoctor.model.report import InstallReport
 from kerneldoctor.planner import retry, ways
@@ -93,7 +93,7 @@ def without_work(machine: Machine, names: Sequence[str], order: Order) -> Instal
         return InstallReport(False, unique(blocked), backends=verdicts)
     if order.remove or any(not want.keep or want.newer_than for want in wants(env, names, order)):
         return None
-    if all(item.status == "ready" and item.name not in env.dispatcher.hub for item in verdicts):
+    if all(item.status in USABLE and item.name not in env.dispatcher.hub for item in verdicts):
         return InstallReport(True, unique(f for item in verdicts for f in item.findings), backends=verdicts)
     return None
 

@@ -64,6 +64,8 @@ def make_plan(
         result = plan(env, wants, sources, installed, failed_tests)
         lacking = result.failed or next(iter(result.second_best), None)
         unasked = choice.third_parties(lacking, env, sources.indexes) if lacking and lacking not in sources.only else []
+        if result.failed and result.findings[0].code == "triton-missing":  # no publisher of kernels has that
+            unasked = []
         if not (lacking and unasked and consent) or lacking in asked:
             break
         allowed = consent(lacking, unasked)

@@ -32,7 +32,7 @@ _PREFIXES = (
     "VCINSTALLDIR",
     "UV_PROJECT_ENVIRONMENT",
 )
-_RULES = 8  # an answer that other rules gave does not count
+_RULES = 9  # an answer that other rules gave does not count
 
 
 def key(*question: object) -> str:

@@ -9,7 +9,7 @@ from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.hub.local import locate
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Evidence, Finding, Verdict, note, unique
+from kerneldoctor.model.finding import USABLE, Evidence, Finding, Verdict, note, unique
 from kerneldoctor.model.report import CheckReport
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import advice, apps, model_trials
@@ -75,9 +75,9 @@ def _test_culprits(machine: Machine, env: Environment, verdicts: Sequence[Verdic
 def run_trials(
     env: Environment, verdicts: Sequence[Verdict], machine: Machine
 ) -> tuple[list[Verdict], list[dict[str, Any]], list[Finding]]:
-    """Run those that are ready. Returns the new verdicts, the jobs that passed, and any trouble storing the result."""
+    """Run those that may work. Returns the new verdicts, the jobs that passed, and any trouble storing the result."""
     jobs, outcomes = [], {}
-    for name in (item.name for item in verdicts if item.status == "ready"):
+    for name in (item.name for item in verdicts if item.status in USABLE):
         located = locate(env.dispatcher.hub[name], env, thorough=True) if name in env.dispatcher.hub else None
         if located and not located.builds:
             outcomes[name] = Outcome(next(iter(located.findings), None))
@@ -85,7 +85,7 @@ def run_trials(
             jobs.append(runner.job(env, name, located.builds if located else ()))
     outcomes.update(runner.try_backends(env, jobs, run=True))
     problems = remember(env, {memory.key(env, name): (name, outcome) for name, outcome in outcomes.items()})
-    problems += remember_loads(machine, env, outcomes)
+    problems += remember_loads(machine, env, outcomes) + _remember_passes(machine, env, outcomes)
     tried = [after_trial(env, item, outcomes[item.name]) if item.name in outcomes else item for item in verdicts]
     return tried, [job for job in jobs if outcomes[job["backend"]].error is not None], problems
 
@@ -118,6 +118,16 @@ def remember_loads(machine: Machine, env: Environment, outcomes: Mapping[str, Ou
     return _record(env, results, grounds)
 
 
+def _remember_passes(machine: Machine, env: Environment, outcomes: Mapping[str, Outcome]) -> list[Finding]:
+    """Of backends that the catalogue lacks. Their packages are unknown, so a pass holds until any package changes."""
+    results: dict[str, Finding | None] = {}
+    for name, outcome in outcomes.items():
+        if name not in catalogue.backends() and (outcome.failure or outcome.error is not None):
+            passed = note("advice", f"{name} is newer than this kerneldoctor, and has passed its self-test here")
+            results[env.pass_key(name)] = None if outcome.failure else passed
+    return _record(env, results, dict.fromkeys(results, memory.all_packages(machine.site))) if results else []
+
+
 def _as_stored(env: Environment, name: str, failure: Finding) -> Finding:
     message = f"in its last trial, {failure.message}"
     return failure._replace(message=message, fix=advice.own(env, "check", name, "--run"))
@@ -145,6 +155,8 @@ def after_trial(env: Environment, before: Verdict, outcome: Outcome) -> Verdict:
     evidence: Evidence = "ran-on-assumed-gpu" if env.gpu and env.gpu.assumed else "ran"
     if outcome.failure:
         found = (with_fix(env, before.name, outcome.failure), *before.findings)
+        if outcome.failure.code == "package-missing" and before.name not in catalogue.backends():
+            return Verdict(before.name, "missing", (outcome.failure,))
         return Verdict(before.name, "broken", found, evidence if outcome.in_kernel else "files")
     if evidence != "ran":  # another run here would tell no more
         rerun = advice.own(env, "check", before.name, "--run")
@@ -153,4 +165,6 @@ def after_trial(env: Environment, before: Verdict, outcome: Outcome) -> Verdict:
         return before._replace(findings=(*before.findings, outcome.finding))
     # It ran, so what the files could not tell is now known.
     kept = tuple(finding for finding in before.findings if finding.code != "unknown" or evidence != "ran")
-    return before._replace(findings=kept, evidence=evidence) if outcome.error is not None else before
+    if outcome.error is None:
+        return before
+    return Verdict(before.name, "ready" if before.status == "unknown" else before.status, kept, evidence)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, error, errors, note
+from kerneldoctor.model.finding import USABLE, Finding, error, errors, note
 from kerneldoctor.model.plan import Progress
 from kerneldoctor.model.settings import Settings
 from kerneldoctor.probe.machine import Machine
@@ -44,7 +44,7 @@ class Terms(NamedTuple):
 def make_ready(machine: Machine, name: str, terms: Terms) -> tuple[Machine, list[Finding]]:
     """The backend's findings after any install; it is ready if none is an error."""
     judged = verdict(machine.env, name)
-    if judged.status in ("ready", "unsupported") or catalogue.package_of(name) is None:
+    if judged.status in (*USABLE, "unsupported") or catalogue.package_of(name) is None:
         return machine, list(judged.findings)
     try:
         host.check_can_spawn()
@@ -98,7 +98,7 @@ def _install(machine: Machine, name: str, asked: object, terms: Terms) -> list[F
     try:
         with attempting.as_findings(), attempting.exclusive(machine) as machine:
             env = machine.env
-            if verdict(env, name).status == "ready":
+            if verdict(env, name).status in USABLE:
                 return []
             if headers.users(env, [name]):  # they went while this process waited for the lock
                 return headers.lacking(env, [name])

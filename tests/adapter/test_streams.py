@@ -66,6 +66,15 @@ def test_so_does_sage_1(monkeypatch):
     assert report.kernel_calls == 1
 
 
+@pytest.mark.parametrize(("name", "taken"), [("sage", [64, 96, 128]), ("sage_varlen", [64, 128])])
+def test_sage_1_gets_only_its_own_head_sizes(monkeypatch, name, taken):
+    monkeypatch.setattr(INSTALLED, lambda name: "1.0.6")
+    for size in (40, 64, 80, 96, 128):
+        layer, report = guarded(name)
+        layer(*qkv(size=size))
+        assert (report.kernel_calls, report.native_calls) == ((1, {}) if size in taken else (0, {"head-dim": 1}))
+
+
 @pytest.mark.parametrize("raced_before", [False, True])
 def test_the_next_candidate_serves_instead(raced_before, pace):
     pace.ms["flash"] = lambda keys: 5

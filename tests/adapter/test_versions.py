@@ -25,7 +25,9 @@ def passes(layer, *arguments):
     return result.stdout
 
 
-@pytest.mark.parametrize(("version", "hub"), [("0.35.2", "0.36.2"), ("0.36.0", "0.36.2"), ("0.40.0", "1.33.0")])
+@pytest.mark.parametrize(
+    ("version", "hub"), [("0.35.2", "0.36.2"), ("0.36.0", "0.36.2"), ("0.40.0", "1.33.0"), ("0.43.0", "2.9.0")]
+)
 def test_older_diffusers(version, hub, monkeypatch):
     monkeypatch.setenv("KD_TEST_DIFFUSERS", version)
     layer = envs.layer(f"diffusers=={version}", f"huggingface_hub=={hub}", "httpx<1", "httpcore<2")

@@ -9,6 +9,7 @@ def _typed(name):
     """The shortest way to name it on the command line."""
     aliases = [alias for alias, names in catalogue.aliases().items() if names[0] == name]
     word = min(aliases, key=len) if name.startswith("_") or "_4_" in name else name
+    word = catalogue.backends()[name].install_as or word
     return f"`{word.replace('_', '-') if word.startswith('flash_attn') else word}`"
 
 

@@ -32,7 +32,7 @@ def launch(calls):
 
 def light(folder, version="0.2.44", function=FUNCTION, *, compiled=True):
     files = {
-        "comfy_kitchen/__init__.py": "from .sage_attention import (\n    int8_attention,\n)\n",
+        "comfy_kitchen/__init__.py": "from .sage_attention import (\n    int8_attention,\n)\nsol_attn = id\n",
         "comfy_kitchen/sage_attention.py": function,
     }
     if compiled:
