@@ -158,4 +158,4 @@ def test_a_triton_windows_that_is_not_published(torch):
         report = diagnose(environment("8.6", sage, *triton, torch=torch, cuda="13.0", python=WINDOWS, triton=None))
         about = [finding for finding in report.findings if finding.code.startswith("triton-")]
         assert about and not any(finding.command for finding in about)
-        assert triton or report.next[0] == "install"
+        assert triton or report.next[1] == "install"

@@ -226,14 +226,14 @@ def test_the_report_of_a_real_h100_replays_to_the_same_verdicts():
     replayed = [backend[:2] for backend in check(replay=saved).backends]
     for later in [("kitchen", "missing"), ("sage3_local", "unsupported"), ("flash4_local", "missing")]:
         replayed.remove(later)  # 0.1.0, which wrote the report, had no such backend
-    assert replayed == expected
+    assert [row for row in replayed if row[0] != "sparse"] == expected  # which came after that report
     assert codes(check("sage", replay=saved).findings) == ["known-bad-build"]
     assert check("sage3", replay=saved, gpu="RTX 5090").backends[0].status == "untrusted"
 
 
 def test_the_catalogue_is_consistent():
     backends = catalogue.backends()
-    assert len(catalogue.builtin_dispatcher().names) == 28
+    assert len(catalogue.builtin_dispatcher().names) == 30
     legacy = [spec.legacy for spec in catalogue.packages().values() if spec.legacy]
     assert {spec.hardware for spec in (*backends.values(), *legacy)} == set(catalogue.hardware())
     assert {spec.package for spec in backends.values()} - {None} == set(catalogue.packages())

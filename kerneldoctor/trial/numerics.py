@@ -86,7 +86,11 @@ def check(backend: str, emit: Callable[[dict[str, Any]], None]) -> float:
 def _calls(backend: str) -> Iterator[tuple[str, str, Call]]:
     """Each case in words, its dtype, and the call."""
     limits = limits_of(backend)
-    cases = [(dtype, *case) for dtype in EXACT if dtype in limits.dtypes for case in _CASES]
+    spec = catalogue.backends().get(backend)
+    # Without a GPU the sparse kernel runs its reference, which takes one head size.
+    sizes = (128,) if spec and spec.sparse and device() == "cpu" else limits.head_dims
+    shapes = [case for case in _CASES if not sizes or case[2] in sizes]
+    cases = [(dtype, *case) for dtype in EXACT if dtype in limits.dtypes for case in shapes]
     for seed, (dtype, queries, keys, size) in enumerate(cases):
         query, key, value = inputs((2, queries, 4, size), keys if limits.cross else queries, dtype, seed)
         case = f"{dtype}, head size {size}"

@@ -101,7 +101,7 @@ def test_in_a_graph_only_a_layer_that_has_passed_keeps_an_8_bit_kernel(tune, pac
             model[0](*qkv())
         model[1](*qkv())  # another layer
         model[0](*qkv(keys=10))  # another length
-        model[0](*qkv(size=32))  # another kind
+        model[0](*qkv(size=96))  # another kind
         model[0](*qkv(), key_mask("111110000"))  # a replay may bring another mask
     assert (report.kernel_calls, report.native_calls) == (21, {"unchecked": 3, "mask": 1})
     assert (pace.timed, pace.checks) == before
