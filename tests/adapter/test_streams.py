@@ -106,7 +106,7 @@ def test_in_a_graph_only_a_layer_that_has_passed_keeps_an_8_bit_kernel(tune, pac
     assert (report.kernel_calls, report.native_calls) == (21, {"unchecked": 3, "mask": 1})
     assert (pace.timed, pace.checks) == before
     model[1](*qkv())
-    model[0](*qkv(size=32))
+    model[0](*qkv(size=96))
     assert report.kernel_calls == 23
 
 
