@@ -245,3 +245,9 @@ def test_check_says_what_a_newer_driver_would_add():
 def test_a_backend_that_this_gpu_cannot_run_points_to_one_that_it_can(light, house):
     result = light.cli("install", "flash", "--gpu", "T4", "--yes", "--json")
     assert (result.codes[0], result.next[:2]) == ("gpu-unsupported", ["install", "kitchen"])
+
+
+def test_a_b200_goes_on_to_the_package_when_the_hub_kernel_fails():
+    env = environment("B200")
+    pick = best.walk(env, lambda name: [error("import-failed", "cutlass")] if name == "flash_4_hub" else [])
+    assert pick.backend == "flash4_local"

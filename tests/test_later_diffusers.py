@@ -8,6 +8,7 @@ import pytest
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import backend_name
+from kerneldoctor.explainer.facts.saved import find_saved
 from kerneldoctor.model.environment import App, Package
 from kerneldoctor.rules import apps, ranking
 from kerneldoctor.rules.diagnosis import diagnose
@@ -125,3 +126,7 @@ def test_the_self_test_of_the_sparse_kernel_keeps_every_block(tmp_path):
     venv = Venv.over_tests(tmp_path / "venv", kitchen.real())
     (row,) = venv.cli("check", "comfy_kitchen_sol", "--run", "--gpu", "4090", "--json").doc["backends"]
     assert (row["status"], row["evidence"]) == ("ready", "ran-on-assumed-gpu")
+
+
+def test_a_whole_report_replays_as_a_whole_one(light):
+    assert find_saved(light.cli("check", "--json").stdout)[1] == ()

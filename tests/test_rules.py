@@ -224,9 +224,14 @@ def test_the_report_of_a_real_h100_replays_to_the_same_verdicts():
     saved = Path(__file__).parent / "fixtures/h100.json"  # with sageattention built from its v2.2.0 tag
     expected = [(backend["name"], backend["status"]) for backend in json.loads(saved.read_text())["backends"]]
     replayed = [backend[:2] for backend in check(replay=saved).backends]
-    for later in [("kitchen", "missing"), ("sage3_local", "unsupported"), ("flash4_local", "missing")]:
+    for later in [
+        ("kitchen", "missing"),
+        ("sparse", "missing"),
+        ("sage3_local", "unsupported"),
+        ("flash4_local", "missing"),
+    ]:
         replayed.remove(later)  # 0.1.0, which wrote the report, had no such backend
-    assert [row for row in replayed if row[0] != "sparse"] == expected  # which came after that report
+    assert replayed == expected
     assert codes(check("sage", replay=saved).findings) == ["known-bad-build"]
     assert check("sage3", replay=saved, gpu="RTX 5090").backends[0].status == "untrusted"
 

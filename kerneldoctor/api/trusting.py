@@ -11,11 +11,12 @@ from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
 from kerneldoctor.hub import grants, saved
 from kerneldoctor.hub.trust import COMMIT, Grant, Offer, granted_commits, is_repo
 from kerneldoctor.model.finding import Command, Finding, error, errors, note, warning
+from kerneldoctor.model.gpu import Hardware
 from kerneldoctor.model.settings import Settings, is_true
 from kerneldoctor.model.text import shorten
 from kerneldoctor.probe import interpreter
-from kerneldoctor.probe.dispatcher import probe_dispatcher
-from kerneldoctor.probe.site import Site
+from kerneldoctor.probe.app import Asker
+from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import advice, apps, steps
 from kerneldoctor.rules.readiness import verdict
 from kerneldoctor.system import settings
@@ -79,9 +80,10 @@ def _install_for(offer: Offer, python: settings.StrPath | None) -> Command | Non
 
 
 def _offer(repo: str, revision: str, python: settings.StrPath | None, find_links: settings.Many) -> Offer:
-    # The branch that the installed diffusers asks for is the one that will be loaded.
-    site = Site(interpreter.find(None if python is None else os.fspath(python), needed=False).path)
-    used = next((ref for ref in probe_dispatcher(site).hub.values() if ref.repo.lower() == repo.lower()), None)
+    # The branch that the app asks for is the one that will be loaded.
+    target = interpreter.find(None if python is None else os.fspath(python), needed=False)
+    dispatcher = Machine(target, Hardware(), (), asker=Asker.of(None)).env.dispatcher
+    used = next((ref for ref in dispatcher.hub.values() if ref.repo.lower() == repo.lower()), None)
     if used:
         repo = used.repo
         revision = revision or used.ref

@@ -23,7 +23,7 @@ def with_app(env: Environment, app: App) -> Environment:
     env, installed, newest = env._replace(app=app), env.dispatcher, catalogue.builtin_dispatcher()
     if dispatches(env):
         return env
-    names = tuple(dict.fromkeys([*installed.names, *newest.names]))
+    names = tuple(dict.fromkeys([*installed.names, *(name for name in newest.names if name in catalogue.backends())]))
     hub, version = {**newest.hub, **installed.hub}, env.versions.get(spec(env).distribution or "")
     for item in spec(env).calls:
         for since, ref in item.refs.items():

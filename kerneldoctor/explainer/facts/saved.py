@@ -7,6 +7,7 @@ import re
 from itertools import islice
 from typing import Any, NamedTuple
 
+from kerneldoctor import catalogue
 from kerneldoctor.errors import bad_input
 from kerneldoctor.explainer.cleaning import without_prefixes
 from kerneldoctor.explainer.facts.disarming import disarmed, without_fix
@@ -95,4 +96,4 @@ def _named(document: dict[str, Any], env: Environment) -> tuple[str, ...]:
     rows = document.get("backends")
     names = [row.get("name") for row in rows if isinstance(row, dict)] if isinstance(rows, list) else []
     named = tuple(dict.fromkeys(name for name in names if isinstance(name, str)))
-    return () if set(named) >= set(env.dispatcher.names) else named
+    return () if set(named) >= set(map(catalogue.from_diffusers, env.dispatcher.names)) else named
