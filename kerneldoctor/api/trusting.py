@@ -20,6 +20,7 @@ from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import advice, apps, steps
 from kerneldoctor.rules.readiness import verdict
 from kerneldoctor.system import settings
+from kerneldoctor.system.watch import Watch
 from kerneldoctor.workflow.looking import look
 
 
@@ -82,7 +83,7 @@ def _install_for(offer: Offer, python: settings.StrPath | None) -> Command | Non
 def _offer(repo: str, revision: str, python: settings.StrPath | None, find_links: settings.Many) -> Offer:
     # The branch that the app asks for is the one that will be loaded.
     target = interpreter.find(None if python is None else os.fspath(python), needed=False)
-    dispatcher = Machine(target, Hardware(), (), asker=Asker.of(None)).env.dispatcher
+    dispatcher = Machine(target, Hardware(), (), Watch(), Asker.of(None)).env.dispatcher
     used = next((ref for ref in dispatcher.hub.values() if ref.repo.lower() == repo.lower()), None)
     if used:
         repo = used.repo
