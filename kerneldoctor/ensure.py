@@ -7,7 +7,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from kerneldoctor.backend import Backend
-from kerneldoctor.errors import UsageError
+from kerneldoctor.errors import UsageError, with_callbacks
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.system import settings
 from kerneldoctor.workflow import ready
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from kerneldoctor.model.plan import Progress
 
 
+@with_callbacks
 def ensure_backend(
     *backends: str,
     exact: bool = False,
@@ -36,8 +37,8 @@ def ensure_backend(
     with `strict`, which raises KernelDoctorError instead of falling back.
 
     `install` narrows the variable: False installs nothing, and "auto" replaces nothing. `progress` is called with
-    a file's name, the bytes so far and their total. With `group`, a torch.distributed process group, every rank
-    gets the first that works on all of them.
+    a file's name, the bytes so far and their total; what it raises ends the call. With `group`, a torch.distributed
+    process group, every rank gets the first that works on all of them.
     """
     names = backends or ("auto",)
     if group is not None:

@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, cast
 
 from kerneldoctor.model.finding import Finding, error
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+_CALLBACKS = ("progress", "confirm", "consent", "approve", "vouch")
 
 
 class KernelDoctorError(Exception):
@@ -36,3 +41,33 @@ class UsageError(KernelDoctorError, ValueError):
 def bad_input(message: str, fix: str = "") -> UsageError:
     """The error for an argument, variable or file that cannot be used."""
     return UsageError("bad-input", message, fix)
+
+
+class CallbackRaised(BaseException):
+    """Carries the exception of a caller's callback past our own handlers, which treat it like Ctrl-C."""
+
+    def __init__(self, raised: Exception, owner: object) -> None:
+        self.raised, self.owner = raised, owner
+
+
+def with_callbacks(function: Function) -> Function:
+    """What a callback raises leaves this function as it is, and is never taken for a failure of ours."""
+
+    @functools.wraps(function)
+    def outer(*args: Any, **options: Any) -> Any:
+        def call(callback: Callable[..., Any], *given: Any) -> Any:
+            try:
+                return callback(*given)
+            except Exception as exc:
+                raise CallbackRaised(exc, call) from None
+
+        options.update({name: functools.partial(call, options[name]) for name in _CALLBACKS if options.get(name)})
+        try:
+            return function(*args, **options)
+        except CallbackRaised as carrier:
+            if carrier.owner is not call:
+                raise
+            raised = carrier.raised
+        raise raised
+
+    return cast(Function, outer)

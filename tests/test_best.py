@@ -226,10 +226,9 @@ def test_a_driver_below_the_floor_passes_kitchen_over(light, house, tmp_path, mo
     assert result.stdout.splitlines()[-1].startswith("Nothing to install: native is the best here")
 
 
-def test_a_failure_long_ago_does_not_silence_check(light, house, tmp_path, monkeypatch):
-    (tmp_path / "empty").mkdir()
+def test_a_failure_long_ago_does_not_silence_check(light, house, monkeypatch):
     assert light.cli("check", "--json").next[0] == "install"
-    assert light.cli("install", "--yes", "--find-links", tmp_path / "empty").returncode == 0
+    assert light.cli("install", "--yes").returncode == 0
     assert "could not get sage (8-bit), kitchen (8-bit)" in light.cli("check", "--json").doc["why"]
     later = time.time() + 3601
     monkeypatch.setattr(time, "time", lambda: later)

@@ -72,8 +72,10 @@ def test_it_ends_within_three_steps(light, house, tmp_path, closed_port, damage,
     versions = end.doc["environment"]["versions"]
     assert {name: versions[name] for name in catalogue.packages() if name in versions} == kernels
     faults = [finding for finding in end.doc["findings"] if finding["severity"] == "error"]
-    assert (end.returncode, faults[0]["code"] if faults else None, end.next) == (int(bool(left)), left, [])
-    for fault in faults:
+    assert (end.returncode, faults[0]["code"] if faults else None) == (int(bool(left)), left)
+    is_down = closed_port in variables.values()  # then the step is worth trying again
+    assert bool(end.next) == is_down
+    for fault in () if is_down else faults:
         assert fault["fix"] and "kerneldoctor" not in (fault["command"] or ()), fault
     assert torch() == before and not list(light.site.glob("torch*"))
 

@@ -1,8 +1,10 @@
 """Many machines in one report: saved reports, the launchers' variables, and what ranks tell each other."""
 
 import json
+import os
 import textwrap
 import zlib
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +21,7 @@ from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.workflow import rank_check, replaying
 from tests.support.envs import cli
 from tests.support.facts import environment
+from tests.support.windows import posix_only
 
 SAGE = Package("sageattention", "2.2.0", build="aaaaaaaa")
 SRUN = {"SLURM_PROCID": "5", "SLURM_NTASKS": "8", "SLURM_LOCALID": "1", "SLURM_JOB_ID": "77", "SLURM_STEP_ID": "0"}
@@ -149,10 +152,51 @@ def test_a_file_that_is_no_report_is_named_and_hides_no_other(fleet, tmp_path):
     ]
 
 
+@pytest.mark.parametrize("name", ["node3.txt", "node3", "node3.json.1", "node3/root/.cache/check.json"])
+@pytest.mark.parametrize("content", [None, b"", b"sh: kerneldoctor: not found\n", b"\x1f\x8b\x08"])
+def test_no_file_of_a_folder_is_skipped_for_its_name(tmp_path, name, content):
+    good = save(tmp_path / "fleet/node1.json", machine())
+    for clutter in ("README.md", ".DS_Store", "._node1.json", "Thumbs.db"):
+        (tmp_path / "fleet" / clutter).write_bytes(b"no report")
+    bad = save(tmp_path / "fleet" / name, machine(driver="470.82.01", cuda="11.4"))
+    if content is not None:
+        (tmp_path / "fleet" / name).write_bytes(content)
+    report = kerneldoctor.check(replay=tmp_path / "fleet")
+    assert (report.ok, report.findings[0].code) == (False, "driver-too-old" if content is None else "bad-input")
+    assert [(tuple(map(Path, group.hosts)), group.ok) for group in report.groups] == [
+        ((Path(bad),), False),
+        ((Path(good),), True),
+    ]
+
+
+@posix_only("needs symlinks and pipes")
+def test_links_are_followed_once_and_a_dead_one_fails(tmp_path):
+    folder = tmp_path / "fleet"
+    save(folder / "..data/a.json", machine())
+    save(tmp_path / "rack/b.json", machine(driver="470.82.01", cuda="11.4"))
+    links = {"a.json": "..data/a.json", "rack": "../rack", "self": ".", "up": "..", "gone.json": "absent"}
+    for name, target in links.items():
+        (folder / name).symlink_to(target)
+    report = kerneldoctor.check(replay=folder)
+    judged = {os.path.relpath(host, folder): group.ok for group in report.groups for host in group.hosts}
+    assert judged == {"a.json": True, "rack/b.json": False, "gone.json": False}
+    os.mkfifo(folder / "pipe.json")
+    with pytest.raises(kerneldoctor.UsageError, match="no regular file"):
+        kerneldoctor.check(replay=folder)
+
+
+def test_a_report_may_be_as_large_as_any_input(tmp_path):
+    path = tmp_path / "report.json"
+    expected = kerneldoctor.check(replay=save(path, machine()))
+    document = json.loads(path.read_text(encoding="utf-8"))
+    path.write_text(json.dumps(document | {"why": "long " * 2**19}, indent=2), encoding="utf-8")
+    assert kerneldoctor.check(replay=path) == expected
+
+
 def test_what_cannot_be_compared_is_refused(fleet, tmp_path, monkeypatch):
     (tmp_path / "empty").mkdir()
     for backends, options, says in [
-        ([], {"replay": tmp_path / "empty"}, "holds no .json"),
+        ([], {"replay": tmp_path / "empty"}, "holds no report"),
         ([], {"replay": [fleet[0], tmp_path / "absent.json"]}, "there is no file"),
         ([], {"replay": []}, "names no saved report"),
         ([], {"replay": fleet, "cluster": True}, "cannot be combined"),

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
+from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input, with_callbacks
 from kerneldoctor.hub import fetch
 from kerneldoctor.hub.fetch import Remote
 from kerneldoctor.hub.saved import place_for
@@ -36,6 +36,7 @@ PINS = "pins.txt"
 _PINS_HEADER = "# Written by kerneldoctor. Include it with -r, and give pip this folder with --find-links.\n"
 
 
+@with_callbacks
 def download(
     *backends: str,
     dest: settings.StrPath,
@@ -143,9 +144,10 @@ class _Job(NamedTuple):
         blocked = obstacles(env, names)
         if blocked:
             return DownloadReport(False, unique(blocked))
-        remotes = carrying.hub_kernels(env, names, self.request)
+        request = self.request._replace(typed=order.typed)
+        remotes = carrying.hub_kernels(env, names, request)
         needed = planning.with_hub_needs(env, wants(env, names, order, fresh=True), remotes)
-        plan = planning.make_plan(machine, env, needed, self.supply, self.consent, self.request)
+        plan = planning.make_plan(machine, env, needed, self.supply, self.consent, request)
         if plan.failed:
             return DownloadReport(False, plan.findings, (), plan.rejected)
         builds = {remote.label: remote for chain in remotes.values() for remote in chain}
@@ -179,6 +181,8 @@ def _best(env: Environment, save: Callable[[str], DownloadReport], exact: bool) 
         return verdict(env, name).findings
 
     pick = best.walk(env, obtain, exact=exact)
+    if unanswered := best.unanswered(pick):
+        return DownloadReport(False, unanswered)
     if pick.backend not in reports:
         return DownloadReport(True, (warning("no-wheel", "no kernel for this GPU can be downloaded"), *pick.findings))
     report = reports[pick.backend]

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kerneldoctor.errors import KernelDoctorError, UsageError
+from kerneldoctor.errors import KernelDoctorError, UsageError, with_callbacks
 from kerneldoctor.installer.recovery import recover
-from kerneldoctor.model.finding import errors, unique
+from kerneldoctor.model.finding import errors, outages, unique
 from kerneldoctor.model.plan import Approve, Progress
 from kerneldoctor.model.report import InstallReport
 from kerneldoctor.planner import ways
@@ -22,6 +22,7 @@ from kerneldoctor.workflow.looking import again, look, shared_out
 from kerneldoctor.workflow.planning import Consent, Proposal
 
 
+@with_callbacks
 def fix(
     *,
     dry_run: bool = False,
@@ -66,8 +67,8 @@ def fix(
     if planned or not all(answers):
         return report
     env = again(machine).env
-    if not dry_run:
-        memory.record_attempt(env, repairs.unmended(env), failed=True)
+    if not dry_run and not outages(report.findings):
+        memory.record_attempt(env, options, repairs.unmended(env), failed=True)
     env = env._replace(passed_over=(*env.passed_over, *repairs.unmended(env)))
     after = diagnose(env)
     remaining = [finding for finding in after.findings if finding.severity != "note" or finding.code == "no-gpu"]
@@ -77,7 +78,7 @@ def fix(
         findings=findings,
         use=after.use if report.changed else None,
         use_needs=after.use_needs if report.changed else None,
-        next=steps.words(ways.repeating(env, steps.after_check(env, after.findings), options)),
+        next=steps.words(ways.repeating(env, steps.after_fix(env, report.findings, after.findings), options)),
     )
 
 

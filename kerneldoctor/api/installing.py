@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import KernelDoctorError, UsageError
+from kerneldoctor.errors import KernelDoctorError, UsageError, with_callbacks
 from kerneldoctor.hub.trust import Offer
 from kerneldoctor.installer.recovery import recover
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import unique
+from kerneldoctor.model.finding import outages, unique
 from kerneldoctor.model.plan import Approve, Progress
 from kerneldoctor.model.report import InstallReport
 from kerneldoctor.model.settings import Settings
@@ -27,6 +27,7 @@ from kerneldoctor.workflow.looking import again, look, resolve, shared_out, want
 from kerneldoctor.workflow.planning import Consent, Proposal
 
 
+@with_callbacks
 def install(
     *backends: str,
     exact: bool = False,
@@ -66,9 +67,10 @@ def install(
             else:
                 report = _named(machine, names, supply, manner)
             if report.ok:
-                report = _with_use(
-                    again(machine).env if report.changed or upgrade else machine.env, report, names, exact=exact
-                )
+                env = again(machine).env if report.changed or upgrade else machine.env
+                report = _with_use(env, report, names, exact=exact)
+                if names is None and not (exact or upgrade or (dry_run and report.steps)):
+                    report = _with_upgrade(env, report, options)
             else:
                 report = _with_next(again(machine).env, report, names or (), order, options)
             return report._replace(findings=(*report.findings, *settled))
@@ -102,6 +104,13 @@ def _with_next(
     remarks = () if order.ranges or order.replace else findings
     step = None if DECLINED in findings else ways.repeating(env, steps.after_failure(env, remarks, names), options)
     return report._replace(findings=findings, next=steps.words(step))
+
+
+def _with_upgrade(env: Environment, report: InstallReport, options: Settings) -> InstallReport:
+    """A kernel that works is not replaced unasked, so its later release is the next step."""
+    offers = ways.with_sources(env, better_releases(env), options)
+    others = (finding for finding in report.findings if finding.identity not in {offer.identity for offer in offers})
+    return report._replace(findings=(*others, *offers), next=steps.words(steps.way_out(offers)))
 
 
 def _tells_of_backend(names: Sequence[str], order: Order) -> bool:
@@ -155,7 +164,7 @@ def _best_for_each(machine: Machine, supply: Sources, manner: Manner, *, exact: 
     report, passed_over = sharing.install_best(machine.env, plan, together, exact=exact)
     if not manner.dry_run:
         tried = [name for name in passed_over if without_work(machine, [name], manner.order) is None]
-        memory.record_attempt(machine.env, tried, failed=True)
+        memory.record_attempt(machine.env, supply.settings, tried, failed=True)
     return report
 
 
@@ -184,13 +193,14 @@ def _try(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner
     if not all(answers):
         raise walking.Declined(names[0], report)
     if tried and not manner.dry_run:
-        _remember(machine.env, names, manner.order, report)
+        _remember(machine.env, supply.settings, names, manner.order, report)
     return report
 
 
-def _remember(env: Environment, names: Sequence[str], order: Order, report: InstallReport) -> None:
-    if report.ok or _tells_of_backend(names, order):
-        memory.record_attempt(env, names, failed=not report.ok)
+def _remember(env: Environment, options: Settings, names: Sequence[str], order: Order, report: InstallReport) -> None:
+    answered = not outages(report.findings)
+    if report.ok or (answered and _tells_of_backend(names, order)):
+        memory.record_attempt(env, options, names, failed=not report.ok)
     searched = order.upgrade or any(step.name in catalogue.packages() for step in report.steps)
-    if searched and not (order.ranges or order.replace):  # there is nothing later in these sources
-        memory.record_attempt(env, [upgrade_key(name) for name in names], failed=True)
+    if searched and answered and not (order.ranges or order.replace):  # there is nothing later in these sources
+        memory.record_attempt(env, options, [upgrade_key(name) for name in names], failed=True)

@@ -53,7 +53,7 @@ def width() -> int:
 def findings(found: Iterable[Finding], *, indent: str = "", err: bool = False) -> None:
     """The fix stands on a line of its own and is never wrapped, so that it can be pasted."""
     fixes = set()
-    for finding in found:
+    for finding in (finding for finding in found if finding not in _shown_ahead()):
         label = f"{finding.severity} [{finding.code}] "
         room = max(30, width() - len(indent) - 4)
         lines = textwrap.wrap(label + finding.message, room, break_long_words=False, break_on_hyphens=False)
@@ -63,6 +63,17 @@ def findings(found: Iterable[Finding], *, indent: str = "", err: bool = False) -
         if finding.fix and finding.fix not in fixes:
             fixes.add(finding.fix)
             say(f"{indent}    fix: ", (finding.fix.replace("\n", f"\n{indent}         "), "bold"), err=err)
+
+
+def ahead(found: Sequence[Finding]) -> None:
+    """Show these before a question, and not again with the result."""
+    findings(found, err=True)
+    _shown_ahead().update(found)
+
+
+def _shown_ahead() -> set[Finding]:
+    context = click.get_current_context(silent=True)
+    return context.meta.setdefault(__name__, set()) if context else set()
 
 
 def command(words: Sequence[str]) -> str:

@@ -17,7 +17,7 @@ def confirmation(question: str, *, yes: bool) -> Callable[[Proposal], bool]:
     def confirm(proposal: Proposal) -> bool:
         show(proposal, err=True)
         if not yes:
-            output.findings((f for f in proposal.plan.findings if f.severity == "warning"), err=True)
+            output.ahead([finding for finding in proposal.plan.findings if finding.severity == "warning"])
         return yes or terminal.ask(question)
 
     return confirm

@@ -125,6 +125,11 @@ def errors(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.severity == "error"]
 
 
+def outages(findings: Iterable[Finding]) -> list[Finding]:
+    """Those of a source that did not answer. What it has is unknown, so a failure beside one proves nothing."""
+    return [finding for finding in findings if finding.code in ("source-unreachable", "hub-unreachable")]
+
+
 def unique(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Each once, in the order of first mention."""
     return tuple(dict.fromkeys(findings))

@@ -22,6 +22,7 @@ class Order(NamedTuple):
     upgrade: bool = False
     no_legacy: bool = False  # a kernel's old generation will not do, since another kernel is better
     mending: bool = False  # what else stops the app is dealt with too, or told
+    typed: Mapping[str, str] = {}  # the argument that gave its range or its file
 
 
 def wants(env: Environment, names: Sequence[str], order: Order, *, fresh: bool = False) -> list[Want]:

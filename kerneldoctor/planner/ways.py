@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar, cast
 
 from kerneldoctor import catalogue
@@ -25,6 +25,7 @@ class Request(NamedTuple):
     words: tuple[str, ...]  # options of that verb
     options: Settings
     here: Python | None = None  # the one that runs the command, where the environment is another machine's
+    typed: Mapping[str, str] = {}  # by package: the argument that named its version or its file
 
     def spelled(self, env: Environment) -> Environment:
         """The same, with kerneldoctor's own commands spelled for where this one runs."""
@@ -46,9 +47,9 @@ class Request(NamedTuple):
                 further.append(headers_source())
             sources += dict.fromkeys(item.name for item in further if named.isdisjoint([item.name, *item.aliases]))
         options = self.options._replace(sources=tuple(sources), no_index=self.options.no_index and not publishers)
-        return advice.own(
-            self.spelled(env), self.verb, advice.word_among(env, backend), *self.words, *_source_words(options)
-        )
+        spec = catalogue.package_of(backend)
+        word = self.typed.get(spec.name if spec else "") or advice.word_among(env, backend)
+        return advice.own(self.spelled(env), self.verb, word, *self.words, *_source_words(options))
 
 
 def _source_words(options: Settings) -> list[str]:

@@ -8,6 +8,7 @@ from collections.abc import Collection
 
 from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.gpu import Hardware
+from kerneldoctor.model.settings import Settings
 from kerneldoctor.probe.app import Asker, probe_app
 from kerneldoctor.probe.dispatcher import probe_dispatcher
 from kerneldoctor.probe.interpreter import Interpreter, describe
@@ -39,6 +40,7 @@ class Machine:
     """One look at an environment: the facts, and the means to judge a wheel against it."""
 
     is_here = True  # False for one that is known only from a saved report
+    options: Settings | None = None  # the command's, whose sources decide which earlier failures count
 
     def __init__(
         self, interpreter: Interpreter, hardware: Hardware, focus: Collection[str] | None, watch: Watch, asker: Asker

@@ -7,14 +7,13 @@ from typing import NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, errors
+from kerneldoctor.model.finding import Finding, errors, outages, unique
 from kerneldoctor.rules import apps, fleet, machine, needs, speed
 from kerneldoctor.rules.ranking import competitors, listed, ranked, row_for
 from kerneldoctor.rules.readiness import obstacles, verdict
 
 Obtain = Callable[[str], Sequence[Finding]]  # tries to make a backend ready; an error among the findings means no
 _UP_TO_THE_USER = ("source-consent", "install-refused")
-_OUTAGES = ("source-unreachable", "hub-unreachable")
 
 
 class Pick(NamedTuple):
@@ -35,11 +34,29 @@ def settled(env: Environment, *, exact: bool = False) -> str | None:
 
 def takes_legacy(env: Environment) -> bool:
     """May the walk settle for a kernel's old generation? Not while one that fits any torch is still to come."""
+    return _for_any_torch(env) is None
+
+
+def _for_any_torch(env: Environment) -> str | None:
     for name in listed(env):
         package = catalogue.package_of(name)
         if package and package.any_torch and _may_be_had(env, name):
-            return False
-    return True
+            return name
+    return None
+
+
+def better_than(env: Environment, backend: str) -> str | None:
+    """For a kernel that works in its old generation, the one that fits any torch, if an install might add that."""
+    spec = catalogue.package_of(backend)
+    if not spec or not catalogue.legacy_of(backend, env.versions.get(spec.name)):
+        return None
+    return _for_any_torch(env) if verdict(env, backend).status == "ready" else None
+
+
+def unanswered(pick: Pick) -> tuple[Finding, ...]:
+    """The errors of a walk that got no kernel while a source was down. Torch's own is then not known to be best."""
+    found = [] if catalogue.package_of(pick.backend) else outages(pick.findings)
+    return unique(finding._replace(severity="error") for finding in found)
 
 
 def to_install(env: Environment) -> list[str]:
@@ -143,6 +160,9 @@ def precision(backend: str) -> str:
 
 def why(env: Environment, backend: str, *, exact: bool) -> str:
     """Why the walk has come to this kernel."""
+    old = next((name for name in listed(env) if better_than(env, name) == backend), None)
+    if old:
+        return f"{backend} ({precision(backend)}) comes before the old release of {old}, for the {fleet.label(env)}"
     return _why(env, backend, "that can be had", exact=exact)
 
 
@@ -175,20 +195,21 @@ def _why_native(env: Environment, passed: dict[str, Sequence[Finding]], *, exact
         answer = f"native is the best here: no faster {'exact ' * exact}kernel{caller} is known for the {gpu}"
         return "; ".join([answer, *([] if exact else _held_back(env))])
     causes = {name: errors(found)[0].code for name, found in passed.items()}
-    when = "for now" if any(code in _OUTAGES for code in causes.values()) else "here"
+    when = "for now" if any(map(outages, passed.values())) else "here"
     reasons = ", ".join(f"{name} [{code}]" for name, code in causes.items())
     answer = f"native is the best {when}: no kernel for the {gpu} can be had: {reasons}"
     return "; ".join([answer, *([] if exact else _held_back(env))])
 
 
 def _remarks(passed: dict[str, Sequence[Finding]]) -> tuple[Finding, ...]:
-    """For each kernel its first error, which is no error now, and any consent or setting that would get it."""
+    """For each kernel its first error, which is no error now, any outage, and any consent that would get it."""
     remarks = []
     for name, found in passed.items():
         cause = errors(found)[0]
-        offers = [finding for finding in found if finding.code in _UP_TO_THE_USER and finding is not cause]
+        offers = [finding._replace(severity="warning") for finding in outages(found) if finding is not cause]
+        offers += [finding for finding in found if finding.code in _UP_TO_THE_USER and finding is not cause]
         remark = cause._replace(severity="note", message=f"passed over {name}: {cause.message}")
-        if cause.code in _OUTAGES:  # something better may be had another time
+        if outages([cause]):  # something better may be had another time
             remark = remark._replace(severity="warning")
         elif cause.code in ("no-wheel", "hub-no-variant"):  # its fix is another kernel, and the walk is that
             remark = remark._replace(fix="")

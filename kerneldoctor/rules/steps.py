@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Command, Finding, errors
+from kerneldoctor.model.finding import Command, Finding, errors, outages
 from kerneldoctor.model.report import CheckReport
 from kerneldoctor.rules import advice, best, repairs
 from kerneldoctor.rules.neighbours import model_blockers
@@ -76,6 +76,11 @@ def after_failure(env: Environment, findings: Sequence[Finding], named: Sequence
     if any(repairs.can_help(env, package) for package in packages or ["torch"]):
         return advice.own(env, "fix")
     return way_out(findings)
+
+
+def after_fix(env: Environment, attempt: Sequence[Finding], remaining: Sequence[Finding]) -> Command | None:
+    """Nothing while an outage keeps a repair back: that is not remembered, so the steps could go round in a circle."""
+    return None if outages(attempt) and repairs.unmended(env) else after_check(env, remaining)
 
 
 def way_out(findings: Iterable[Finding]) -> Command | None:

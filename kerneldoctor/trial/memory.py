@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
+import os
 import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,16 +17,20 @@ from kerneldoctor.model.environment import Environment
 from kerneldoctor.model.finding import Finding, error
 from kerneldoctor.model.report import Timing
 from kerneldoctor.model.serial import from_json, to_json
+from kerneldoctor.model.settings import Settings
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.site import Site, read_text
 from kerneldoctor.rules import fleet
-from kerneldoctor.system import settings, storage
+from kerneldoctor.system import storage
 from kerneldoctor.trial import loads
 
 TRIALS = "trials.json"
 BENCH = "bench.json"
 FORMAT = 1
 _PASSED_OVER_SECONDS = 3600
+_SOURCE_VARIABLES = (
+    "PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_NO_INDEX PIP_CONFIG_FILE PIP_CONSTRAINT HF_ENDPOINT HF_TOKEN"
+)
 _IMPORTS = ("import:", "models:")  # the keys of failures in which no kernel ran, and no file was chosen by the GPU
 _SETTING = r"(?s)(.*?)(?:, driver ([^,]*))?((?:, (?:torch|cuDNN|triton|diffusers) [^,]*)*)"
 
@@ -217,30 +223,32 @@ def record_trials(
                 entries[name]["seen_on"] = setting(actual)
 
 
-def passed_over(env: Environment) -> tuple[str, ...]:
-    """The backends that an install could not get in the last hour. It only keeps `check` from suggesting them."""
-    return tuple(_recent_failures(env))
+def passed_over(env: Environment, options: Settings) -> tuple[str, ...]:
+    """The backends that an install could not get from these very sources in the last hour. They are not suggested."""
+    return tuple(_recent_failures(env, options))
 
 
-def record_attempt(env: Environment, backends: Sequence[str], *, failed: bool) -> None:
+def record_attempt(env: Environment, options: Settings, backends: Sequence[str], *, failed: bool) -> None:
     """Remember that these backends could not be had, or forget that."""
-    before = _recent_failures(env)
+    before = _recent_failures(env, options)
     after = {name: when for name, when in before.items() if name not in backends}
     if failed:
         after.update(dict.fromkeys(backends, time.time()))
     if after != before:
-        storage.remember(_attempts_entry(env), {"failed": after})
+        storage.remember(_attempts_entry(env, options), {"failed": after})
 
 
-def _attempts_entry(env: Environment) -> str:
+def _attempts_entry(env: Environment, options: Settings) -> str:
     # By the GPU's architecture, which is how printed commands name it.
     machine = (env.python.executable, env.hardware.spec, env.hardware.driver, env.torch, env.app.name)
-    return f"attempts/{storage.digest(machine, settings.load().supply)}.json"
+    variables = [os.environ.get(name) for name in _SOURCE_VARIABLES.split()]
+    stock = [sorted(glob.glob(f"{glob.escape(os.path.expanduser(place))}/*.whl")) for place in options.find_links]
+    return f"attempts/{storage.digest(machine, options.supply, variables, stock)}.json"
 
 
-def _recent_failures(env: Environment) -> dict[str, float]:
+def _recent_failures(env: Environment, options: Settings) -> dict[str, float]:
     try:
-        failed = storage.recall(_attempts_entry(env))["failed"]
+        failed = storage.recall(_attempts_entry(env, options))["failed"]
         return {name: when for name, when in failed.items() if 0 <= time.time() - when < _PASSED_OVER_SECONDS}
     except (AttributeError, KeyError, TypeError):
         return {}

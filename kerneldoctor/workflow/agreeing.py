@@ -10,7 +10,7 @@ from typing import Any
 
 from kerneldoctor import catalogue
 from kerneldoctor.backend import Backend
-from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
+from kerneldoctor.errors import CallbackRaised, KernelDoctorError, UsageError, bad_input
 from kerneldoctor.model.finding import Finding, error, errors, note, unique
 
 log = logging.getLogger("kerneldoctor")
@@ -80,6 +80,10 @@ class _Ranks:
             self._own = backend
         except KernelDoctorError as exc:
             misused, fault = isinstance(exc, UsageError), tuple((errors(exc.findings) or [exc.finding])[0])
+        except CallbackRaised as carrier:  # the others must not wait for this rank
+            refusal = error("bad-input", f"the app's progress= raised {type(carrier.raised).__name__}")
+            self.gather((None, True, tuple(refusal)))
+            raise
         answers = self.gather((self._own and self._own.name, misused, fault))
         refusals = {rank: fault for rank, (_, misused, fault) in zip(self._numbers, answers, strict=True) if misused}
         if refusals:

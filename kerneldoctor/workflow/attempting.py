@@ -108,7 +108,7 @@ def attempt(machine: Machine, names: Sequence[str], supply: Sources, manner: Man
         current = {*(memory.key(env, name) for name in names), *model_trials.own_keys(env)}
         current.update(key for name in names for key in memory.load_keys(env, name))
         env = env._replace(failed_trials={key: f for key, f in env.failed_trials.items() if key in current})
-    request = ways.Request("install", (), supply.settings)
+    request = ways.Request("install", (), supply.settings, typed=manner.order.typed)
     remotes = _hub_kernels(env, names, request, manner)
     if not manner.dry_run and machine.interpreter.abi != interpreter.running().abi:
         for remote in (remote for chain in remotes.values() for remote in chain):

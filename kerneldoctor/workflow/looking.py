@@ -19,6 +19,7 @@ from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import apps, auto, best, fleet, speed
 from kerneldoctor.system import storage
+from kerneldoctor.system.settings import load
 from kerneldoctor.system.watch import Watch
 from kerneldoctor.trial import memory
 
@@ -26,11 +27,15 @@ from kerneldoctor.trial import memory
 def look(settings: Settings, app: str | None = None, *, needed: bool = True) -> Machine:
     """The environment, GPU and app that these options name. `needed` is as for `interpreter.find`."""
     asker = Asker.of(app)
-    return examine(interpreter.find(settings.python, needed=needed), probe_gpus(settings.gpu), asker)
+    return examine(interpreter.find(settings.python, needed=needed), probe_gpus(settings.gpu), asker, options=settings)
 
 
 def examine(
-    python: interpreter.Interpreter, hardware: Hardware, asker: Asker, focus: Collection[str] | None = None
+    python: interpreter.Interpreter,
+    hardware: Hardware,
+    asker: Asker,
+    focus: Collection[str] | None = None,
+    options: Settings | None = None,
 ) -> Machine:
     """The probed facts, with what the journal, the Hub's cache and earlier trials add to them."""
     watch = Watch()
@@ -39,13 +44,14 @@ def examine(
     for name in (memory.TRIALS, memory.BENCH):
         watch.exists(storage.data_path(name))
     machine = Machine(python, hardware, focus, watch, asker)
+    machine.options = options = options or load()
     with_hub = focus is None or "kernels" in focus
     hub = survey(machine.env) if with_hub else {}
     env = machine.env._replace(interrupted_install=interrupted, hub=hub)
     machine.env = env._replace(
         failed_trials=memory.failed_trials(env, machine.site),
         damaged_stores=memory.damage(env),
-        passed_over=memory.passed_over(env),
+        passed_over=memory.passed_over(env, options),
         bench=speed.by_shape(memory.timings(env)),
     )
     if env.several_gpus:
@@ -78,7 +84,7 @@ def shared_out(machine: Machine) -> Machine:
 
 def again(machine: Machine) -> Machine:
     """A fresh look, for after something changed."""
-    return examine(machine.interpreter, machine.env.hardware, machine.asker, machine.focus)
+    return examine(machine.interpreter, machine.env.hardware, machine.asker, machine.focus, machine.options)
 
 
 def resolve(env: Environment, typed: Iterable[str], *, to_fetch: bool = False) -> list[str]:

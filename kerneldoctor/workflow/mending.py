@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from kerneldoctor.errors import KernelDoctorError, UsageError
-from kerneldoctor.model.finding import Finding, errors, note, unique
+from kerneldoctor.model.finding import Finding, errors, note, outages, unique
 from kerneldoctor.model.report import InstallReport
 from kerneldoctor.planner.wants import Order
 from kerneldoctor.probe.machine import Machine
@@ -17,7 +17,6 @@ from kerneldoctor.sources.supply import Sources
 from kerneldoctor.workflow import removing
 from kerneldoctor.workflow.attempting import Manner, attempt
 
-_OUTAGES = ("source-unreachable", "hub-unreachable")
 _WAYS_BACK = ("source-consent", "source-build")
 
 
@@ -87,9 +86,8 @@ def _no_wheel(
 def _must_stay(machine: Machine, repair: Repair, why_not: Sequence[Finding]) -> Sequence[Finding] | None:
     """Why it is not removed; None if it is. A source that is down may have a wheel, so only need overrules that."""
     faults = errors(why_not)
-    outage = any(fault.code in _OUTAGES for fault in faults)
     refused = any(fault.code == "install-refused" for fault in faults)
-    if not repair.removable or refused or (outage and not repair.stops_models):
+    if not repair.removable or refused or (outages(faults) and not repair.stops_models):
         return [*faults[:1], *(finding for finding in why_not if finding.code in _WAYS_BACK)]
     refusal = removing.refusal(machine, repair.package)
     return [refusal] if refusal else None

@@ -36,7 +36,7 @@ class Typed(NamedTuple):
 
 def understand(machine: Machine, typed: Sequence[str], supply: Sources, *, upgrade: bool) -> Typed:
     """A file becomes its package's only source. Raises UsageError, or `bad-wheel`."""
-    words, ranges, replace, seen = [], {}, [], set()
+    words, ranges, replace, seen = [], {}, [], {}
     for text in typed:
         word, specifier = re.fullmatch(r"(?s)([^=<>!~]*)(.*)", text).groups()  # type: ignore[union-attr]
         if text.lower().endswith(".whl"):
@@ -51,9 +51,9 @@ def understand(machine: Machine, typed: Sequence[str], supply: Sources, *, upgra
             continue
         if name in seen:
             raise bad_input(f"{name} is asked for twice")
-        seen.add(name)
+        seen[name] = text
         words.append(word)
-    return Typed(tuple(words), Order(ranges, tuple(replace), upgrade=upgrade))
+    return Typed(tuple(words), Order(ranges, tuple(replace), upgrade=upgrade, typed=seen))
 
 
 def _refuse_folder(machine: Machine, word: str) -> None:

@@ -57,21 +57,23 @@ def recall(key: str) -> Backend | None:
     entry = storage.recall(_entry(key))
     try:
         if entry["key"] == key and entry["files"] and not Watch(entry["files"], entry["bare"]).changed():
-            findings, gpu = [_finding(*row) for row in entry["findings"]], entry["gpu"] and Gpu(*entry["gpu"])
+            findings, gpu = [from_row(*row) for row in entry["findings"]], entry["gpu"] and Gpu(*entry["gpu"])
             return Backend(str(entry["name"]), True, findings, gpu=gpu, **entry["options"])
     except (KeyError, TypeError, AttributeError):
         return None
     return None
 
 
-def _row(finding: Finding) -> list[object]:
+def to_row(finding: Finding) -> list[object]:
+    """For this user's own cache, with the words of its command."""
     fix = finding.fix
     return [*finding, finding.command, fix.verb if isinstance(fix, Command) else None]
 
 
-def _finding(
-    code: str, severity: Severity, message: str, fix: str, argv: list[str] | None, verb: str | None
+def from_row(
+    code: str, severity: Severity, message: str, fix: str, argv: list[str] | None = None, verb: str | None = None
 ) -> Finding:
+    """The finding that `to_row` was given."""
     if argv is None:
         return Finding(code, severity, message, fix)
     command = Command(fix)
@@ -86,6 +88,6 @@ def remember(key: str, watch: Watch, backend: Backend) -> None:
     if any(was and was[0] > recent and was[0] % 1_000_000_000 == 0 for was in watch.seen.values()):
         return
     options = {name: getattr(backend, name) for name in ("best", "dispatched", "attn_implementation")}
-    findings = [_row(finding) for finding in backend.findings]
+    findings = [to_row(finding) for finding in backend.findings]
     answer = {"name": backend.name, "gpu": backend.gpu, "findings": findings, "options": options}
     storage.remember(_entry(key), {"key": key, "files": watch.seen, "bare": watch.bare, **answer})

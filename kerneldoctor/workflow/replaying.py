@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from pathlib import Path
 
 from kerneldoctor.catalogue.names import app_name
 from kerneldoctor.errors import UsageError, bad_input
@@ -88,19 +89,37 @@ def _files(paths: Sequence[str]) -> list[str]:
 
 
 def _inside(folder: str) -> list[str]:
-    """Also those in subfolders, since Ansible's `fetch` makes one for each host."""
+    """Whatever their suffix, and also behind links and in subfolders: Ansible's `fetch` makes one for each host."""
     files: list[str] = []
-    for parent, folders, names in os.walk(folder, onerror=_refuse):
-        # A Kubernetes volume shows each file a second time, in a hidden folder.
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        paths = (os.path.join(parent, name) for name in names if name.lower().endswith(".json"))
-        files += filter(os.path.isfile, paths)
+    seen = set(Path(os.path.realpath(folder)).parents)
+    for parent, folders, names in os.walk(folder, onerror=_refuse, followlinks=True):
+        real = Path(os.path.realpath(parent))
+        if real in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        # A Kubernetes volume shows each file a second time, under "..data".
+        folders[:] = sorted(name for name in folders if not name.startswith("..") and name != ".git")
+        for path in (os.path.join(parent, name) for name in names):
+            if _is_clutter(os.path.relpath(path, folder)):
+                continue
+            if os.path.exists(path) and not os.path.isfile(path):  # reading a pipe might never end
+                raise bad_input(f"{shorten(path, 200)} is no regular file", "Move it out of the folder.")
+            files.append(path)
         if len(files) > MOST_FILES:
             break
     if not files:
         fix = "Save each machine's `kerneldoctor check --json` there as NAME.json."
-        raise bad_input(f"{shorten(folder, 200)} holds no .json file", fix)
+        raise bad_input(f"{shorten(folder, 200)} holds no report", fix)
     return sorted(files)
+
+
+def _is_clutter(relative: str) -> bool:
+    """Any other file may be what a failed machine left, so it counts."""
+    parts = Path(relative.lower()).parts
+    if parts[-1].endswith(".json"):
+        return parts[-1].startswith("._")  # what macOS adds to an archive
+    return any(part.startswith(".") for part in parts) or parts[-1].startswith(("readme", "thumbs.db", "desktop.ini"))
 
 
 def _refuse(fault: OSError) -> None:

@@ -124,7 +124,8 @@ class _Search:
             self.settled = [exc.finding._replace(severity="warning")]
         # `auto` may stand for any package, but only by a stored bench.
         benched = "auto" in names and os.path.exists(storage.data_path(memory.BENCH))
-        self.machine = examine(python, hardware, asker, None if benched or "best" in names else _packages(names))
+        focus = None if benched or "best" in names else _packages(names)
+        self.machine = examine(python, hardware, asker, focus, terms.options)
 
     def run(self) -> Backend | None:
         for place, typed in enumerate(self.names, 1):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, errors, unique
+from kerneldoctor.model.finding import Finding, errors, outages, unique
 from kerneldoctor.model.report import DownloadReport, GpuReport, InstallReport
 from kerneldoctor.rules import fleet
 from kerneldoctor.workflow import walking
@@ -43,7 +43,7 @@ def install_best(
             report = install(names, "\n".join(str(walk.why) for walk in walks))
         culprits = _failed_test(report, names)
         if not culprits:
-            passed_over = tuple(name for name, tried in plans.items() if not tried.ok)
+            passed_over = tuple(name for name, tried in plans.items() if not (tried.ok or outages(tried.findings)))
             return Outcome(_together(env, walks, report), passed_over)
         plans.update(dict.fromkeys(culprits, report))
 

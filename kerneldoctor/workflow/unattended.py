@@ -21,6 +21,7 @@ from kerneldoctor.rules.readiness import needs_replacing, obstacles, verdict
 from kerneldoctor.sources import choice
 from kerneldoctor.system import host, settings, storage
 from kerneldoctor.system.watch import Watch
+from kerneldoctor.workflow import ready
 from kerneldoctor.workflow.looking import again
 
 if TYPE_CHECKING:
@@ -107,7 +108,7 @@ def _install(machine: Machine, name: str, asked: object, terms: Terms) -> list[F
             entry = _failure_entry(machine, name, asked, terms.options)
             failure = storage.recall(entry)
             if 0 <= time.time() - failure.get("time", 0) < _FAILURE_SECONDS:
-                return [Finding(*row) for row in failure["findings"]]
+                return [ready.from_row(*row) for row in failure["findings"]]
             vetoes: list[Finding] = []
 
             def confirm(proposal: Proposal) -> bool:
@@ -127,7 +128,7 @@ def _install(machine: Machine, name: str, asked: object, terms: Terms) -> list[F
             except KernelDoctorError as exc:
                 found = list(exc.findings)
             if found and not vetoes:
-                storage.remember(entry, {"time": time.time(), "findings": found})
+                storage.remember(entry, {"time": time.time(), "findings": list(map(ready.to_row, found))})
             return vetoes or found
     except KernelDoctorError as exc:
         return list(exc.findings)

@@ -26,11 +26,15 @@ def install_best(env: Environment, attempt: Callable[[str, str], InstallReport],
     reports: dict[str, InstallReport] = {}
 
     def obtain(name: str) -> Sequence[Finding]:
-        reports[name] = attempt(name, best.why(env, name, exact=exact))
+        if name not in reports:
+            reports[name] = attempt(name, best.why(env, name, exact=exact))
         return () if reports[name].changed else reports[name].findings
 
     try:
         pick = best.walk(env, obtain, exact=exact)
+        better = best.better_than(env, pick.backend)
+        if better and not reports[pick.backend].steps:  # its old generation stays
+            pick = best.walk(env, obtain, exact=exact, first=better)
     except Declined as declined:
         return declined.report._replace(best=declined.backend)
     rejected = tuple(item for report in reports.values() for item in report.rejected)
@@ -39,6 +43,9 @@ def install_best(env: Environment, attempt: Callable[[str, str], InstallReport],
         faults = errors(verdict(env, "native").findings) or faults
         if faults:
             return InstallReport(False, unique(faults), rejected=rejected)
+    if unanswered := best.unanswered(pick):
+        return InstallReport(False, unanswered, rejected=rejected)
+    if pick.backend == "native":
         return InstallReport(True, pick.findings, (), rejected, (verdict(env, "native"),), best="native", why=pick.why)
     report = reports[pick.backend]
     return report._replace(findings=unique([*report.findings, *pick.findings]), rejected=rejected, best=pick.backend)

@@ -20,7 +20,6 @@ from kerneldoctor.rules.machine import with_rocm_gpu
 
 _KEYS = "|".join(("schema", *CheckReport._fields))  # a tool that passed the report on may have put any of them first
 _START = re.compile(rf'\{{\s{{0,200}}"(?:{_KEYS})"\s{{0,9}}:')
-_LARGEST = 2**21
 _TRIES = 20
 _AGAIN = "Save it again with kerneldoctor check --json."
 
@@ -45,7 +44,7 @@ def find_saved(text: str, *, last_try: bool = False) -> Saved | None:
 
 def _first_in(text: str) -> Saved | None:
     for start in islice(_START.finditer(text), _TRIES):
-        window = text[start.start() : start.start() + _LARGEST]
+        window = text[start.start() :]
         try:
             # Line breaks mean nothing in JSON, and a terminal may have put some inside its strings.
             document, size = json.JSONDecoder(object_hook=without_fix).raw_decode(
