@@ -202,7 +202,7 @@ def test_download_walks_too(light, house, tmp_path):
 
 
 @posix_only("its publishers serve Linux")
-def test_a_named_backend_is_never_swapped_and_its_ways_out_are_in_order(light, house, monkeypatch):
+def test_a_named_backend_is_never_swapped_and_its_ways_out_are_in_order(light, house, hub, monkeypatch):
     kitchen.light(house)
     for torch in ("2.7", "2.8"):
         wheels.flash(house, f"2.8.3+cu12torch{torch}cxx11abiTRUE")
