@@ -91,7 +91,7 @@ def test_what_shares_the_state_folder_outlives_check_install_and_undo(light, hou
     state = light.path / ".kerneldoctor"
     names = ("trust.json", "trust.json.0a1b.tmp", "notes/mine.txt")
     theirs = [put(state / name) for name in names]
-    ours = [put(state / "1/new/file"), put(state / "journal.json.0a1b.tmp")]
+    ours = [put(state / "1/stage-0a1b2c/file"), put(state / "journal.json.0a1b.tmp")]
     for command in (("install", "sage", "--dry-run"), INSTALL, ("check", "sage"), ("undo", "--yes")):
         assert light.cli(*command).returncode == 0
         assert [path.read_text() for path in theirs] == ["theirs"] * len(names)

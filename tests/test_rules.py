@@ -10,7 +10,10 @@ from kerneldoctor.model.report import Timing, document
 from kerneldoctor.rules import advice, auto, best, ranking, speed
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.rules.hardware import code_runs
+from kerneldoctor.rules.machine import cudnn_findings
 from kerneldoctor.rules.readiness import verdict
+from kerneldoctor.rules.replacing import declares
+from kerneldoctor.rules.triton import requirement as triton_requirement
 from tests.support.facts import LINUX, WINDOWS, codes, environment
 
 
@@ -246,3 +249,25 @@ def test_the_catalogue_is_consistent():
     assert {bad.mark for bad in catalogue.bad_builds()} <= {mark.name for mark in catalogue.marks()}
     tables = (catalogue.hardware().values(), catalogue.packages().values(), catalogue.sources(), catalogue.marks())
     assert all(entry.source for table in tables for entry in table)
+
+
+@pytest.mark.parametrize(
+    ("line", "found"),
+    [
+        ("nvidia-cudnn-cu12 (==9.1.0.70)", ["cudnn-mismatch"]),
+        ('NVIDIA_cudnn_cu12 == 9.1.0.70 ; platform_system == "Linux"', ["cudnn-mismatch"]),
+        ('nvidia-cudnn-cu12==9.1.0.70; platform_machine == "aarch64"', []),
+    ],
+)
+def test_torchs_pin_of_cudnn_counts_however_it_is_written(line, found):
+    env = environment("8.6", Package("torch", "2.9.1", (line,)), libraries=Libraries(cudnn="8.9.2"))
+    assert codes(cudnn_findings(env)) == found
+
+
+def test_only_the_pins_for_this_machine_count():
+    lines = ('triton==3.3.0; platform_machine == "aarch64"', 'Triton (== 3.5.1); platform_machine == "x86_64"')
+    vision = Package(
+        "torchvision", "0.24.1", ('torch==2.8.0; sys_platform == "win32"', "torch (==2.9.1); os_name == 'posix'")
+    )
+    env = environment("8.6", Package("torch", "2.9.1", lines))
+    assert (triton_requirement(env), declares(env, vision, env.torch)) == ("triton==3.5.1", True)

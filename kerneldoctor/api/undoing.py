@@ -35,7 +35,8 @@ def undo(*, python: settings.StrPath | None = None) -> UndoReport:
                 with lock.hold(layout.lock):
                     journal.settle(layout)
                     for record in journal.records(layout)[-1:]:
-                        return _undone(transaction.undo(layout, record), python)
+                        done = transaction.undo(layout, record, interpreter.describe(target, has_pip=False))
+                        return _undone(done, python)
     except UsageError:
         raise
     except KernelDoctorError as exc:

@@ -83,11 +83,11 @@ def _remove(
     if refusals:
         return InstallReport(False, tuple(refusals))
     found += [*removing.dependants(machine, present), *dead_flags(without(env, present))]
-    labels = removing.labels(machine, present)
-    report = InstallReport(True, tuple(found), removed=labels)
+    labels, remarks = removing.labels(machine, present), removing.remarks(machine, present)
+    report = InstallReport(True, (*found, *remarks), removed=labels)
     if dry_run:
         return report
-    if confirm and not confirm(Proposal((), (), Plan(findings=tuple(found)), removed=labels)):
+    if confirm and not confirm(Proposal((), (), Plan(findings=tuple(found)), removed=labels, remarks=remarks)):
         return report._replace(ok=False, findings=(DECLINED, *found))
     transaction.install(machine, writable_layout(machine.interpreter), (), (), lambda *_: None, removed=present)
     return report._replace(changed=True)

@@ -39,6 +39,8 @@ def show(plan: Proposal | InstallReport, *, err: bool = False) -> None:
             say(f"    {what}", err=err)
     for build in plan.hub:
         say(f"  download {build}", err=err)
+    for remark in plan.remarks if isinstance(plan, Proposal) else ():  # a report has them among its findings
+        say(f"  {remark.message}", err=err)
 
 
 def show_dry_run(report: InstallReport) -> None:

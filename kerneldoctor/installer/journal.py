@@ -9,20 +9,27 @@ from __future__ import annotations
 import contextlib
 import glob
 import hashlib
+import logging
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.installer.layout import Layout, inside
+from kerneldoctor.installer.ownership import Listed, is_cache, is_folder, origin, recorded
 from kerneldoctor.model.finding import Finding, note, warning
 from kerneldoctor.model.plan import Step
 from kerneldoctor.model.serial import from_json, to_json
+from kerneldoctor.probe.site import read_text
 from kerneldoctor.system import storage
 
+log = logging.getLogger("kerneldoctor")
 FORMAT = 1
 RECORD = "record.json"  # a committed journal: this folder can be undone
 _ABANDONED = "abandoned.json"
+_SPENT = "spent.json"  # the journal of a backup that is being deleted
+_UNDONE = "undone.json"  # the same for an undo, which moved aside only what an install had added
 _LEFTOVER = "leftover"  # this folder has been settled, and holds only what could not be deleted
 _KEPT = 3
 
@@ -33,6 +40,7 @@ class Move(NamedTuple):
     source: str
     target: str
     fingerprint: str = ""  # of what arrives in the environment
+    kept: bool = False  # a user's file on its way back from the backup, or a folder for it
 
 
 class Journal(NamedTuple):
@@ -52,10 +60,17 @@ def new_folder(layout: Layout) -> str:
     return folder
 
 
-def fingerprint(path: str) -> str:
+def new_stage(folder: str) -> str:
+    """A staging folder with a name of its own: the pip of a killed install may still be writing to the last one."""
+    stage = os.path.join(folder, f"stage-{os.urandom(3).hex()}")
+    os.mkdir(stage)
+    return stage
+
+
+def fingerprint(path: str, without: Collection[str] = ()) -> str:
     """Names, sizes and content; of a large file, its two ends. Bytecode caches come and go, and are left out."""
     total = hashlib.sha256()
-    for file in sorted(_files_outside_caches(path)):
+    for file in sorted(file for file in _files(path, without) if file == path or not is_cache(file)):
         total.update(os.fsencode(file[len(path) :]) + b"\0")
         if not file.endswith(".pyc") and os.path.isfile(file):
             size = os.path.getsize(file)
@@ -66,14 +81,13 @@ def fingerprint(path: str) -> str:
     return total.hexdigest()[:32]
 
 
-def _files_outside_caches(path: str) -> list[str]:
-    if not os.path.isdir(path):
-        return [path]
-    files = []
-    for parent, _, names in os.walk(path):
-        if os.path.basename(parent) != "__pycache__":
-            files += [os.path.join(parent, name) for name in names]
-    return files
+def _files(path: str, without: Collection[str] = ()) -> Iterator[str]:
+    if not is_folder(path):
+        yield path
+        return
+    for name in os.listdir(path):
+        if os.path.join(path, name) not in without:
+            yield from _files(os.path.join(path, name), without)
 
 
 def read(layout: Layout, path: str) -> Journal | None:
@@ -110,10 +124,8 @@ def run(layout: Layout, journal: Journal) -> None:
         for move in journal.moves:
             _move(layout, move.source, move.target)
         _sync(layout, journal)
-        if journal.steps or journal.replaced or journal.downloaded:
-            storage.rename(layout.journal, os.path.join(layout.state, journal.folder, RECORD))
-        else:
-            storage.patiently(os.unlink, layout.journal)
+        name = RECORD if journal.steps or journal.replaced or journal.downloaded else _UNDONE
+        storage.rename(layout.journal, os.path.join(layout.state, journal.folder, name))
         storage.sync(layout.state)
     finally:
         if os.path.exists(layout.journal):
@@ -143,7 +155,8 @@ def _happened(layout: Layout, move: Move) -> bool:
         return os.path.isdir(target)
     if inside(target, layout.state):
         return os.path.lexists(target)
-    return not os.path.lexists(source)
+    # A user's file is in the backup only once its folder is.
+    return not os.path.lexists(source) and (not move.kept or os.path.isdir(os.path.dirname(source)))
 
 
 def _reverse(layout: Layout, journal: Journal) -> None:
@@ -164,9 +177,10 @@ def _changed_since(layout: Layout, journal: Journal) -> bool:
     """Has another tool put something where the reversal would have to write?"""
     done = [move for move in journal.moves if move.source and move.target and _happened(layout, move)]
     arrived = {absolute(layout, move.target): move.fingerprint for move in done if move.fingerprint}
-    if any(os.path.lexists(path) and fingerprint(path) != was for path, was in arrived.items()):
+    targets = {absolute(layout, move.target) for move in done}
+    if any(os.path.lexists(path) and fingerprint(path, targets) != was for path, was in arrived.items()):
         return True
-    vacated = [absolute(layout, move.source) for move in done if not move.fingerprint]
+    vacated = [absolute(layout, move.source) for move in done if not (move.fingerprint or move.kept)]
     return any(is_taken(path, arrived) for path in vacated)
 
 
@@ -182,16 +196,27 @@ def settle(layout: Layout) -> list[Finding]:
     if journal:
         folder = os.path.join(layout.state, journal.folder)
         if _changed_since(layout, journal):
+            _hand_back(layout, journal)
             storage.rename(layout.journal, os.path.join(folder, _ABANDONED))
             message = f"an interrupted install was left as it is, because its packages changed since; see {folder}"
             found.append(warning("install-interrupted", message))
         else:
             _reverse(layout, journal)
             found.append(note("install-interrupted", "an interrupted install or undo was taken back"))
-    elif any(_was_interrupted(os.path.join(layout.state, name)) for name in _folders(layout)[-1:]):
+    elif any(map(_was_interrupted, [folder for folder in _transactions(layout) if _is_ours(folder)][-1:])):
         found.append(note("install-interrupted", "the files of an interrupted install or undo were cleared away"))
     tidy(layout)
     return found
+
+
+def _hand_back(layout: Layout, journal: Journal) -> None:
+    """The user's files return to their paths, where those are free."""
+    for move in journal.moves:
+        source, target = absolute(layout, move.source), absolute(layout, move.target)
+        if move.kept and not move.fingerprint and os.path.lexists(source) and not os.path.lexists(target):
+            with contextlib.suppress(OSError):
+                os.makedirs(os.path.dirname(target), exist_ok=True)
+                storage.rename(source, target)
 
 
 def _folders(layout: Layout) -> list[str]:
@@ -199,47 +224,127 @@ def _folders(layout: Layout) -> list[str]:
     return sorted(filter(str.isdecimal, names), key=int)
 
 
+def _transactions(layout: Layout) -> list[str]:
+    """Oldest first. A user's folder may be named like one, so only what is known to be ours in it is deleted."""
+    paths = (os.path.join(layout.state, name) for name in _folders(layout))
+    return [path for path in paths if is_folder(path) and os.access(path, os.R_OK)]
+
+
+def _is_ours(folder: str) -> bool:
+    return _has_ended(folder) or bool(_scraps(folder))
+
+
+def _scraps(folder: str) -> list[str]:
+    """What is ours in a transaction's folder and is no backup to keep, in the order of deleting."""
+    names, old = os.listdir(folder), os.path.join(folder, "old")
+    stages = [name for name in names if re.fullmatch(r"stage-[0-9a-f]{6}", name)]
+    found = [name for name in (_SPENT, _UNDONE, *(("s", "p", *stages) if stages else ())) if name in names]
+    if not _has_ended(folder) and is_folder(old) and not os.listdir(old):
+        found.append("old")
+    return [os.path.join(folder, name) for name in found]
+
+
 def _has_ended(folder: str) -> bool:
     return any(os.path.exists(os.path.join(folder, name)) for name in (RECORD, _ABANDONED))
 
 
 def _was_interrupted(folder: str) -> bool:
-    return not _has_ended(folder) and not os.path.exists(os.path.join(folder, _LEFTOVER))
+    return not _has_ended(folder) and bool(_scraps(folder)) and not os.path.exists(os.path.join(folder, _LEFTOVER))
 
 
 def records(layout: Layout) -> list[str]:
     """The committed installs, oldest first."""
-    paths = [os.path.join(layout.state, name, RECORD) for name in _folders(layout)]
+    paths = [os.path.join(folder, RECORD) for folder in _transactions(layout)]
     return [path for path in paths if os.path.exists(path)]
 
 
-def litter(layout: Layout) -> list[str]:
-    """Unfinished work and old backups. Other files may share the folder, as KERNELDOCTOR_HOME can name it."""
-    if not os.path.isdir(layout.state):
-        return []
-    folders = [os.path.join(layout.state, name) for name in _folders(layout)]
-    kept = [folder for folder in folders if _has_ended(folder)][-_KEPT:]
-    found = [folder for folder in folders if folder not in kept]
-    for folder in kept:
-        found += [os.path.join(folder, name) for name in os.listdir(folder) if name not in (RECORD, _ABANDONED, "old")]
-    return found + glob.glob(f"{glob.escape(layout.journal)}.*.tmp")
+def _outdated(layout: Layout) -> list[str]:
+    """The journals of the backups that are no longer kept."""
+    paths = (os.path.join(folder, name) for folder in _transactions(layout) for name in (RECORD, _ABANDONED))
+    return [path for path in list(filter(os.path.exists, paths))[:-_KEPT] if _readable(layout, path)]
+
+
+def _readable(layout: Layout, path: str) -> Journal | None:
+    try:
+        return read(layout, path)
+    except KernelDoctorError:
+        return None
+
+
+def _temporaries(layout: Layout) -> list[str]:
+    paths = glob.glob(f"{glob.escape(layout.journal)}.*.tmp")
+    return [path for path in paths if re.search(r"json\.[0-9a-f]+\.tmp$", path)]
+
+
+def has_litter(layout: Layout) -> bool:
+    """Is there unfinished work, or an old backup? Other files may share the folder: KERNELDOCTOR_HOME can name it."""
+    return bool(_outdated(layout) or _temporaries(layout) or any(map(_scraps, _transactions(layout))))
 
 
 def tidy(layout: Layout) -> None:
     """Remove the litter, unless a transaction is unfinished."""
     if os.path.exists(layout.journal):
         return  # its backups are still needed
-    for path in litter(layout):
-        # The record goes first, so that a half-removed backup is never taken for a whole one.
-        for file in (os.path.join(path, RECORD), path):
-            with contextlib.suppress(OSError):
-                os.unlink(file)
-        storage.remove_tree(path)
+    for path in _outdated(layout):
+        with contextlib.suppress(OSError):  # first, so that a half-removed backup is never taken for a whole one
+            os.rename(path, os.path.join(os.path.dirname(path), _SPENT))
+    _delete(*_temporaries(layout))
+    for folder in filter(_scraps, _transactions(layout)):
+        with contextlib.suppress(OSError):
+            _clear(layout, folder)
     with contextlib.suppress(OSError):  # unless something is left in it
         os.rmdir(layout.state)
-    # Windows cannot delete a library that an app has loaded. Each later run tries again.
-    for name in _folders(layout):
-        folder = os.path.join(layout.state, name)
-        if _was_interrupted(folder):
-            with contextlib.suppress(OSError), open(os.path.join(folder, _LEFTOVER), "wb"):
-                pass
+
+
+def _clear(layout: Layout, folder: str) -> None:
+    marker = os.path.join(folder, _LEFTOVER)
+    for path in _scraps(folder):
+        if path.endswith((_SPENT, _UNDONE)) and not _delete_backup(layout, path):
+            break
+        if not _delete(path):
+            break
+    if not _has_ended(folder):
+        with contextlib.suppress(OSError):
+            os.rmdir(os.path.join(folder, "old"))
+    if not _scraps(folder):
+        _delete(marker)
+        os.rmdir(folder)
+    elif not _has_ended(folder):
+        # Windows cannot delete a library that an app has loaded. Each later run tries again.
+        with open(marker, "wb"):
+            pass
+
+
+def _delete_backup(layout: Layout, path: str) -> bool:
+    """Delete what the RECORDs in the backup list. False if some of that is still there."""
+    journal, old = _readable(layout, path), os.path.join(os.path.dirname(path), "old")
+    moves = (
+        [(absolute(layout, move.source), absolute(layout, move.target)) for move in journal.moves] if journal else []
+    )
+    backups = {home: backup for home, backup in moves if inside(backup, old)}
+    if path.endswith(_UNDONE):
+        return _delete(*backups.values())
+    infos = {info for home in backups for info in (home, os.path.dirname(home)) if info.endswith(".dist-info")}
+    lists = {file: os.path.dirname(info) for info in infos if (file := origin(os.path.join(info, "RECORD"), backups))}
+    listed = Listed(file for record, root in lists.items() for file in recorded(root, read_text(record)))
+    ours: list[str] = []
+    theirs: list[str] = []
+    for home, backup in backups.items():
+        for file in _files(backup) if os.path.lexists(backup) else ():
+            (ours if home + file[len(backup) :] in listed or file in lists else theirs).append(file)
+    # The RECORDs go last, since they tell the next run what is left to delete.
+    if not (_delete(*(file for file in ours if file not in lists)) and _delete(*lists)):
+        return False
+    for backup in filter(is_folder, backups.values()):
+        for parent, _, _ in os.walk(backup, topdown=False):
+            with contextlib.suppress(OSError):
+                os.rmdir(parent)
+    if theirs:
+        log.warning("The backup in %s was deleted, except for the files that no package lists", old)
+    return True
+
+
+def _delete(*paths: str) -> bool:
+    for path in paths:
+        storage.remove_tree(path)
+    return not any(map(os.path.lexists, paths))

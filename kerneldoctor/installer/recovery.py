@@ -33,6 +33,6 @@ def _has_litter(layout: Layout) -> bool:
     from kerneldoctor.installer import journal
 
     try:
-        return bool(journal.litter(layout)) or not os.listdir(layout.state)
+        return journal.has_litter(layout) or not os.listdir(layout.state)
     except PermissionError:
         return False  # another user's

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.installer import journal
 from kerneldoctor.installer.folders import stage_folders
 from kerneldoctor.installer.layout import Layout
 from kerneldoctor.model.plan import Wheel
@@ -43,9 +44,7 @@ class Staged(NamedTuple):
 
 def stage(machine: Machine, layout: Layout, wheels: Sequence[Wheel], folders: Mapping[str, str], home: str) -> Staged:
     """Unpack all in the transaction's folder `home`, leaving the environment alone. Raises `install-failed`."""
-    # A name of its own: the pip of a killed install may still be writing to the last one.
-    folder = os.path.join(home, f"stage-{os.urandom(3).hex()}")
-    os.mkdir(folder)
+    folder = journal.new_stage(home)
     if sys.platform == "win32":
         # As short as Lib\site-packages, so that whatever fits MAX_PATH there can be tested here.
         site = os.path.join(home, "s")

@@ -11,8 +11,11 @@ from typing import NamedTuple
 from kerneldoctor import catalogue
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.installer.layout import STATE, Layout, inside, resolved
+from kerneldoctor.installer.ownership import Listed, origin, recorded, sort_out, top_names
 from kerneldoctor.installer.stage import Staged
+from kerneldoctor.model.text import listing
 from kerneldoctor.model.versions import canonical
+from kerneldoctor.probe import conda
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import Dist, dists_in, read_text, record_rows
 from kerneldoctor.rules import advice
@@ -26,12 +29,11 @@ class Swap(NamedTuple):
     leaving: list[str]
     arriving: list[tuple[str, str]]  # staged path, live path
     replaced: list[str]  # names and versions
+    kept: list[str]  # the user's own, in folders that leave
 
 
 def _files(dist: Dist) -> Iterator[str]:
-    for path, _, _ in record_rows(dist.record()):
-        full = os.path.normpath(os.path.join(dist.root, path))
-        yield full if inside(full, dist.root) else resolved(full)
+    return recorded(dist.root, dist.record())
 
 
 def _walk(folder: str) -> Iterator[str]:
@@ -61,19 +63,17 @@ class _Swapper:
 
     def _owners(self, others: list[Dist]) -> dict[str, str]:
         """The other distributions' files that the swap might touch, each with its owner's name."""
-        top_names: set[str] = set()
-        for dist in (*self.staged.dists, *self.old):
-            top_names.update(row[0].split("/")[0] for row in record_rows(dist.record()))
+        tops = top_names((*self.staged.dists, *self.old))
         owners: dict[str, str] = {}
         # Parsing every RECORD is slow, so only those that mention one of the same top-level names are read.
         for dist in others:
             record = dist.record()
-            if any(name in record for name in top_names):
+            if any(name in record for name in tops):
                 owners.update(dict.fromkeys(_files(dist), dist.name))
         # A distribution with no RECORD still names its top-level folders, and owns what nobody else lists there.
         for dist in others:
             if not dist.info.endswith(".dist-info"):
-                for name in top_names.intersection(read_text(os.path.join(dist.info, "top_level.txt")).split()):
+                for name in tops.intersection(read_text(os.path.join(dist.info, "top_level.txt")).split()):
                     unclaimed = set(_walk(os.path.join(self.layout.site, name))) - self.old_files
                     owners.update(dict.fromkeys(unclaimed, dist.name))
         return owners
@@ -104,7 +104,27 @@ class _Swapper:
             sorted(self.leaving, key=self._importance, reverse=True),
             sorted(self.arriving, key=lambda move: self._importance(move[1])),
             [f"{dist.name} {dist.version()}" for dist in self.old],
+            self._kept(),
         )
+
+    def _kept(self) -> list[str]:
+        """What no RECORD lists keeps its path, except in a dist-info, which would still pass for a package."""
+        listed, arriving = Listed(self.old_files), {live: staged for staged, live in self.arriving}
+        infos = [dist.info for dist in self.old]
+        leaving = [path for path in self.leaving if inside(path, self.layout.site) and path not in infos]
+        kept, clashing = sort_out((stray for path in leaving for stray in listed.strays(path)), arriving)
+        differing = [path for path in clashing if not _same_content(path, origin(path, arriving) or "")]
+        if differing and not self._is_unrecorded():
+            message = f"the wheel would take the place of what belongs to no package: {listing(differing)}"
+            raise KernelDoctorError("package-clash", message, "Move or rename that, then try again.")
+        return kept
+
+    def _is_unrecorded(self) -> bool:
+        """Is there an old copy whose files nothing lists? Those that the wheel also has stay in the backup."""
+        bases = [os.path.join(self.layout.site, *module.split(".")) for module in self.modules]
+        entries = {path for base in bases for path in (f"{base}.py", os.path.join(base, "__init__.py"))}
+        unlisted = entries - self.old_files - self.owners.keys()
+        return not all(dist.record() for dist in self.old) or any(map(os.path.exists, unlisted))
 
     def _leaves_with(self, path: str) -> str:
         """The outermost folder that can leave whole with this file, or else the file itself."""
@@ -137,9 +157,9 @@ class _Swapper:
             if copy.root in earlier:
                 message = f"{new.name} is also installed in {copy.root}, which would hide the new one"
                 raise KernelDoctorError("package-clash", message, advice.pip(env, "uninstall", new.name))
-            if copy in self.old and read_text(os.path.join(copy.info, "INSTALLER")).strip() == "conda":
+            if copy in self.old and (package := conda.package_of(copy)):
                 message = f"conda installed {new.name}, and would not know that it was replaced"
-                raise KernelDoctorError("install-refused", message, advice.conda_remove(env, new.name))
+                raise KernelDoctorError("install-refused", message, advice.conda_remove(env, package))
         homes = {self.layout.site, *(copy.root for copy in site.copies(new.name))}
         editable = [copy.editable_folder() for copy in site.copies(new.name)]
         checkouts = [os.path.realpath(folder) for folder in editable if folder]
@@ -251,4 +271,4 @@ class _Swapper:
 
 
 def _same_content(first: str, second: str) -> bool:
-    return os.path.isfile(second) and filecmp.cmp(first, second, shallow=False)
+    return os.path.isfile(first) and os.path.isfile(second) and filecmp.cmp(first, second, shallow=False)

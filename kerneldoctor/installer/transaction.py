@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import re
 import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,13 +11,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from kerneldoctor.errors import KernelDoctorError
 from kerneldoctor.installer import journal
 from kerneldoctor.installer.journal import Journal, Move
-from kerneldoctor.installer.layout import Layout
+from kerneldoctor.installer.layout import Layout, inside
+from kerneldoctor.installer.ownership import Listed, is_folder, origin, sort_out
 from kerneldoctor.installer.stage import Staged, stage
 from kerneldoctor.installer.swap import Swap, plan_swap
+from kerneldoctor.model.environment import Python
 from kerneldoctor.model.plan import Step, Wheel
-from kerneldoctor.model.versions import canonical
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import dists_in
+from kerneldoctor.rules.requirements import needed_among
 from kerneldoctor.system import storage
 
 Prover = Callable[[Staged, list[str]], None]  # also gets the old version's modules, which the new one must do without
@@ -64,14 +65,18 @@ def install(
         prove(staged, _departing_modules(layout, swap))
         flusher.join()
         swap = plan_swap(machine, layout, staged, removed)
+        record = Journal(os.path.basename(folder), (), tuple(steps), tuple(swap.replaced))
+        arriving = {live: source for source, live in swap.arriving}
         try:
-            journal.run(layout, _journal(layout, folder, swap, steps, swap.leaving))
+            journal.run(layout, record._replace(moves=_moves(layout, folder, swap.leaving, arriving, swap.kept)))
         except OSError as exc:
             if exc.errno != errno.EXDEV:
                 raise
             # Docker's overlay file system cannot rename a folder that came from an earlier layer, only its files.
-            pieces = [piece for path in swap.leaving for piece in _pieces(path)]
-            journal.run(layout, _journal(layout, folder, swap, steps, pieces))
+            leaving, kept = (
+                [piece for path in paths for piece in _pieces(path)] for paths in (swap.leaving, swap.kept)
+            )
+            journal.run(layout, record._replace(moves=_moves(layout, folder, leaving, arriving, kept)))
     finally:
         journal.tidy(layout)
 
@@ -111,38 +116,76 @@ def _pieces(path: str) -> Iterator[str]:
     yield path + os.sep
 
 
-def _moves_to_backup(layout: Layout, folder: str, paths: Sequence[str]) -> list[Move]:
-    backup = layout.relative(os.path.join(folder, "old"))
-    moves = []
-    for number, path in enumerate(paths):
-        emptied_folder = path.endswith(os.sep)
-        target = "" if emptied_folder else os.path.join(backup, str(number))
-        moves.append(Move(layout.relative(path), target))
-    return moves
+def _moves(
+    layout: Layout, folder: str, leaving: Sequence[str], arriving: Mapping[str, str], kept: Sequence[str]
+) -> tuple[Move, ...]:
+    """Folders leave and arrive whole, so that no package is ever partial. Then the user's files return to them."""
+
+    def move(source: str, target: str, fingerprint: str = "", *, kept: bool = False) -> Move:
+        return Move(layout.relative(source), target and layout.relative(target), fingerprint, kept)
+
+    backups = {path: os.path.join(folder, "old", str(number)) for number, path in enumerate(leaving)}
+    moves = [move(path, "" if path.endswith(os.sep) else backup) for path, backup in backups.items()]
+    moves += [move(source, live, journal.fingerprint(source)) for live, source in arriving.items()]
+    gone, coming = {os.path.normpath(path): "" for path in leaving}, dict(arriving)
+
+    def make(live: str) -> None:
+        if origin(live, gone) is not None and not os.path.isdir(origin(live, coming) or ""):
+            make(os.path.dirname(live))
+            coming[live] = _empty_folder(folder)
+            moves.append(move(coming[live], live, journal.fingerprint(coming[live]), kept=True))
+
+    for path in kept:
+        make(os.path.dirname(path))
+        if not path.endswith(os.sep):
+            moves.append(move(origin(path, backups) or path, path, kept=True))
+    return tuple(moves)
 
 
-def _journal(layout: Layout, folder: str, swap: Swap, steps: Sequence[Step], leaving: Sequence[str]) -> Journal:
-    arriving = [
-        Move(layout.relative(source), layout.relative(target), journal.fingerprint(source))
-        for source, target in swap.arriving
-    ]
-    moves = (*_moves_to_backup(layout, folder, leaving), *arriving)
-    return Journal(os.path.basename(folder), moves, tuple(steps), tuple(swap.replaced))
+def _empty_folder(folder: str) -> str:
+    """One that is renamed into place, and not made there, shows a recovery whether that has happened."""
+    path = os.path.join(journal.new_stage(folder), "empty")
+    os.mkdir(path)
+    return path
 
 
-def undo(layout: Layout, record: str) -> Journal:
+def undo(layout: Layout, record: str, python: Python) -> Journal:
     """Take back the install that this record describes, and return it."""
     done = journal.read(layout, record)
     assert done
-    arrived = {journal.absolute(layout, move.target): move.fingerprint for move in done.moves if move.fingerprint}
-    left = [move for move in reversed(done.moves) if not move.fingerprint]
-    _check_unchanged(layout, done, arrived, left)
-    back = [Move(move.target, move.source, _fingerprint_of(layout, move.target)) for move in left]
+    returned = {move.source for move in done.moves if move.kept}
+    moves = [move for move in done.moves if not move.kept and move.target not in returned]
+    arrived = {journal.absolute(layout, move.target): move.fingerprint for move in moves if move.fingerprint}
+    backups = {
+        journal.absolute(layout, move.source): move.target and journal.absolute(layout, move.target)
+        for move in reversed(moves)
+        if not move.fingerprint
+    }
+    packages = [path for path in (*arrived, *backups) if inside(path, layout.site) and not path.endswith("-info")]
+    listed = Listed.under(layout.site, (path[len(layout.site) + 1 :].split(os.sep)[0] for path in packages))
+    # Where a folder is to come back, there may be one with only the user's files.
+    remains: list[str] = []
+    for home in backups:
+        if home in packages and home not in listed and is_folder(home) and journal.is_taken(home, [*arrived, *remains]):
+            remains.append(home)
+    leaving = [*(path for path in reversed(arrived) if os.path.lexists(path)), *remains]
+    strays = [stray for path in leaving if path in packages and is_folder(path) for stray in listed.strays(path)]
+    _check_unchanged(layout, done, arrived, set(strays), python)
+    for home, backup in backups.items():
+        if backup and not os.path.lexists(backup):
+            raise _refusal(f"the backup of {home} is gone")
+        if journal.is_taken(home, leaving):
+            raise _refusal(f"something else now lies at {home}")
     try:
         folder = journal.new_folder(layout)
-        leaving = [*(path for path in reversed(arrived) if os.path.lexists(path)), record]
+        arriving = {home: backup or _empty_folder(folder) for home, backup in backups.items()}
+        kept, clashing = sort_out(strays, arriving)
+        if clashing:
+            raise _refusal(f"something else now lies at {clashing[0]}", "Move or rename that, then try again.")
         try:
-            journal.run(layout, Journal(os.path.basename(folder), (*_moves_to_backup(layout, folder, leaving), *back)))
+            journal.run(
+                layout, Journal(os.path.basename(folder), _moves(layout, folder, [*leaving, record], arriving, kept))
+            )
         except OSError as exc:
             if exc.errno != errno.EXDEV:
                 raise
@@ -153,31 +196,21 @@ def undo(layout: Layout, record: str) -> Journal:
     return done
 
 
-def _fingerprint_of(layout: Layout, name: str) -> str:
-    return journal.fingerprint(journal.absolute(layout, name)) if name else ""
+def _refusal(why: str, fix: str = "Use pip to change it.") -> KernelDoctorError:
+    return KernelDoctorError("undo-refused", f"the last install cannot be undone: {why}", fix)
 
 
-def _check_unchanged(layout: Layout, done: Journal, arrived: dict[str, str], left: list[Move]) -> None:
-    def refuse(why: str) -> KernelDoctorError:
-        return KernelDoctorError("undo-refused", f"the last install cannot be undone: {why}", "Use pip to change it.")
-
+def _check_unchanged(layout: Layout, done: Journal, arrived: dict[str, str], strays: set[str], python: Python) -> None:
     for path, was in arrived.items():
-        if "__pycache__" not in path and (not os.path.lexists(path) or journal.fingerprint(path) != was):
-            raise refuse(f"{path} has been changed or removed since")
+        if "__pycache__" not in path and (not os.path.lexists(path) or journal.fingerprint(path, strays) != was):
+            raise _refusal(f"{path} has been changed or removed since")
     names = {step.name for step in done.steps}
     added = {step.name for step in done.steps if not step.replaces}
     committed = os.path.getmtime(os.path.join(layout.state, done.folder, journal.RECORD))
     for dist in dists_in(layout.site):
         if dist.name in names and dist.info not in arrived:
-            raise refuse(f"{dist.info} has been installed since")
+            raise _refusal(f"{dist.info} has been installed since")
         if dist.name not in names and os.path.getmtime(dist.info) > committed:
-            lines = (line for line in dist.metadata().get("requires-dist", ()) if "extra" not in line)
-            needed = added & {canonical(re.split(r"[^\w.-]", line)[0]) for line in lines}
+            needed = needed_among(added, dist.metadata().get("requires-dist", ()), python)
             if needed:
-                raise refuse(f"{dist.name} was installed since, and needs {min(needed)}")
-    for move in left:
-        home = journal.absolute(layout, move.source)
-        if move.target and not os.path.lexists(journal.absolute(layout, move.target)):
-            raise refuse(f"the backup of {home} is gone")
-        if journal.is_taken(home, arrived):
-            raise refuse(f"something else now lies at {home}")
+                raise _refusal(f"{dist.name} was installed since, and needs {min(needed)}")

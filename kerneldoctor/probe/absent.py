@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable
 
 from kerneldoctor import catalogue
@@ -13,6 +12,7 @@ from kerneldoctor.probe.app import Asker
 from kerneldoctor.probe.loader import Loader
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import Site
+from kerneldoctor.rules.ranges import name_of
 
 
 class _NoLoader(Loader):
@@ -53,6 +53,7 @@ def _with_known_triton(env: Environment) -> Environment:
     torch = env.packages.get("torch")
     if torch is None:
         return env
-    known = "|".join(map(re.escape, catalogue.triton_names()))
-    kept = [line for line in torch.requires if "triton" not in line or re.match(rf"({known})(?![\w.-])", line)]
+    kept = [
+        line for line in torch.requires if "triton" not in name_of(line) or name_of(line) in catalogue.triton_names()
+    ]
     return env._replace(packages={**env.packages, "torch": torch._replace(requires=tuple(kept))})

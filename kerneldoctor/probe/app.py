@@ -11,11 +11,11 @@ from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import app_name
 from kerneldoctor.model.environment import App, Environment
 from kerneldoctor.model.text import printable, redact
-from kerneldoctor.model.versions import canonical
 from kerneldoctor.probe import comfyui
 from kerneldoctor.probe.interpreter import Interpreter
 from kerneldoctor.probe.site import Site, read_text
 from kerneldoctor.rules import apps
+from kerneldoctor.rules.ranges import applying
 
 _COMFYUI = "comfyui"
 _LARGEST_LAUNCHER = 1 << 20
@@ -62,9 +62,12 @@ def _pins(install: comfyui.Install | None, site: Site, env: Environment) -> dict
     if install and install.source:
         path = os.path.join(install.source, catalogue.comfy_layout().requirements)
         site.watch.exists(path)
-        for name, specifier in re.findall(r"(?m)^\W*([\w.-]+)(?:\[\S*\])? *([=<>~!][^;#\n]*)", read_text(path)):
-            if canonical(name) in owned:
-                pins[canonical(name)] = specifier.strip()
+        lines = (line.partition("#")[0].strip("\ufeff \t\\") for line in read_text(path).splitlines())
+        pins = {
+            item.name: str(item.specifier)
+            for item in applying(lines, env.python)
+            if item.name in owned and item.specifier
+        }
     return {**pins, **{name: f"=={env.versions[name]}" for name in owned if name in env.versions}}
 
 

@@ -55,9 +55,9 @@ class Machine:
             torch = torch._replace(conda=True)
         if torch and torch.hip:  # with cards of both makes, torch sees only its own
             hardware = hardware._replace(gpus=tuple(sorted(hardware.gpus, key=lambda gpu: gpu.vendor != "amd")))
-        packages = probe_packages(site, self.loader, focus)
         dispatcher = probe_dispatcher(site)
         python = describe(interpreter, has_pip=site.dist("pip") is not None)
+        packages = probe_packages(python, site, self.loader, focus)
         if interpreter.foreign:
             python = python._replace(has_kerneldoctor=site.dist("kerneldoctor") is not None)
         env = Environment(
@@ -66,7 +66,7 @@ class Machine:
             torch,
             dispatcher,
             packages,
-            required_versions(packages, site),
+            required_versions(python, packages, site),
             variables={name: os.environ[name] for name in _VARIABLES if name in os.environ},
             uv_project=probe_uv(interpreter.prefix, site, packages),
             origins={

@@ -9,18 +9,19 @@ from collections.abc import Collection, Iterable
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Companion, PackageSpec
-from kerneldoctor.model.environment import Package
+from kerneldoctor.model.environment import Package, Python
 from kerneldoctor.model.versions import canonical, numbers
 from kerneldoctor.probe import checkouts, conda, contents, torch_build
 from kerneldoctor.probe.loader import Loader, entries
 from kerneldoctor.probe.site import Dist, Site, declared_version, is_as_recorded, is_payload, read_text, record_rows
+from kerneldoctor.rules.ranges import applying, name_of
 
-_RELEVANT = r"(?i)(kernels|diffusers|torch|[\w-]*triton[\w-]*|nvidia-cudnn[\w-]*|huggingface[-_]hub)(?![\w.-])"
+_RELEVANT = r"kernels|diffusers|torch|.*triton.*|nvidia-cudnn.*|huggingface-hub"
 # These state their release in their source, which stays true when a checkout moves on.
 _SELF_DECLARED = ("diffusers", "transformers", "huggingface-hub")
 
 
-def probe_packages(site: Site, loader: Loader, focus: Collection[str] | None) -> dict[str, Package]:
+def probe_packages(python: Python, site: Site, loader: Loader, focus: Collection[str] | None) -> dict[str, Package]:
     """Kernel packages are read file by file; `focus` spares those that no model imports unasked."""
     packages = {}
     for name in catalogue.neighbours():
@@ -36,7 +37,7 @@ def probe_packages(site: Site, loader: Loader, focus: Collection[str] | None) ->
         if copies:
             thorough = focus is None or name in focus or spec.imported_with_models
             packages[name] = _kernel(spec, copies, site, loader if thorough else None)
-    packages.update(_linked_dependencies(packages, site, loader))
+    packages.update(_linked_dependencies(python, packages, site, loader))
     return packages
 
 
@@ -45,7 +46,8 @@ def _neighbour(name: str, site: Site) -> Package | None:
     dist, package = site.dist(name), None
     if dist:
         package = outline(name, dist)
-        package = package._replace(requires=tuple(line for line in package.requires if re.match(_RELEVANT, line)))
+        likely = (line for line in package.requires if re.match(_RELEVANT, canonical(line)))  # parsing is slow
+        package = package._replace(requires=tuple(line for line in likely if re.fullmatch(_RELEVANT, name_of(line))))
     is_triton = name in catalogue.triton_names()
     if not (name in _SELF_DECLARED or (dist and (is_triton or name == "torch"))):
         return package
@@ -169,10 +171,12 @@ def _is_main(package: Package, path: str) -> bool:
     return path.partition("/")[0] in (spec.modules if spec else (package.name,))
 
 
-def _linked_dependencies(packages: dict[str, Package], site: Site, loader: Loader) -> dict[str, Package]:
+def _linked_dependencies(
+    python: Python, packages: dict[str, Package], site: Site, loader: Loader
+) -> dict[str, Package]:
     """What the kernel packages require, where that links torch."""
     kernels = [package for package in packages.values() if package.build and package.name in catalogue.packages()]
-    names = _required_names(kernels) | set(catalogue.version_table("placeholders"))
+    names = _required_names(python, kernels) | set(catalogue.version_table("placeholders"))
     found = {}
     for name in sorted(names - {"torch", *catalogue.triton_names(), *catalogue.packages(), *catalogue.companions()}):
         dist = site.dist(name)
@@ -189,19 +193,18 @@ def _linked_dependencies(packages: dict[str, Package], site: Site, loader: Loade
     return found
 
 
-def _required_names(packages: Iterable[Package]) -> set[str]:
-    lines = [line for package in packages for line in package.requires if "extra" not in line]
-    return {canonical(match[0]) for line in lines if (match := re.match(r"[\w.-]+", line))}
+def _required_names(python: Python, packages: Iterable[Package]) -> set[str]:
+    return {item.name for package in packages for item in applying(package.requires, python)}
 
 
 def _opener(root: str) -> contents.Opener:
     return lambda path: open(os.path.join(root, path), "rb")
 
 
-def required_versions(packages: dict[str, Package], site: Site) -> dict[str, str]:
+def required_versions(python: Python, packages: dict[str, Package], site: Site) -> dict[str, str]:
     """The versions of these packages, and of the installed ones that they or a Hub kernel require."""
     versions = {name: package.version for name, package in packages.items()}
-    names = _required_names(packages.values())
+    names = _required_names(python, packages.values())
     for name in (names | set(catalogue.version_table("hub_python").values())) - set(versions):
         dist = site.dist(name)
         if dist:

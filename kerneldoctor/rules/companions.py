@@ -96,15 +96,15 @@ def _declared_mismatch(env: Environment, package: Package) -> Finding | None:
     torch = env.torch
     if torch is None or not catalogue.companions()[package.name].with_torch:
         return None
-    if _fits(package, torch):
+    if _fits(env, package, torch):
         return None
     return Subject.of(package).error("torch-mismatch", f"was built for another torch than {torch.version}")
 
 
-def _fits(package: Package, torch: Torch) -> bool:
+def _fits(env: Environment, package: Package, torch: Torch) -> bool:
     if package.conda and torch.conda:  # conda-forge builds a release for other torches than its makers do
         return True
-    declared = replacing.declares(package, torch)
+    declared = replacing.declares(env, package, torch)
     if declared is not None:
         return declared
     paired = replacing.paired(package.name, torch)

@@ -21,7 +21,7 @@ _CUDA_RUNTIME = r"libcudart(?:-\w+)?\.so\.(\d+)|cudart64_(\d\d)"
 _HIP_RUNTIME = r"libamdhip64\.so(?:\.(\d+))?|amdhip64(?:_(\d+))?"
 # Judged on their own, or supplied by the driver at run time.
 _JUDGED_ELSEWHERE = r"libcudart|libamdhip|libcuda\.so|libnvidia-|libtorch|libc10|libpython|ld-linux"
-_NO_LIBRARIES = r"(?i)(torch|numpy|einops|packaging|ninja|triton)(?![\w.-])"
+_NO_LIBRARIES = ("torch", "numpy", "einops", "packaging", "ninja", "triton")
 
 
 def load_findings(env: Environment, package: Package, backend: str | None = None) -> list[Finding]:
@@ -99,8 +99,10 @@ def _one(env: Environment, package: Package, extension: Extension) -> list[Findi
         found.append(file.error("runtime-too-old", predicate, "" if version.startswith("GLIBC_") else conda))
     absent = [name for name in extension.missing_libraries if not re.match(_JUDGED_ELSEWHERE, name)]
     if absent:
+        from kerneldoctor.rules.ranges import applying
+
         # One of its dependencies may load the library first.
-        sure = all(re.match(_NO_LIBRARIES, line) or "extra" in line for line in package.requires)
+        sure = all(item.name in _NO_LIBRARIES for item in applying(package.requires, env.python))
         say = file.error if sure else file.note
         found.append(say("dependency-missing", f"links {listing(absent)}, which the loader cannot find"))
     return found

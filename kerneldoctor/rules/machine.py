@@ -102,13 +102,15 @@ def _lacks_arch(env: Environment, torch: Torch, gpu: Gpu) -> Finding | None:
 
 def cudnn_findings(env: Environment) -> list[Finding]:
     """Will torch load the cuDNN that it was built with?"""
+    from kerneldoctor.rules.ranges import applying, bound
+
     torch, libraries = env.torch, env.libraries
     if torch is None or not torch.cuda:
         return []
     found = []
     name = f"nvidia-cudnn-cu{numbers(torch.cuda)[0]}"
-    pins = [line for line in getattr(env.packages.get("torch"), "requires", ()) if line.startswith(f"{name}==")]
-    wanted = pins[0].partition("==")[2].partition(";")[0].strip() if pins else None
+    declared = applying(env.packages["torch"].requires if "torch" in env.packages else (), env.python)
+    wanted = next((pin[1] for item in declared if item.name == name and (pin := bound(item, "=="))), None)
     repair = advice.pip(env, "install", "--force-reinstall", "--no-deps", f"{name}=={wanted}" if wanted else name)
     if wanted and libraries.cudnn and numbers(libraries.cudnn, 2) != numbers(wanted, 2):
         message = f"torch {torch.version} was built with cuDNN {wanted}, and {libraries.cudnn} is installed"

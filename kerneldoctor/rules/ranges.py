@@ -42,6 +42,20 @@ def applying(lines: Iterable[str], python: Python, extras: Iterable[str] = ()) -
     return found
 
 
+def name_of(line: str) -> str:
+    """The canonical name that a requirement has, whatever its marker; empty if it cannot be read."""
+    try:
+        return canonical(Requirement(line).name)
+    except (ValueError, RecursionError):
+        return ""
+
+
+def bound(item: Requirement, *operators: str) -> tuple[str, str] | None:
+    """The operator and version of its clause with the first of these operators that it has."""
+    clauses = sorted(item.specifier, key=str)
+    return next(((sign, clause.version) for sign in operators for clause in clauses if clause.operator == sign), None)
+
+
 def version(text: str) -> Version:
     """Even for the odd versions of nightlies and containers."""
     try:

@@ -46,7 +46,7 @@ def replacement(env: Environment, package: Package) -> str | None:
     build = _index_build(env, torch)
     if not is_released(torch) or (build and not re.fullmatch(_INDEX_BUILD, build)):
         return None
-    words = _in_place_of(package, torch, wanted, build)
+    words = _in_place_of(env, package, torch, wanted, build)
     return advice.pip(env, "install", *words, *_index(build)) if words else None
 
 
@@ -60,7 +60,7 @@ def _series(name: str, torch: Torch) -> str | None:
     return f"{name}>={floor}" if floor and is_later else None
 
 
-def _in_place_of(package: Package, torch: Torch, wanted: str, build: str) -> list[str]:
+def _in_place_of(env: Environment, package: Package, torch: Torch, wanted: str, build: str) -> list[str]:
     """pip's arguments. It does nothing where the installed release already meets them."""
     floor = catalogue.companions()[package.name].any_torch_from
     series = paired(package.name, torch)
@@ -69,16 +69,16 @@ def _in_place_of(package: Package, torch: Torch, wanted: str, build: str) -> lis
     if floor and minor(floor) == minor(package.version):
         if older(package.version, floor):
             return ["--upgrade", "--no-deps", wanted]
-    elif _pins_another_patch(package, torch):
+    elif _pins_another_patch(env, package, torch):
         return ["--no-deps", f"{package.name}=={series}.{numbers(torch.version)[2]}"]
     if package.conda or package.version.partition("+")[2] != build:
         return ["--force-reinstall", "--no-deps", wanted]
     return []
 
 
-def _pins_another_patch(package: Package, torch: Torch) -> bool:
+def _pins_another_patch(env: Environment, package: Package, torch: Torch) -> bool:
     """Where a companion pins torch, their last numbers go in step."""
-    pin = _declared_torch(package)
+    pin = _declared_torch(env, package)
     if pin is None or pin[0] != "==":
         return False
     return numbers(pin[1])[2] == numbers(package.version)[2] != numbers(torch.version)[2]
@@ -142,21 +142,22 @@ def paired(name: str, torch: Torch) -> str | None:
     return catalogue.version_table(name).get(minor(torch.version))
 
 
-def declares(package: Package, torch: Torch) -> bool | None:
+def declares(env: Environment, package: Package, torch: Torch) -> bool | None:
     """Does its own metadata take this torch's series? None if it names none."""
-    pin = _declared_torch(package)
+    pin = _declared_torch(env, package)
     if pin is None:
         return None
     theirs, ours = numbers(pin[1], 2), numbers(torch.version, 2)
     return ours == theirs if pin[0] == "==" else ours >= theirs
 
 
-def _declared_torch(package: Package) -> tuple[str, str] | None:
-    """The operator and the version. It spares the import of `packaging`."""
-    for line in package.requires:
-        match = re.match(r"torch ?\(?(==|>=) ?([\d.]+)\S*\)?$", line)
-        if match:
-            return match[1], match[2]
+def _declared_torch(env: Environment, package: Package) -> tuple[str, str] | None:
+    """The operator and the version. A range with an upper end says nothing of one series."""
+    from kerneldoctor.rules.ranges import applying, bound
+
+    for item in applying(package.requires, env.python):
+        if item.name == "torch" and not bound(item, "<", "<="):
+            return bound(item, "==", ">=")
     return None
 
 

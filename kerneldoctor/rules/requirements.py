@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.model.environment import Environment, Package
+from kerneldoctor.model.environment import Environment, Package, Python
 from kerneldoctor.model.finding import Finding, errors
+from kerneldoctor.model.versions import canonical
 from kerneldoctor.rules import advice
 from kerneldoctor.rules.extensions import load_findings
 from kerneldoctor.rules.subject import Subject
@@ -35,6 +36,14 @@ def unmet(env: Environment, package: Package, versions: Versions, extras: Iterab
 
     judged = (judge(env, package, item, versions) for item in applying(package.requires, env.python, extras))
     return [item for item in judged if item]
+
+
+def needed_among(names: Collection[str], lines: Iterable[str], python: Python) -> set[str]:
+    """Those of the names that these requirements ask for here. Only lines that mention one are parsed."""
+    from kerneldoctor.rules.ranges import applying
+
+    likely = (line for line in lines if any(name in canonical(line) for name in names))
+    return {item.name for item in applying(likely, python) if item.name in names}
 
 
 def judge(env: Environment, package: Package, item: Requirement, versions: Versions) -> Unmet | None:

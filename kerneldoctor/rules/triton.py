@@ -20,9 +20,13 @@ def installed(env: Environment) -> list[Package]:
 
 def _declared(env: Environment) -> tuple[str, str, str] | None:
     """The name, operator and version of the triton that torch asks for on Linux."""
+    from kerneldoctor.rules.ranges import applying, bound
+
     lines = env.packages["torch"].requires if "torch" in env.packages and env.python.os == "linux" else ()
-    found = (re.match(r"([\w-]*triton[\w-]*) ?\(?([=~]=)([\w.+]+)", line) for line in lines)
-    return next(((match[1], match[2], match[3]) for match in found if match), None)
+    for item in applying(lines, env.python):
+        if "triton" in item.name and (pin := bound(item, "==", "~=")):
+            return item.name, *pin
+    return None
 
 
 def _paired_minor(env: Environment) -> str | None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.model.environment import Environment, Package, UvProject
@@ -32,20 +32,24 @@ def unlocked(env: Environment) -> list[Finding]:
     return found
 
 
-def coming_back(env: Environment, names: Sequence[str]) -> list[Finding]:
-    """A warning for each of these, about to be removed, that the lock holds."""
-    project = env.uv_project
+def coming_back(
+    env: Environment, names: Sequence[str], declared: Mapping[str, Sequence[Sequence[str]]]
+) -> list[Finding]:
+    """For those about to be removed that the lock holds, a warning for each place that declares them."""
+    project, found = env.uv_project, []
     if project is None:
         return []
-    return [
-        warning(
-            "advice",
-            f"{name} is in uv.lock, so the next `uv sync` will bring it back",
-            advice.command(env.python, "uv", "remove", "--project", project.folder, "--no-sync", name),
-        )
-        for name in names
-        if name in project.locked
-    ]
+    for name in filter(project.locked.__contains__, names):
+        message = f"{name} is in uv.lock, so the next `uv sync` will bring it back"
+        for options in declared.get(name, ()):
+            fix = advice.command(env.python, "uv", "remove", "--project", project.folder, "--no-sync", *options, name)
+            found.append(warning("advice", f"{message} ({' '.join(options)})" if options else message, fix))
+        if name not in declared:
+            fix = advice.command(
+                env.python, "uv", "tree", "--project", project.folder, "--frozen", "--invert", "--package", name
+            )
+            found.append(warning("advice", f"{message}; this shows what requires it", fix))
+    return found
 
 
 def _undeclared(env: Environment, project: UvProject, name: str) -> list[Package]:

@@ -110,13 +110,15 @@ def writable(folder: str) -> bool:
 
 
 def remove_tree(folder: str) -> None:
-    """Delete as much of it as can be deleted, however long its paths."""
+    """Delete as much of a folder or file as can be deleted, however long its paths. No link is followed."""
     import shutil
 
     folder = os.path.abspath(folder)
     if sys.platform == "win32" and not folder.startswith(_LONG_PATH):
         is_share = folder.startswith(2 * os.sep)
         folder = f"{_LONG_PATH}UNC{folder[1:]}" if is_share else _LONG_PATH + folder
+    with contextlib.suppress(OSError):
+        os.unlink(folder)
     shutil.rmtree(folder, ignore_errors=True)
 
 

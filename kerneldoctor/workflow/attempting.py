@@ -168,9 +168,9 @@ class _Attempt(NamedTuple):
             plan = provisioning.with_headers(machine, plan, users[0], self.supply, self.request)
         remotes = (remote for chain in self.remotes.values() for remote in chain)
         downloads = dict.fromkeys(remote.label for remote in remotes if remote.entries)
-        return Proposal(
-            planning.steps_of(machine, plan), tuple(downloads), plan, manner.why, removing.labels(machine, removed)
-        )
+        steps = planning.steps_of(machine, plan)
+        remarks = () if plan.failed else removing.remarks(machine, [*(step.name for step in steps), *removed])
+        return Proposal(steps, tuple(downloads), plan, manner.why, removing.labels(machine, removed), remarks)
 
     def _carry_out(self, proposal: Proposal) -> InstallReport:
         """Raises FailedTest."""
@@ -212,7 +212,8 @@ class _Attempt(NamedTuple):
 
 def _as_report(proposal: Proposal) -> InstallReport:
     plan = proposal.plan
-    report = InstallReport(not plan.failed, plan.findings, proposal.steps, plan.rejected, hub=proposal.hub)
+    found = (*plan.findings, *proposal.remarks)
+    report = InstallReport(not plan.failed, found, proposal.steps, plan.rejected, hub=proposal.hub)
     return report._replace(removed=() if plan.failed else proposal.removed)
 
 

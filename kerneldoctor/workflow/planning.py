@@ -34,6 +34,7 @@ class Proposal(NamedTuple):
     plan: Plan
     why: str = ""  # why this kernel, and whether it is exact
     removed: tuple[str, ...] = ()  # the packages that leave with nothing in their place, with their versions
+    remarks: tuple[Finding, ...] = ()  # on the user's own files and checkouts
 
 
 def make_plan(
