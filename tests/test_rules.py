@@ -266,8 +266,6 @@ def test_torchs_pin_of_cudnn_counts_however_it_is_written(line, found):
 
 def test_only_the_pins_for_this_machine_count():
     lines = ('triton==3.3.0; platform_machine == "aarch64"', 'Triton (== 3.5.1); platform_machine == "x86_64"')
-    vision = Package(
-        "torchvision", "0.24.1", ('torch==2.8.0; sys_platform == "win32"', "torch (==2.9.1); os_name == 'posix'")
-    )
+    vision = Package("torchvision", "0.24.1", ('torch==2.8.0; os_name == "nt"', 'torch (==2.9.1); os_name != "nt"'))
     env = environment("8.6", Package("torch", "2.9.1", lines))
     assert (triton_requirement(env), declares(env, vision, env.torch)) == ("triton==3.5.1", True)

@@ -212,7 +212,8 @@ def test_every_file_outlives_a_random_series_of_commands(light, house, seed):
         ]
         in_state = [state, state / str(chance.randrange(1, 30)), *sorted(state.glob("*/old"))]
         for folder in (chance.choice(in_kernels), chance.choice(in_state)):
-            path = folder / chance.choice((".", "own", "own/deep")) / f"mine{number}{chance.choice(('.py', '.so', ''))}"
+            name = f"mine{number}{chance.choice(('.py', '.so', ''))}"
+            path = folder / chance.choice((".", "own", "own/deep")) / name
             mine[put(path, str(path))] = str(path)
         changes += command()
         assert {path: path.read_text() for path in mine} == mine

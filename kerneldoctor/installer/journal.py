@@ -178,7 +178,9 @@ def _changed_since(layout: Layout, journal: Journal) -> bool:
     done = [move for move in journal.moves if move.source and move.target and _happened(layout, move)]
     arrived = {absolute(layout, move.target): move.fingerprint for move in done if move.fingerprint}
     targets = {absolute(layout, move.target) for move in done}
-    if any(os.path.lexists(path) and fingerprint(path, targets) != was for path, was in arrived.items()):
+    # Bytecode is left out: in a backup it has another name, and so another fingerprint.
+    present = [path for path in arrived if os.path.lexists(path) and not path.endswith((".pyc", "__pycache__"))]
+    if any(fingerprint(path, targets) != arrived[path] for path in present):
         return True
     vacated = [absolute(layout, move.source) for move in done if not (move.fingerprint or move.kept)]
     return any(is_taken(path, arrived) for path in vacated)
