@@ -9,7 +9,7 @@ from pathlib import Path
 
 from measuring import Goals, inside, medians
 
-from kerneldoctor.binary import open_binary
+from kerneldoctor.probe.binaries import open_binary
 from tests.support import wheels
 from tests.support.envs import ROOT, Venv, registry_wheel
 

@@ -13,7 +13,7 @@ from kerneldoctor.cluster import store, wire
 from kerneldoctor.cluster.board import Board
 from kerneldoctor.cluster.job import Job
 from kerneldoctor.cluster.roll import Roll
-from kerneldoctor.model.environment import Package
+from kerneldoctor.core.environment import Package
 from kerneldoctor.rules import groups
 from kerneldoctor.rules.diagnosis import diagnose
 from tests.support.facts import environment

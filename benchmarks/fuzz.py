@@ -11,11 +11,11 @@ import atheris
 import measuring  # noqa: F401
 
 with atheris.instrument_imports(include=["kerneldoctor"]):
-    from kerneldoctor.binary import BadBinary, fatbin, open_binary
-    from kerneldoctor.binary.reader import Reader
-    from kerneldoctor.binary.symbols import string_abi
     from kerneldoctor.hub import variants
-    from kerneldoctor.planner.names import claims, parse_name
+    from kerneldoctor.installer.candidates import claims, parse_name
+    from kerneldoctor.probe import binaries
+    from kerneldoctor.probe.binaries import BadBinary, Reader, open_binary
+    from kerneldoctor.rules.binaries import string_abi
 
 from tests.support import wheels
 
@@ -31,7 +31,7 @@ def binary(data):
 
 
 def gpu_code(data):
-    for read in (fatbin.nvidia, fatbin.amd):
+    for read in (binaries.nvidia_code, binaries.amd_code):
         read(Reader(io.BytesIO(data)), 0, len(data))
 
 

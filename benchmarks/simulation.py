@@ -21,9 +21,9 @@ from unittest import mock
 import numpy
 import torch
 
-from kerneldoctor.attention import accuracy, callers, clock, kernels, limits, masks, operators
+from kerneldoctor.attention import callers, candidate, clock, kernels, masks, verifier
 from kerneldoctor.backend import Backend
-from kerneldoctor.model.gpu import Gpu
+from kerneldoctor.core.environment import Gpu
 
 STEPS, H100 = 20, Gpu("H100", "sm_90", assumed=True)
 # By the number of keys: native attention's TFLOP/s, and each kernel's speed against it.
@@ -120,7 +120,7 @@ class Device:
             if (keys, call.query.shape) not in seen:
                 self.ms += FIRST["_native_flash"][bool(seen)]
                 seen.add((keys, call.query.shape))
-        return accuracy.Figures(1, 1)
+        return verifier.Figures(1, 1)
 
     def unpad(self, run, call, plan, real=masks.without_padding):
         self.ms += self.model.unpadding_ms
@@ -137,11 +137,11 @@ class Device:
             for home, name, value in [
                 (torch.nn.functional, "scaled_dot_product_attention", launches.native),
                 (kernels, "load", loaded.get),
-                (operators, "BY_BACKEND", {name: operators.Operator(loaded[name].run) for name in TORCHS}),
-                (limits, "gpu_of", lambda device, assumed: H100),
+                (callers, "BY_BACKEND", {name: callers.Operator(loaded[name].run) for name in TORCHS}),
+                (candidate, "gpu_of", lambda device, assumed: H100),
                 (masks, "_read", lambda mask: plan),
                 (masks, "without_padding", self.stand_in(self.unpad)),
-                (accuracy, "measure", self.stand_in(self.check)),
+                (verifier, "measure", self.stand_in(self.check)),
                 (clock, "time", types.SimpleNamespace(perf_counter=lambda: self.ms / 1000)),
                 (torch.cuda, "is_current_stream_capturing", lambda: False),
                 (torch.cuda, "current_stream", lambda: None),

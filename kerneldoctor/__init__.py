@@ -19,24 +19,24 @@ if TYPE_CHECKING:
     from kerneldoctor.api.undoing import undo as undo
     from kerneldoctor.api.uninstalling import uninstall as uninstall
     from kerneldoctor.backend import Backend as Backend
+    from kerneldoctor.core.errors import KernelDoctorError as KernelDoctorError
+    from kerneldoctor.core.errors import UsageError as UsageError
+    from kerneldoctor.core.finding import Finding as Finding
+    from kerneldoctor.core.finding import Verdict as Verdict
+    from kerneldoctor.core.report import document as document
     from kerneldoctor.ensure import ensure_backend as ensure_backend
-    from kerneldoctor.errors import KernelDoctorError as KernelDoctorError
-    from kerneldoctor.errors import UsageError as UsageError
-    from kerneldoctor.model.finding import Finding as Finding
-    from kerneldoctor.model.finding import Verdict as Verdict
-    from kerneldoctor.model.report import document as document
 
 # Loaded on first use, because this import sits on every app's start-up path.
 _HOMES = {
     "Backend": "backend",
-    "Finding": "model.finding",
+    "Finding": "core.finding",
     "Report": "adapter.report",
-    "KernelDoctorError": "errors",
-    "UsageError": "errors",
-    "Verdict": "model.finding",
+    "KernelDoctorError": "core.errors",
+    "UsageError": "core.errors",
+    "Verdict": "core.finding",
     "bench": "api.benching",
     "check": "api.checking",
-    "document": "model.report",
+    "document": "core.report",
     "download": "api.downloading",
     "ensure_backend": "ensure",
     "explain": "api.explaining",

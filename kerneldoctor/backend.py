@@ -6,8 +6,8 @@ import functools
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
-from kerneldoctor.model.finding import Finding
-from kerneldoctor.model.gpu import Gpu
+from kerneldoctor.core.environment import Gpu
+from kerneldoctor.core.finding import Finding
 
 if TYPE_CHECKING:
     from kerneldoctor.adapter.report import Report

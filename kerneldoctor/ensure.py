@@ -7,13 +7,13 @@ import sys
 from typing import TYPE_CHECKING
 
 from kerneldoctor.backend import Backend
-from kerneldoctor.errors import UsageError, with_callbacks
+from kerneldoctor.core import settings
+from kerneldoctor.core.errors import UsageError, with_callbacks
 from kerneldoctor.probe.gpus import probe_gpus
-from kerneldoctor.system import settings
 from kerneldoctor.workflow import ready
 
 if TYPE_CHECKING:
-    from kerneldoctor.model.plan import Progress
+    from kerneldoctor.core.plan import Progress
 
 
 @with_callbacks
@@ -75,11 +75,11 @@ def ensure_backend(
 
         if still_works(backend):
             return backend
-    from kerneldoctor.system import pace
+    from kerneldoctor.core import deadline
     from kerneldoctor.workflow.selecting import select
     from kerneldoctor.workflow.unattended import Terms
 
-    with pace.deadline():
+    with deadline.deadline():
         backend = select(names, Terms(options, limit, progress), app, key, strict=strict, exact=exact)
     _add_rivals(backend, options.gpu, app, exact)
     return backend

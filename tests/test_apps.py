@@ -7,11 +7,10 @@ import shutil
 import pytest
 
 from kerneldoctor import UsageError, check, document, ensure_backend
-from kerneldoctor.model.environment import App, Package, Torch
-from kerneldoctor.model.gpu import Hardware
+from kerneldoctor.core.environment import App, Hardware, Package, Torch
 from kerneldoctor.rules import apps, best, use
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.rules.readiness import verdict
+from kerneldoctor.rules.status import verdict
 from tests.support import wheels
 from tests.support.envs import Venv, cli, registry_wheel, run
 from tests.support.facts import LINUX, WINDOWS, codes, environment, paper_package, paper_torch

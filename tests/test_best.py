@@ -8,13 +8,12 @@ import pytest
 import kerneldoctor
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import find_gpu
-from kerneldoctor.model.environment import Extension, Package, Torch
-from kerneldoctor.model.finding import error, errors
-from kerneldoctor.model.gpu import Hardware
-from kerneldoctor.model.versions import channel, older
+from kerneldoctor.core.environment import Extension, Hardware, Package, Torch
+from kerneldoctor.core.finding import error, errors
+from kerneldoctor.core.versions import channel, older
 from kerneldoctor.rules import best
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.rules.readiness import obstacles
+from kerneldoctor.rules.status import obstacles
 from tests.support import drivers, gpu_table, kitchen, wheels
 from tests.support.envs import ROOT, shell
 from tests.support.facts import LINUX, WINDOWS, environment

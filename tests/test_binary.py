@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kerneldoctor.binary import BadBinary, fatbin, open_binary
-from kerneldoctor.binary.reader import Reader
-from kerneldoctor.binary.symbols import is_torch_symbol, string_abi
+from kerneldoctor.probe import binaries
+from kerneldoctor.probe.binaries import BadBinary, Reader, open_binary
+from kerneldoctor.rules.binaries import is_torch_symbol, string_abi
 from tests.support import wheels
 from tests.support.envs import registry_wheel
 from tests.support.windows import posix_only
@@ -26,7 +26,7 @@ def read(data):
 
 
 def gpu_code(data):
-    return fatbin.nvidia(Reader(io.BytesIO(data)), 0, len(data))
+    return binaries.nvidia_code(Reader(io.BytesIO(data)), 0, len(data))
 
 
 @pytest.fixture(scope="module")
@@ -94,8 +94,8 @@ def test_an_unfamiliar_fatbin_is_unknown():
 
 def test_amd_bundle():
     bundle = b"__CLANG_OFFLOAD_BUNDLE__" + b"\0hipv4-amdgcn-amd-amdhsa--gfx90a:xnack-\0hipv4-amdgcn-amd-amdhsa--gfx942"
-    assert fatbin.amd(Reader(io.BytesIO(bundle)), 0, len(bundle)) == ("gfx90a", "gfx942")
-    assert fatbin.amd(Reader(io.BytesIO(b"CCOB")), 0, 4) is None
+    assert binaries.amd_code(Reader(io.BytesIO(bundle)), 0, len(bundle)) == ("gfx90a", "gfx942")
+    assert binaries.amd_code(Reader(io.BytesIO(b"CCOB")), 0, 4) is None
 
 
 @given(st.binary(max_size=200))

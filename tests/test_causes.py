@@ -4,7 +4,7 @@ import zipfile
 
 import pytest
 
-from kerneldoctor.probe.dispatcher import parse
+from kerneldoctor.probe.machine import parse_dispatcher
 from tests.support import drivers, wheels
 from tests.support.envs import TEST_SITE, Venv, layer, registry_wheel, run
 from tests.support.facts import paper_package
@@ -46,10 +46,10 @@ def test_a_clean_environment_gets_no_warning_and_torch_is_read_right(request, tm
 )
 def test_backends_are_read_from_the_installed_diffusers(version, count, sage_hub):
     source = zipfile.ZipFile(registry_wheel(f"diffusers=={version}")).read("diffusers/models/attention_dispatch.py")
-    dispatcher = parse(source.decode().replace('SAGE_VERSION = "2.1.1"', 'SAGE_VERSION = "2.5"'))
+    dispatcher = parse_dispatcher(source.decode().replace('SAGE_VERSION = "2.1.1"', 'SAGE_VERSION = "2.5"'))
     assert (len(dispatcher.names), dispatcher.floors["SAGE"]) == (count, "2.5")
     assert dispatcher.hub.get("sage_hub", (None, None))[:2] == (sage_hub or (None, None))
-    assert parse("class AttentionBackendName(:").origin == "built-in"
+    assert parse_dispatcher("class AttentionBackendName(:").origin == "built-in"
 
 
 @pytest.mark.parametrize(

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 import kerneldoctor
-from kerneldoctor.model.environment import Extension, Package
-from kerneldoctor.rules.extensions import load_findings
+from kerneldoctor.core.environment import Extension, Package
+from kerneldoctor.rules.binaries import load_findings
 from tests.support import wheels
 from tests.support.envs import ON_WINDOWS, ROOT, Venv, run
 from tests.support.facts import LINUX, WINDOWS, codes, environment, paper_package, paper_torch

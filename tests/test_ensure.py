@@ -239,8 +239,8 @@ def test_best_installs_what_can_be_had_and_then_stops_there_with_no_network(app,
 
 TUNED = """
 import json, sys, warnings, torch, kerneldoctor
-from kerneldoctor.rules import speed
-speed.SHORT_MS = 0  # so that a tiny call is raced
+from kerneldoctor.rules import ranking
+ranking.SHORT_MS = 0  # so that a tiny call is raced
 warnings.simplefilter("error")
 answers = []
 for options in ({}, {}, {"exact": True}):  # the second is a stored answer

@@ -11,7 +11,7 @@ import pytest
 from uv import find_uv_bin
 
 import kerneldoctor
-from kerneldoctor.sources import supply
+from kerneldoctor.installer import finder
 from tests.support import broken, killing, wheels
 from tests.support.envs import SCHEMA, cli, registry_wheel, run, shell, site_packages
 from tests.support.facts import paper_package
@@ -165,7 +165,7 @@ def test_a_file_of_another_package_is_refused(light, tmp_path):
 
 @pytest.mark.parametrize("through_pip", [False, True])
 def test_a_large_download_is_asked_about_before_it_is_made(light, server, tmp_path, monkeypatch, through_pip):
-    monkeypatch.setattr(supply, "LARGE", 1_000_000)
+    monkeypatch.setattr(finder, "LARGE", 1_000_000)
     path = wheels.light_sage(tmp_path, files={"sageattention/data": random.Random(0).randbytes(3 << 20)})
     body, asked, seen = path.read_bytes(), [], []
 

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import backend_name
-from kerneldoctor.model.environment import App, Extension, Package
-from kerneldoctor.model.versions import channel, minor
-from kerneldoctor.rules import apps, repairs
+from kerneldoctor.core.environment import App, Extension, Package
+from kerneldoctor.core.versions import channel, minor
+from kerneldoctor.rules import apps, steps
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.rules.readiness import verdict
+from kerneldoctor.rules.status import verdict
 from tests.support import broken
 from tests.support.envs import cli
 from tests.support.facts import LINUX, WINDOWS, environment
@@ -144,7 +144,7 @@ def environments(draw):
         torch=env.torch._replace(conda=draw(st.booleans())),
     )
     if draw(st.booleans()):  # `fix` has just failed
-        env = env._replace(passed_over=(*env.passed_over, *repairs.unmended(env)))
+        env = env._replace(passed_over=(*env.passed_over, *steps.unmended(env)))
     return apps.with_app(env, App(draw(st.sampled_from(sorted(catalogue.apps())))))
 
 
@@ -152,7 +152,7 @@ def assert_it_changes_something(env, argv):
     if argv[0] == "kerneldoctor":
         verb, *rest = argv[1:]
         if verb == "fix":
-            assert any(repair.key(env) not in env.passed_over for repair in repairs.repairs(env))
+            assert any(repair.key(env) not in env.passed_over for repair in steps.repairs(env))
         if verb == "install" and rest and not rest[0].startswith("-") and "--upgrade" not in rest:
             name = backend_name(rest[0], env.dispatcher.names, packages=True)
             assert name not in env.passed_over

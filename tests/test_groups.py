@@ -13,9 +13,8 @@ from kerneldoctor.cli import groups as printing
 from kerneldoctor.cluster import job, wire
 from kerneldoctor.cluster.board import Board
 from kerneldoctor.cluster.roll import Roll
-from kerneldoctor.model.environment import Extension, Package
-from kerneldoctor.model.finding import error
-from kerneldoctor.model.gpu import Gpu
+from kerneldoctor.core.environment import Extension, Gpu, Package
+from kerneldoctor.core.finding import error
 from kerneldoctor.rules import groups
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.workflow import rank_check, replaying

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from kerneldoctor.model.settings import Settings
-from kerneldoctor.sources import headers
-from kerneldoctor.sources.supply import Sources
+from kerneldoctor.core.settings import Settings
+from kerneldoctor.installer import headers
+from kerneldoctor.installer.finder import Sources
 from kerneldoctor.workflow.looking import look
 from tests.support import nuget
 from tests.support.facts import codes

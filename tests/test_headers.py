@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from kerneldoctor.model.environment import Libraries, Package
-from kerneldoctor.model.settings import Settings
-from kerneldoctor.planner.ways import Request
+from kerneldoctor.core.environment import Libraries, Package
+from kerneldoctor.core.settings import Settings
+from kerneldoctor.installer.alternatives import Request
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.rules.readiness import needs_replacing, verdict
+from kerneldoctor.rules.status import needs_replacing, verdict
 from tests.support import kitchen, wheels
 from tests.support.envs import run
 from tests.support.facts import LINUX, WINDOWS, environment

@@ -5,8 +5,8 @@ import shutil
 
 import pytest
 
+from kerneldoctor.core.environment import HubRef
 from kerneldoctor.hub import local
-from kerneldoctor.model.environment import HubRef
 from tests.support.envs import Venv, layer, run
 from tests.support.facts import codes, environment
 from tests.support.servers import kernel_files
@@ -231,8 +231,8 @@ def test_a_cache_without_symlinks_is_verified_by_what_it_holds(with_kernels, hub
 
 RIVAL = """
 import json, os, torch, kerneldoctor
-from kerneldoctor.rules import speed
-speed.SHORT_MS = 0  # so that a tiny call is raced
+from kerneldoctor.rules import ranking
+ranking.SHORT_MS = 0  # so that a tiny call is raced
 def runs():
     return len(open(os.environ["KERNEL_RAN"]).read().split())
 before = runs()

@@ -3,7 +3,7 @@
 import pytest
 
 from kerneldoctor import catalogue
-from kerneldoctor.probe import signature
+from kerneldoctor.probe import contents
 from tests.support import drivers, kitchen
 from tests.support.envs import TEST_SITE, Venv, registry_wheel
 
@@ -12,8 +12,8 @@ LAUNCH = """
 import json, torch, comfy_kitchen.sage_attention as real
 from tests.support import kitchen
 real._int8_attention_cuda = kitchen.launch(calls := [])
-from kerneldoctor.rules import speed
-speed.SHORT_MS = 0  # so that a tiny call is raced
+from kerneldoctor.rules import ranking
+ranking.SHORT_MS = 0  # so that a tiny call is raced
 """
 # How often a tuned model calls the kernel depends on the clock.
 UNTUNED = """
@@ -113,7 +113,7 @@ def test_the_newest_release_whose_function_is_as_expected(light, house, changed)
 )
 def test_a_function_that_may_fit_is_not_refused(source):
     expected = catalogue.packages()["comfy-kitchen"].signature
-    assert signature.drift(expected, {"comfy_kitchen/__init__.py": source.encode()}.get) is None
+    assert contents.signature_drift(expected, {"comfy_kitchen/__init__.py": source.encode()}.get) is None
 
 
 def test_an_apps_older_copy_is_no_fault_and_install_replaces_it(light, house, tmp_path):

@@ -8,11 +8,11 @@ import pytest
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import backend_name
+from kerneldoctor.core.environment import App, Package
 from kerneldoctor.explainer.facts.saved import find_saved
-from kerneldoctor.model.environment import App, Package
 from kerneldoctor.rules import apps, ranking
+from kerneldoctor.rules.conflicts import model_blockers
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.rules.neighbours import model_blockers
 from tests.support import kitchen
 from tests.support.envs import Venv
 from tests.support.facts import codes, environment, paper_package

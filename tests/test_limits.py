@@ -11,12 +11,12 @@ import pytest
 from filelock import FileLock
 
 from kerneldoctor import KernelDoctorError, check, inspect, install
+from kerneldoctor.core import deadline
+from kerneldoctor.core.http import Http, HttpError
+from kerneldoctor.core.settings import Settings
+from kerneldoctor.core.storage import lock
 from kerneldoctor.hub.client import Hub
-from kerneldoctor.model.settings import Settings
-from kerneldoctor.sources.wheelfile import read_wheel
-from kerneldoctor.system import pace
-from kerneldoctor.system.http import Http, HttpError
-from kerneldoctor.system.lock import hold
+from kerneldoctor.installer.wheels import read_wheel
 from kerneldoctor.workflow.looking import look
 from tests.support import wheels
 from tests.support.facts import paper_package
@@ -87,14 +87,14 @@ def test_the_deadline_holds_for_the_hub_its_rate_limit_and_a_lock(hub, monkeypat
     monkeypatch.setenv("KERNELDOCTOR_DEADLINE", "0.5")
     for route in (sending(hub, bytes(10_000)), hub.stall):
         hub.every = route
-        with pace.deadline(), pytest.raises(KernelDoctorError, match="KERNELDOCTOR_DEADLINE"):
+        with deadline.deadline(), pytest.raises(KernelDoctorError, match="KERNELDOCTOR_DEADLINE"):
             Hub().revision("owner/kernel", None)
-    with FileLock(tmp_path / "lock"), pace.deadline(), pytest.raises(KernelDoctorError, match="for 1 s"):
-        hold(str(tmp_path / "lock")).__enter__()
+    with FileLock(tmp_path / "lock"), deadline.deadline(), pytest.raises(KernelDoctorError, match="for 1 s"):
+        lock(str(tmp_path / "lock")).__enter__()
     monkeypatch.setenv("KERNELDOCTOR_DEADLINE", "20")
     hub.every = lambda request: request.answer((b"", {"Retry-After": 30}), 429)
     hub.requests.clear()
-    with pace.deadline(), pytest.raises(KernelDoctorError, match="asks to wait 30 s"):
+    with deadline.deadline(), pytest.raises(KernelDoctorError, match="asks to wait 30 s"):
         Hub().revision("owner/kernel", None)
     assert len(hub.requests) == 1
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import assumed_hardware, backend_name
-from kerneldoctor.planner.names import Claims, claims, parse_name
+from kerneldoctor.installer.candidates import Claims, claims, parse_name
 
 NAMES = catalogue.builtin_dispatcher().names
 

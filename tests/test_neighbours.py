@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
-from kerneldoctor.model.environment import App, Extension, Package
-from kerneldoctor.rules import companions, replacing
+from kerneldoctor.core.environment import App, Extension, Package
+from kerneldoctor.rules import addons
 from kerneldoctor.rules.diagnosis import diagnose
 from tests.support import wheels
 from tests.support.envs import layer, registry_wheel, run, shell
@@ -94,7 +94,7 @@ CONDA = "conda install --prefix /env -c conda-forge --freeze-installed"
     ],
 )
 def test_the_command(env, ending):
-    (blocker,) = companions.blockers(env)
+    (blocker,) = addons.blockers(env)
     assert " ".join(blocker.command).endswith(ending)
 
 
@@ -107,11 +107,11 @@ def test_the_command(env, ending):
     ],
 )
 def test_no_command_is_made_up_where_no_index_has_another_build(env):
-    (blocker,) = companions.blockers(env)
+    (blocker,) = addons.blockers(env)
     assert blocker.command is None
     assert f"made for torch {env.torch.version}" in blocker.fix
     assert blocker.fix.endswith("pip uninstall torchvision")
-    assert "uninstall" not in companions.blockers(env._replace(app=App("comfyui")))[0].fix
+    assert "uninstall" not in addons.blockers(env._replace(app=App("comfyui")))[0].fix
 
 
 BUILDS = st.sampled_from(["", "+cu128", "+cu130", "+cpu"])
@@ -130,7 +130,7 @@ BUILDS = st.sampled_from(["", "+cu128", "+cu130", "+cpu"])
 )
 def test_a_command_changes_the_package_and_never_torch(torch, release, torch_build, build, conda):
     package = Package(release[0], release[1] + build, conda=conda)
-    fix = replacing.companion(machine(package, torch=torch + torch_build, conda=conda), package)
+    fix = addons.addon_fix(machine(package, torch=torch + torch_build, conda=conda), package)
     words = getattr(fix, "argv", ())
     assert package.name in fix
     assert not [word for word in words if word.split("=")[0] in ("torch", "pytorch")]

@@ -8,13 +8,13 @@ import zipfile
 import pytest
 
 from kerneldoctor import KernelDoctorError, UsageError, download
-from kerneldoctor.installer.layout import writable_layout
+from kerneldoctor.core import storage
+from kerneldoctor.core.settings import Settings
+from kerneldoctor.installer.journal import writable_layout
 from kerneldoctor.installer.stage import Staged
 from kerneldoctor.installer.swap import plan_swap
-from kerneldoctor.model.settings import Settings
+from kerneldoctor.installer.wheels import WheelStore
 from kerneldoctor.probe.site import dists_in
-from kerneldoctor.sources.store import WheelStore
-from kerneldoctor.system import storage
 from kerneldoctor.workflow.looking import look
 from tests.support import wheels
 from tests.support.envs import link

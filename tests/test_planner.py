@@ -4,14 +4,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.model.environment import Extension, Package
-from kerneldoctor.model.finding import warning
-from kerneldoctor.model.plan import Candidate, Wheel
-from kerneldoctor.planner.plan import Listing, plan
-from kerneldoctor.planner.wants import Order, wants
+from kerneldoctor.core.environment import Extension, Package
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.finding import warning
+from kerneldoctor.core.plan import Candidate, Wheel
+from kerneldoctor.installer.planner import Listing, Order, plan, wants
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.rules.readiness import obstacles
+from kerneldoctor.rules.status import obstacles
 from tests.support.facts import WINDOWS, codes, environment
 
 

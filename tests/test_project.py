@@ -12,7 +12,7 @@ import pytest
 from packaging.requirements import Requirement
 
 import kerneldoctor
-from kerneldoctor.model import environment, finding, gpu, plan, report
+from kerneldoctor.core import environment, finding, plan, report
 from tests.support import pins
 from tests.support.envs import ROOT, SCHEMA, Venv, run
 
@@ -77,7 +77,11 @@ def test_the_codes_in_the_source_the_schema_and_the_docs_are_the_same():
 
 @pytest.mark.interpreter
 def test_the_schema_has_every_field():
-    types = {name: kind for module in (environment, finding, gpu, plan, report) for name, kind in vars(module).items()}
+    types = {
+        name: kind
+        for module in (environment, finding, environment, plan, report)
+        for name, kind in vars(module).items()
+    }
     for name in SCHEMA["$defs"].keys() & types.keys():
         derived = ["command"] if name == "Finding" else []
         assert list(SCHEMA["$defs"][name]["properties"]) == [*get_type_hints(types[name]), *derived]

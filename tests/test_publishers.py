@@ -3,10 +3,9 @@
 import pytest
 
 from kerneldoctor import catalogue
-from kerneldoctor.model.environment import Package, Torch
-from kerneldoctor.model.gpu import Gpu, Hardware
-from kerneldoctor.planner import retry
-from kerneldoctor.rules import advice
+from kerneldoctor.core.environment import Gpu, Hardware, Package, Torch
+from kerneldoctor.installer import planner
+from kerneldoctor.rules import fixes
 from kerneldoctor.rules.diagnosis import general_findings
 from tests.support import kitchen, wheels
 from tests.support.envs import ON_WINDOWS, Venv, layer, registry_wheel, run
@@ -95,7 +94,7 @@ def test_the_torch_for_an_old_driver_is_one_that_is_published(release):
 def test_every_torch_that_is_advised_is_in_the_table():
     for release, row in catalogue.torch_releases().items():
         for gpu in ("GTX 1080", "RTX 5090", "MI300X"):
-            fix = advice.another_torch(environment(gpu)._replace(torch=Torch(f"{release}.0+cpu")))
+            fix = fixes.another_torch(environment(gpu)._replace(torch=Torch(f"{release}.0+cpu")))
             advised = catalogue.torch_releases()[fix.partition("torch==")[2].partition(".*")[0]]
             builds = [*(f"cu{cuda.replace('.', '')}" for cuda in advised.cuda), *(f"rocm{v}" for v in advised.rocm)]
             assert fix.rpartition("/")[2] in builds, (row, fix)
@@ -157,11 +156,11 @@ def test_an_older_patch_is_tried_once_no_older_series_is_left(light, house, use,
     assert (result.returncode, result.doc["steps"][0]["version"]) == (0, "1.0.0")
 
 
-@pytest.mark.parametrize(("then", "tests"), [("from helper import gone", retry.MAX_RETRIES + 1), ("1 / 0", 1)])
+@pytest.mark.parametrize(("then", "tests"), [("from helper import gone", planner.MAX_RETRIES + 1), ("1 / 0", 1)])
 @pytest.mark.slow
 def test_retries_are_bounded_and_only_for_a_dependency_that_had_a_part(light, house, then, tests):
     wheels.light_sage(house, then=f"import helper; {then}", requires=["helper"])
-    for minor in range(retry.MAX_RETRIES + 3):
+    for minor in range(planner.MAX_RETRIES + 3):
         wheels.wheel(house, "helper", f"1.{minor}", {"helper.py": ""})
     before = light.snapshot()
     result = light.cli("install", "sage", "--yes", "--json")

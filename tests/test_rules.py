@@ -4,15 +4,14 @@ from pathlib import Path
 import pytest
 
 from kerneldoctor import catalogue, check
-from kerneldoctor.model.environment import Extension, Libraries, Package
-from kerneldoctor.model.gpu import Gpu, Hardware
-from kerneldoctor.model.report import Timing, document
-from kerneldoctor.rules import advice, auto, best, ranking, speed
+from kerneldoctor.core.environment import Extension, Gpu, Hardware, Libraries, Package
+from kerneldoctor.core.report import Timing, document
+from kerneldoctor.rules import best, fixes, ranking
+from kerneldoctor.rules.addons import declares
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.rules.hardware import code_runs
 from kerneldoctor.rules.machine import cudnn_findings
-from kerneldoctor.rules.readiness import verdict
-from kerneldoctor.rules.replacing import declares
+from kerneldoctor.rules.status import verdict
 from kerneldoctor.rules.triton import requirement as triton_requirement
 from tests.support.facts import LINUX, WINDOWS, codes, environment
 
@@ -106,7 +105,7 @@ def test_one_cause_is_said_once_and_first():
 def test_the_torch_that_is_advised_fits_gpu_and_driver():
     def advised(gpu, torch, driver):
         env = environment(gpu, torch=torch)
-        return advice.another_torch(env._replace(hardware=env.hardware._replace(driver_cuda=driver))).split()[-3::2]
+        return fixes.another_torch(env._replace(hardware=env.hardware._replace(driver_cuda=driver))).split()[-3::2]
 
     assert advised("12.0", "2.6.0", "12.9") == ["'torch==2.11.*'", "https://download.pytorch.org/whl/cu128"]
     assert advised("8.6", "2.14.1", "12.4") == ["'torch==2.14.*'", "https://download.pytorch.org/whl/cu126"]
@@ -123,7 +122,7 @@ def test_the_torch_that_is_advised_fits_gpu_and_driver():
     ],
 )
 def test_fixes_are_spelled_for_the_shell_and_installer(python, expected):
-    assert advice.pip(environment(python=python), "install", "a>=1") == expected
+    assert fixes.pip(environment(python=python), "install", "a>=1") == expected
 
 
 @pytest.mark.parametrize(
@@ -178,7 +177,7 @@ def timings(**medians):
     ],
 )
 def test_auto(gpu, measured, chosen):
-    assert auto.choose(environment(gpu, sage()), measured) == chosen
+    assert best.auto(environment(gpu, sage()), measured) == chosen
 
 
 @pytest.mark.parametrize(
@@ -193,7 +192,7 @@ def test_auto(gpu, measured, chosen):
     ],
 )
 def test_the_winner_of_a_bench_is_best(gpu, measured, chosen, exact):
-    env = environment(gpu, sage())._replace(bench=speed.by_shape(measured))
+    env = environment(gpu, sage())._replace(bench=ranking.by_shape(measured))
     assert best.current(env).backend == chosen
     assert getattr(best.measured(env, "sage", exact=True), "backend", None) == exact
 

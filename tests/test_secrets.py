@@ -7,11 +7,10 @@ import os
 import pytest
 
 from kerneldoctor import UsageError, check, document, explain, install
-from kerneldoctor.model.addresses import tokens_in
-from kerneldoctor.model.text import redact
-from kerneldoctor.planner import ways
-from kerneldoctor.rules import advice
-from kerneldoctor.system.settings import load
+from kerneldoctor.core.settings import load
+from kerneldoctor.core.text import redact, tokens_in
+from kerneldoctor.installer import alternatives
+from kerneldoctor.rules import fixes
 from tests.support import wheels
 from tests.support.facts import environment
 
@@ -95,9 +94,9 @@ def test_a_printed_command_leaves_a_masked_address_to_its_variable(monkeypatch):
     monkeypatch.setenv("KERNELDOCTOR_FIND_LINKS", links)
     options = load(find_links="house")
     expected = ("kerneldoctor", "install", "kitchen", "--find-links", "house")
-    assert ways.Request("install", (), options).command(env, "kitchen").argv == expected
-    assert ways.repeating(env, advice.install(env, "kitchen"), options).argv == expected
-    assert "/****/" in ways.repeating(env, advice.install(env, "kitchen"), load(sources=index))
+    assert alternatives.Request("install", (), options).command(env, "kitchen").argv == expected
+    assert alternatives.repeating(env, fixes.install(env, "kitchen"), options).argv == expected
+    assert "/****/" in alternatives.repeating(env, fixes.install(env, "kitchen"), load(sources=index))
 
 
 @pytest.mark.parametrize("folder", ["datascience", TOKEN])

@@ -8,15 +8,15 @@ from hypothesis import strategies as st
 
 import kerneldoctor
 from kerneldoctor.catalogue.names import assumed_hardware
-from kerneldoctor.errors import UsageError
-from kerneldoctor.model.environment import Extension, Package
-from kerneldoctor.model.finding import error
-from kerneldoctor.model.report import InstallReport
-from kerneldoctor.planner.ways import Request
-from kerneldoctor.rules import advice, auto, fleet, repairs
+from kerneldoctor.core.environment import Extension, Package
+from kerneldoctor.core.errors import UsageError
+from kerneldoctor.core.finding import error
+from kerneldoctor.core.report import InstallReport
+from kerneldoctor.core.settings import load
+from kerneldoctor.installer.alternatives import Request
+from kerneldoctor.rules import best, fixes, fleet, steps
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.rules.readiness import obstacles, verdict
-from kerneldoctor.system.settings import load
+from kerneldoctor.rules.status import obstacles, verdict
 from kerneldoctor.workflow import sharing
 from tests.support import kitchen, wheels
 from tests.support.envs import Venv, cli, layer
@@ -118,14 +118,14 @@ def test_a_finding_that_holds_for_one_gpu_names_it():
 
 def test_no_printed_command_names_a_backend_that_a_gpu_of_the_list_cannot_run():
     ampere = on("A100,T4").each_gpu()[0]
-    assert advice.install(ampere, "kitchen") == "kerneldoctor install kitchen --gpu sm_80,sm_75"
-    assert advice.install(ampere, "sage") == "kerneldoctor install best --gpu sm_80,sm_75"
+    assert fixes.install(ampere, "kitchen") == "kerneldoctor install kitchen --gpu sm_80,sm_75"
+    assert fixes.install(ampere, "sage") == "kerneldoctor install best --gpu sm_80,sm_75"
     assert Request("download", (), load()).command(ampere, "sage").startswith("kerneldoctor download best ")
 
 
 def test_another_torch_suits_the_whole_list():
     def advised(gpus):
-        return advice.another_torch(on(gpus, torch="2.9.1+cpu", cuda=None).each_gpu()[0])
+        return fixes.another_torch(on(gpus, torch="2.9.1+cpu", cuda=None).each_gpu()[0])
 
     assert advised("A100").endswith("cu126") and advised("A100,B200").endswith("cu128")
     assert advised("P100,B200").startswith("No other torch")
@@ -135,11 +135,11 @@ def test_another_torch_suits_the_whole_list():
 def test_fix_does_not_remove_a_build_that_serves_one_of_the_gpus():
     for code, removable in (("sm_80", False), ("sm_120", True)):
         flash = Package("flash-attn", "2.8.3", extensions=(Extension("flash_attn_2_cuda.so", gpu_code=(code,)),))
-        assert [item.removable for item in repairs.repairs(on("A100,H100", flash))] == [removable]
+        assert [item.removable for item in steps.repairs(on("A100,H100", flash))] == [removable]
 
 
 def test_auto_takes_only_what_is_the_default_of_every_gpu():
-    assert [auto.choose(on(gpus), ()) for gpus in ("A100,L40S", "A100,H100")] == ["_native_cudnn", "native"]
+    assert [best.auto(on(gpus), ()) for gpus in ("A100,L40S", "A100,H100")] == ["_native_cudnn", "native"]
 
 
 def test_a_kernel_that_fails_its_test_sends_only_its_own_gpus_further_down():

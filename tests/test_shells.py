@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from kerneldoctor.rules import advice
-from kerneldoctor.rules.shells import for_windows
+from kerneldoctor.rules import fixes
+from kerneldoctor.rules.fixes import for_windows
 from tests.support.envs import run
 from tests.support.facts import WINDOWS
 
@@ -26,11 +26,11 @@ ECHO = "import sys,json;print(json.dumps(sys.argv[1:]))"
 )
 def test_one_line_serves_both_shells_or_each_has_its_own(argv, line):
     assert for_windows(argv) == line
-    assert advice.command(WINDOWS._replace(shell="powershell"), *argv) == line
+    assert fixes.command(WINDOWS._replace(shell="powershell"), *argv) == line
 
 
 def test_a_variable_is_unset_in_either():
-    assert advice.unset(WINDOWS, "X") == "In cmd: set X=\nIn PowerShell: Remove-Item Env:X"
+    assert fixes.unset(WINDOWS, "X") == "In cmd: set X=\nIn PowerShell: Remove-Item Env:X"
 
 
 @pytest.mark.skipif(not shutil.which("pwsh"), reason="PowerShell is not installed")

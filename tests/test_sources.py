@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kerneldoctor import catalogue, install
-from kerneldoctor.model.settings import Settings
-from kerneldoctor.planner.shortlist import listed_faults
-from kerneldoctor.sources import choice, readers
-from kerneldoctor.sources.supply import Sources
-from kerneldoctor.system.http import Http, origin
+from kerneldoctor.core.http import Http, origin
+from kerneldoctor.core.settings import Settings
+from kerneldoctor.installer import sources
+from kerneldoctor.installer.candidates import listed_faults
+from kerneldoctor.installer.finder import Sources
 from kerneldoctor.workflow.looking import look
 from tests.support import wheels
 from tests.support.envs import ROOT, layer
@@ -87,7 +87,7 @@ def test_a_mirror_need_not_repeat_the_publishers_path(light, server, tmp_path):
 
 def test_publishers_are_offered_by_system():
     offered = [
-        [s.name for s in choice.third_parties("sageattention", e, [])]
+        [s.name for s in sources.third_parties("sageattention", e, [])]
         for e in (environment(python=WINDOWS), environment())
     ]
     assert offered == [["comfy-org", "woct0rdho"], ["astral", "comfy-org"]]
@@ -223,8 +223,8 @@ def test_a_proxy_is_used(server, monkeypatch, closed_port):
 
 @given(st.text(alphabet="<>a hrefs='\"/:#.%2Bwhl&;!-[", max_size=80))
 def test_a_page_never_links_to_local_files(text):
-    with contextlib.suppress(*readers.MALFORMED):
-        links = readers.parse_page(
+    with contextlib.suppress(*sources.MALFORMED):
+        links = sources.parse_page(
             "https://127.0.0.1/", f"<a href='file:///etc/a.whl'><a href='{text}'>{text}".encode()
         )
         assert all(link.url.startswith(("http:", "https:")) for link in links)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.core import settings
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.plan import Step
 from kerneldoctor.installer import transaction
-from kerneldoctor.installer.layout import writable_layout
-from kerneldoctor.model.plan import Step
-from kerneldoctor.system import settings
+from kerneldoctor.installer.journal import writable_layout
 from kerneldoctor.workflow.looking import look
 from tests.support import killing, wheels
 from tests.support.envs import ROOT

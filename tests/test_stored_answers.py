@@ -17,7 +17,7 @@ from tests.test_checkouts import STALE, editable, unpack, write
 # Answers each line twice: with the cache that all steps share, and with an empty one.
 PROGRAM = """
 import json, logging, os, sys, kerneldoctor
-from kerneldoctor.model.report import document
+from kerneldoctor.core.report import document
 from kerneldoctor.workflow import selecting
 logging.disable()
 looks, select, path, variables = [], selecting.select, sys.path[:], dict(os.environ)

@@ -12,14 +12,14 @@ import kerneldoctor
 from kerneldoctor import Finding, check, document, trust, undo
 from kerneldoctor.api.explaining import ExplainReport, explain_file
 from kerneldoctor.api.trusting import Offer, TrustReport
+from kerneldoctor.core import plan, report
+from kerneldoctor.core.serial import to_json
 from kerneldoctor.hub import cache
 from kerneldoctor.hub.trust import Grant
 from kerneldoctor.installer import journal
-from kerneldoctor.installer.layout import layouts
-from kerneldoctor.model import plan, report
-from kerneldoctor.model.serial import to_json
+from kerneldoctor.installer.journal import layouts
 from kerneldoctor.probe import interpreter
-from kerneldoctor.trial import memory
+from kerneldoctor.selftest import results
 from tests.support.envs import ON_WINDOWS, ROOT, run
 from tests.support.facts import codes, paper_package
 from tests.support.wheels import STANDINS
@@ -127,7 +127,7 @@ def test_bench_results_still_decide_auto(light, restore):
     answer = check("auto", python=light.python)
     assert answer.backends[0].name == "_native_efficient"
     (shapes,) = stored("home/bench.json")["settings"].values()
-    assert_read_whole(shapes["flux"], memory.timings(answer.environment))
+    assert_read_whole(shapes["flux"], results.timings(answer.environment))
 
 
 @written_on_linux

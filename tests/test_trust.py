@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from kerneldoctor import KernelDoctorError, check, trust
+from kerneldoctor.core import http
+from kerneldoctor.core.environment import HubRef
 from kerneldoctor.hub import fetch, grants, local, variants
 from kerneldoctor.hub.client import Hub
 from kerneldoctor.hub.trust import Grant, decide
-from kerneldoctor.model.environment import HubRef
-from kerneldoctor.system import http
 from tests.support.envs import ON_WINDOWS, cli, layer
 from tests.support.facts import environment
 from tests.support.windows import posix_only

@@ -13,11 +13,11 @@ from types import SimpleNamespace
 import pytest
 
 from kerneldoctor import install, trust
+from kerneldoctor.core import storage
+from kerneldoctor.core.finding import error
+from kerneldoctor.core.settings import Settings
 from kerneldoctor.hub import cache, fetch
-from kerneldoctor.model.finding import error
-from kerneldoctor.model.settings import Settings
-from kerneldoctor.system import storage
-from kerneldoctor.trial import memory
+from kerneldoctor.selftest import results
 from kerneldoctor.workflow.looking import look
 from tests.support import wheels
 from tests.support.envs import ASK, ON_WINDOWS, run, site_packages
@@ -85,7 +85,7 @@ def test_what_root_stored_holds_for_another_user(image, house, hub):
     cache.record(SAGE, fetch.download(remote, None), False)
     assert image.other("-c", ASK.format('"sage"'))[:2] == ["sage", True]
 
-    memory.record_trials(env, {memory.key(env, "sage"): error("wrong-output", "it returned NaN")})
+    results.record_trials(env, {results.key(env, "sage"): error("wrong-output", "it returned NaN")})
     name, _, codes = image.other("-c", ASK.format('"sage"'))
     assert (name, codes[0]) == ("native", "wrong-output")
     check = ("-m", "kerneldoctor", "check", "sage_hub", "--json")
@@ -103,7 +103,7 @@ def test_a_user_with_no_home_gets_no_folder_named_tilde(image):
     program = """if True:
         import json, sys, kerneldoctor
         from kerneldoctor.hub import cache
-        from kerneldoctor.system import child
+        from kerneldoctor.core import child
         backend = kerneldoctor.ensure_backend("cudnn")
         homes = [child.run([sys.executable, "-c", "import os; print(os.path.expanduser('~'))"], timeout=60).stdout]
         homes.append(cache.hf_home())

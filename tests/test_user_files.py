@@ -11,10 +11,10 @@ import pytest
 from uv import find_uv_bin
 
 import kerneldoctor
+from kerneldoctor.core import storage
+from kerneldoctor.core.settings import Settings
 from kerneldoctor.installer import journal, transaction
-from kerneldoctor.installer.layout import writable_layout
-from kerneldoctor.model.settings import Settings
-from kerneldoctor.system import storage
+from kerneldoctor.installer.journal import writable_layout
 from kerneldoctor.workflow.looking import look
 from tests.support import killing, wheels
 from tests.support.envs import ON_WINDOWS, run

@@ -7,10 +7,10 @@ import pytest
 
 import kerneldoctor
 from kerneldoctor.catalogue.names import assumed_hardware, find_gpu
-from kerneldoctor.model.finding import error
-from kerneldoctor.model.gpu import Hardware
-from kerneldoctor.model.settings import Settings
-from kerneldoctor.trial import memory
+from kerneldoctor.core.environment import Hardware
+from kerneldoctor.core.finding import error
+from kerneldoctor.core.settings import Settings
+from kerneldoctor.selftest import results
 from kerneldoctor.workflow.looking import look
 from tests.support import drivers, wheels
 from tests.support.envs import ASK
@@ -83,14 +83,14 @@ def test_a_failed_import_holds_however_the_gpu_is_named(light, tmp_path, monkeyp
         hardware = Hardware((find_gpu(card)._replace(assumed=False),), driver) if driver else assumed_hardware(card)
         env = machine.env._replace(hardware=hardware)
         if failure:
-            memory.record_trials(env, {key: error("import-failed", "it raised") if failure == "fails" else None})
-        return key in memory.failed_trials(env, machine.site)
+            results.record_trials(env, {key: error("import-failed", "it raised") if failure == "fails" else None})
+        return key in results.failed_trials(env, machine.site)
 
-    monkeypatch.setattr(memory, "probe_gpus", lambda _: Hardware())  # as in a Docker build
+    monkeypatch.setattr(results, "probe_gpus", lambda _: Hardware())  # as in a Docker build
     unpack(light.site, wheels.light_sage(tmp_path, then=RAISES))
     assert status(light, app="torch", gpu="sm_89", run=True) == "broken"
     machine = look(Settings(str(light.python), "sm_89"))
-    key = memory.load_keys(machine.env, "sage")[0]
+    key = results.load_keys(machine.env, "sage")[0]
     assert (status(light, gpu="4090"), on("sm_86", None), on("4090")) == ("broken", True, False)
     assert (on("3090", None, "passes"), on("sm_89", None)) == (False, False)
 
@@ -99,7 +99,7 @@ def test_a_failed_import_holds_however_the_gpu_is_named(light, tmp_path, monkeyp
     assert (on("sm_89", None, "passes"), on("L40S", failure="passes"), on("4090")) == (True, False, False)
 
     card = find_gpu("4090")._replace(assumed=False)
-    monkeypatch.setattr(memory, "probe_gpus", lambda _: Hardware((card,), "580.95.05"))
+    monkeypatch.setattr(results, "probe_gpus", lambda _: Hardware((card,), "580.95.05"))
     assert (on("sm_86", None, "fails"), on("4090"), on("3090")) == (True, True, False)
 
 

@@ -5,22 +5,55 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.adapter import binding, schedule, targets
 from kerneldoctor.adapter.changes import Changes
-from kerneldoctor.adapter.fitting import Fitting, Terms, Wish
-from kerneldoctor.adapter.lapses import Lapses
+from kerneldoctor.adapter.patch import Config, Patch, Policy
 from kerneldoctor.adapter.report import Report
-from kerneldoctor.attention.state import State, local
-from kerneldoctor.attention.tally import Tally, log
-from kerneldoctor.errors import KernelDoctorError, bad_input
-from kerneldoctor.model.finding import Finding, error, warning
-from kerneldoctor.system import interrupts
+from kerneldoctor.adapter.schedule import Schedule
+from kerneldoctor.attention.context import State, local
+from kerneldoctor.attention.counters import Counters, log
+from kerneldoctor.core import errors
+from kerneldoctor.core.errors import KernelDoctorError, bad_input
+from kerneldoctor.core.finding import Finding, error, warning
 
 if TYPE_CHECKING:
     from kerneldoctor.backend import Backend
+
+# Finds where an app has since taken an applied backend out of its pipeline, by replacing a part.
+
+_AGAIN = "Apply the backend again, after that change."
+
+
+class Lapses(NamedTuple):
+    """What an application reached when it was made."""
+
+    backend: str
+    pipeline: weakref.ref[Any] | None
+    fittings: Mapping[str, Patch]
+    schedule: Schedule | None
+
+    def findings(self) -> list[Finding]:
+        """An error for each model that has lost it altogether, and a warning for one that has in part."""
+        pipeline = self.pipeline() if self.pipeline else None
+        standing = {name: fitting for name, fitting in self.fittings.items() if fitting.in_force}
+        found = []
+        for name, fitting in standing.items():
+            model, present = fitting.model(), targets.unwrap(getattr(pipeline, name, None))
+            if present is not None and present is not model:
+                message = f"{name} was replaced by a model that {self.backend} was not applied to"
+                found.append(error("no-effect", message, _AGAIN))
+            elif model is not None and (reached := fitting.reached()) < fitting.layers:
+                lost = f"{fitting.layers - reached} of {fitting.layers} attention layers of {name}"
+                message = f"{self.backend} is gone from {lost}: their processors, or their backend, were replaced"
+                fix = f"{_AGAIN} Processors that call torch's SDPA themselves need backend.patch_sdpa()."
+                found.append((warning if reached else error)("no-effect", message, fix))
+        if standing and pipeline is not None and self.schedule and not self.schedule.follows(pipeline):
+            message = f"the step schedule is gone, since the scheduler was replaced; {self.backend} serves every step"
+            found.append(error("no-effect", message, "Make the schedule again."))
+        return found
 
 
 def to_models(
@@ -46,7 +79,7 @@ def by_step(
     return _Application([ends, middle], pipeline, models, patch, tune=False, verify=True).run((first, last))
 
 
-def _wish(backend: Backend, tune: bool | None, verify: bool) -> Wish:
+def _wish(backend: Backend, tune: bool | None, verify: bool) -> Config:
     if tune not in (None, True, False):
         raise TypeError(f"tune is True, False or None, not {tune!r}")
     if verify not in (True, False):
@@ -55,7 +88,7 @@ def _wish(backend: Backend, tune: bool | None, verify: bool) -> Wish:
     if tune or (tune is None and backend.best):
         rivals = tuple(name for name in backend.rivals if name != backend.name)
     assumed = backend.gpu.arch if backend.gpu and backend.gpu.assumed else None
-    return Wish(backend.name, assumed, backend.dispatched, rivals, verify)
+    return Config(backend.name, assumed, backend.dispatched, rivals, verify)
 
 
 class _Application:
@@ -71,9 +104,9 @@ class _Application:
         self.backends, self.target, self.models = backends, target, models
         self.strict = any(backend.strict for backend in backends)
         if_needed = any(backend.best or catalogue.is_ours(backend.name) for backend in backends)
-        self.terms = Terms([_wish(backend, tune, verify) for backend in backends], patch, if_needed, Tally())
+        self.terms = Policy([_wish(backend, tune, verify) for backend in backends], patch, if_needed, Counters())
         self.changes = Changes()
-        self.fittings = {name: Fitting(name, model, self.terms) for name, model in models.items()}
+        self.fittings = {name: Patch(name, model, self.terms) for name, model in models.items()}
 
     def run(self, steps: tuple[int, int] | None = None) -> Report:
         earlier = [finding for backend in self.backends for finding in backend.findings]
@@ -85,7 +118,7 @@ class _Application:
                 planned.attach(self.target)
         except Exception as exc:  # this walks through diffusers' objects, and whatever they raise means a fallback
             self.changes.undo()
-            if interrupts.is_the_apps(exc):
+            if errors.is_the_apps(exc):
                 raise
             failure = exc if isinstance(exc, KernelDoctorError) else binding.drift(f"{type(exc).__name__}: {exc}")
             if self.strict:
@@ -111,7 +144,7 @@ class _Application:
             with contextlib.suppress(AttributeError, TypeError):
                 fitting.clear(self.changes)
         return Report(
-            ["native"], False, [*earlier, *failure.findings], dict.fromkeys(self.models, 0), self.changes, Tally()
+            ["native"], False, [*earlier, *failure.findings], dict.fromkeys(self.models, 0), self.changes, Counters()
         )
 
     def _set_all(self) -> list[Finding]:

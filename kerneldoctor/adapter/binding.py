@@ -14,8 +14,8 @@ from typing import Any
 from kerneldoctor import catalogue
 from kerneldoctor.attention.importing import import_module, resolve
 from kerneldoctor.catalogue.types import PackageSpec
-from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.model.versions import older
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.versions import older
 
 DISPATCH = "diffusers.models.attention_dispatch"
 _DRIFT_FIX = "Use a diffusers release that this kerneldoctor knows, or upgrade kerneldoctor."

@@ -17,15 +17,14 @@ from torch.compiler import is_compiling
 from kerneldoctor import catalogue
 from kerneldoctor.adapter import dispatcher
 from kerneldoctor.adapter.binding import drift
-from kerneldoctor.adapter.ranks import Ranks
+from kerneldoctor.adapter.dispatcher import Ranks
 from kerneldoctor.attention import compiled, marks
 from kerneldoctor.attention.call import Call
-from kerneldoctor.attention.choices import Setup
-from kerneldoctor.attention.context import training
+from kerneldoctor.attention.candidate import Refusal
+from kerneldoctor.attention.context import local, training
+from kerneldoctor.attention.counters import Setup
 from kerneldoctor.attention.guard import Guard, outline
-from kerneldoctor.attention.limits import Refusal
-from kerneldoctor.attention.state import local
-from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.core.errors import KernelDoctorError
 
 _FIRST = ["query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "attention_kwargs"]
 _UNKNOWN_ARGUMENT = Refusal("arguments", "the model passes an argument that kerneldoctor does not know")

@@ -14,12 +14,12 @@ from typing import Any
 
 import torch
 
-from kerneldoctor.adapter import observing
+from kerneldoctor.adapter import changes
 from kerneldoctor.adapter.changes import Changes
-from kerneldoctor.adapter.fitting import Fitting, Terms, Wish
+from kerneldoctor.adapter.patch import Config, Patch, Policy
 from kerneldoctor.attention import marks
-from kerneldoctor.attention.tally import Tally
-from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
+from kerneldoctor.attention.counters import Counters
+from kerneldoctor.core.errors import KernelDoctorError, UsageError, bad_input
 
 _ATTRIBUTE = "_kerneldoctor_schedule"  # on the pipeline
 
@@ -95,7 +95,7 @@ class _Steps:
 class Schedule:
     """Kept on the pipeline, so that it passes to a new scheduler, and to a copy or a pickle."""
 
-    def __init__(self, fittings: Iterable[Fitting], terms: Terms, first: int, last: int, changes: Changes) -> None:
+    def __init__(self, fittings: Iterable[Patch], terms: Policy, first: int, last: int, changes: Changes) -> None:
         self._fittings, self._terms, self._counts = list(fittings), terms, (first, last)
         self._changes = weakref.ref(changes)  # they last as long as the report, which alone can undo them
         self._scheduler: Any = None
@@ -105,7 +105,7 @@ class Schedule:
         self.follow(scheduler_of(pipeline))
         if hasattr(pipeline, "__weakref__"):
             (self._changes() or Changes()).set(pipeline, _ATTRIBUTE, self)
-            observing.around(type(pipeline), "__setattr__", _set_attribute)
+            changes.around(type(pipeline), "__setattr__", _set_attribute)
 
     def follow(self, scheduler: Any) -> None:
         """Switch by this scheduler's steps."""
@@ -130,8 +130,8 @@ def _revive(
     models: Sequence[Any], scheduler: Any, wishes: Sequence[Any], patch: bool, if_needed: bool, first: int, last: int
 ) -> Schedule | None:
     """Pickles name this function."""
-    terms, changes = Terms([Wish(*wish) for wish in wishes], patch, if_needed, Tally()), Changes()
-    fittings = [Fitting(type(model).__name__, model, terms) for model in models]
+    terms, changes = Policy([Config(*wish) for wish in wishes], patch, if_needed, Counters()), Changes()
+    fittings = [Patch(type(model).__name__, model, terms) for model in models]
     try:
         for fitting in fittings:
             fitting.put(changes)

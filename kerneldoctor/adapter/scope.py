@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from kerneldoctor.attention import sdpa
-from kerneldoctor.attention.state import local
+from kerneldoctor.attention.context import local
 
 DISPATCH = "_kerneldoctor_dispatch"
 SDPA = sdpa.ATTRIBUTE

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kerneldoctor.errors import bad_input
+from kerneldoctor.core.errors import bad_input
 
 _NEVER = re.compile(r"vae|vqgan|movq|encoder|safety|vocoder|tokenizer")
 _BY_NAME = re.compile(r"transformer|unet|controlnet|denoiser|(^|_)(prior|dit)$")

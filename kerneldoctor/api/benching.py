@@ -7,20 +7,21 @@ from collections.abc import Iterable
 from typing import Any
 
 from kerneldoctor.catalogue.names import suggestion
-from kerneldoctor.errors import KernelDoctorError, bad_input
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, note, unique
-from kerneldoctor.model.plan import Progress
-from kerneldoctor.model.report import BenchReport, Timing
-from kerneldoctor.model.serial import from_json
-from kerneldoctor.model.text import shorten
-from kerneldoctor.rules import auto, best, model_trials, speed, steps
-from kerneldoctor.rules.readiness import all_verdicts, verdict
-from kerneldoctor.system import settings
-from kerneldoctor.trial import memory, runner
-from kerneldoctor.trial.launch import Event, complete, start
+from kerneldoctor.core import settings
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.errors import KernelDoctorError, bad_input
+from kerneldoctor.core.finding import Finding, note, unique
+from kerneldoctor.core.plan import Progress
+from kerneldoctor.core.report import BenchReport, Timing
+from kerneldoctor.core.serial import from_json
+from kerneldoctor.core.text import shorten
+from kerneldoctor.rules import best, conflicts, ranking, steps
+from kerneldoctor.rules.status import all_verdicts, verdict
+from kerneldoctor.selftest import results, runner
+from kerneldoctor.selftest.results import failed_trials, record_timings, setting, timings
+from kerneldoctor.selftest.runner import Event, complete, start
+from kerneldoctor.selftest.verdicts import run_trials
 from kerneldoctor.workflow.looking import look, resolve
-from kerneldoctor.workflow.trials import run_trials
 
 # Batch, tokens, heads, head size.
 SHAPES = {
@@ -47,9 +48,9 @@ def bench(
         raise bad_input("bench needs a shape, float16 or bfloat16, and 3 to 1000 repeats")
     machine = look(settings.load(python, gpu), app)
     env = machine.env
-    names, fresh = resolve(env, backends), env._replace(failed_trials=model_trials.outcomes(env))
+    names, fresh = resolve(env, backends), env._replace(failed_trials=conflicts.import_outcomes(env))
     # What `auto` and `best` would be without results always run too, as the ones to beat.
-    baselines = ["native", auto.choose(fresh, ()), best.current(fresh._replace(bench={})).backend]
+    baselines = ["native", best.auto(fresh, ()), best.current(fresh._replace(bench={})).backend]
     verdicts = [verdict(fresh, name) for name in dict.fromkeys([*baselines, *names])] if names else all_verdicts(fresh)
     verdicts = [item for item in verdicts if names or best.precision(item.name) != "sparse"]
     tried, jobs, findings = run_trials(env, verdicts, machine)
@@ -60,15 +61,15 @@ def bench(
     results = _time(env, jobs, payload, findings, progress)
     try:
         if results:
-            memory.record_timings(env, results)
+            record_timings(env, results)
     except KernelDoctorError as exc:
         findings.append(exc.finding._replace(severity="warning"))
-    env = env._replace(failed_trials=memory.failed_trials(env, machine.site))
+    env = env._replace(failed_trials=failed_trials(env, machine.site))
     ok = bool(results) and set(names) <= {timing.backend for timing in results}
-    found, chosen = unique(steps.without_failed(env, findings)), auto.choose(env, memory.timings(env))
+    found, chosen = unique(steps.without_failed(env, findings)), best.auto(env, timings(env))
     step = steps.words(steps.after_check(env, found, names))
-    pick = best.current(env._replace(bench=speed.by_shape(memory.timings(env))))
-    return BenchReport(ok, found, memory.setting(env), tuple(results), chosen, step, pick.backend, pick.why)
+    pick = best.current(env._replace(bench=ranking.by_shape(timings(env))))
+    return BenchReport(ok, found, setting(env), tuple(results), chosen, step, pick.backend, pick.why)
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
@@ -96,7 +97,9 @@ def _time(
             progress(*event["progress"])
 
     while jobs:
-        events, result = complete(start(env.python.executable, "timing"), {**payload, "jobs": jobs}, on_event)
+        events, result = complete(
+            start(env.python.executable, "selftest.numerics:time_backends"), {**payload, "jobs": jobs}, on_event
+        )
         if any("finished" in event for event in events):
             break
         # Time the rest again without it: times from different processes cannot be compared.
@@ -116,7 +119,7 @@ def _time(
     return [
         timing._replace(
             speedup=native[timing.shape] / timing.median_ms if timing.shape in native else None,
-            build=memory.key(env, timing.backend),
+            build=results.key(env, timing.backend),
         )
         for timing in timings
     ]

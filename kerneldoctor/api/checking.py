@@ -6,11 +6,11 @@ import os
 from collections.abc import Callable, Sequence
 from typing import overload
 
-from kerneldoctor.errors import bad_input
-from kerneldoctor.model.finding import errors
-from kerneldoctor.model.report import CheckReport, GroupedReport
+from kerneldoctor.core import settings
+from kerneldoctor.core.errors import bad_input
+from kerneldoctor.core.finding import errors
+from kerneldoctor.core.report import CheckReport, GroupedReport
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.system import settings
 from kerneldoctor.workflow.looking import look, resolve
 
 
@@ -67,7 +67,7 @@ def check(
     machine = look(settings.load(python, gpu), app)
     names = resolve(machine.env, backends)
     if run:
-        from kerneldoctor.workflow.trials import run_checks
+        from kerneldoctor.selftest.verdicts import run_checks
 
         report = run_checks(machine, names)
     else:

@@ -9,24 +9,24 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input, with_callbacks
+from kerneldoctor.core import settings, storage
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.errors import KernelDoctorError, UsageError, bad_input, with_callbacks
+from kerneldoctor.core.finding import Finding, error, note, unique, warning
+from kerneldoctor.core.plan import Progress, Wheel
+from kerneldoctor.core.report import DownloadReport
 from kerneldoctor.hub import fetch
 from kerneldoctor.hub.fetch import Remote
 from kerneldoctor.hub.saved import place_for
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, error, note, unique, warning
-from kerneldoctor.model.plan import Progress, Wheel
-from kerneldoctor.model.report import DownloadReport
-from kerneldoctor.planner.wants import Order, wants
-from kerneldoctor.planner.ways import Request
+from kerneldoctor.installer.alternatives import Request
+from kerneldoctor.installer.finder import Sources
+from kerneldoctor.installer.planner import Order, wants
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import read_text
-from kerneldoctor.rules import advice, best, steps
+from kerneldoctor.rules import best, fixes, steps
 from kerneldoctor.rules.machine import torch_missing
-from kerneldoctor.rules.readiness import obstacles, verdict
-from kerneldoctor.sources.supply import Sources
-from kerneldoctor.system import settings, storage
+from kerneldoctor.rules.status import obstacles, verdict
 from kerneldoctor.workflow import carrying, ordering, planning, sharing
 from kerneldoctor.workflow.looking import look, resolve, shared_out, wants_best
 from kerneldoctor.workflow.planning import Consent
@@ -166,7 +166,7 @@ class _Job(NamedTuple):
 def _word(backend: str, order: Order) -> str:
     """What `install` is given to take the same, from a folder that may hold other versions too."""
     spec = catalogue.package_of(backend)
-    return advice.word_for(backend) + order.ranges.get(spec.name if spec else "", "")
+    return fixes.word_for(backend) + order.ranges.get(spec.name if spec else "", "")
 
 
 def _best(env: Environment, save: Callable[[str], DownloadReport], exact: bool) -> DownloadReport:

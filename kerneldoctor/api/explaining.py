@@ -7,6 +7,11 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from kerneldoctor.catalogue.names import app_name, assumed_hardware
+from kerneldoctor.core import settings
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.finding import Finding, note
+from kerneldoctor.core.settings import StrPath
+from kerneldoctor.core.text import conceal
 from kerneldoctor.explainer import source
 from kerneldoctor.explainer.aiming import next_command
 from kerneldoctor.explainer.case import Case
@@ -16,12 +21,7 @@ from kerneldoctor.explainer.facts.gather import Facts, gather
 from kerneldoctor.explainer.facts.saved import find_saved
 from kerneldoctor.explainer.ranking import out_of_memory
 from kerneldoctor.explainer.search import Text
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, note
-from kerneldoctor.model.text import conceal
-from kerneldoctor.rules import advice, apps
-from kerneldoctor.system import settings
-from kerneldoctor.system.settings import StrPath
+from kerneldoctor.rules import apps, fixes
 
 _ADDRESSES = 200
 
@@ -110,5 +110,5 @@ def _no_cause(case: Case) -> Finding:
         return note("unknown", "no cause recognised, in the text or in the environment")
     if not case.text.flat:
         return note("unknown", "the text is empty", "Errors go to standard error; capture it with 2>&1.")
-    check = advice.own(case.env, "check", "--json")
+    check = fixes.own(case.env, "check", "--json")
     return note("unknown", "no cause recognised", f"Give the whole traceback, with the output of `{check}`.")

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kerneldoctor.errors import KernelDoctorError, UsageError, with_callbacks
-from kerneldoctor.installer.recovery import recover
-from kerneldoctor.model.finding import errors, outages, unique
-from kerneldoctor.model.plan import Approve, Progress
-from kerneldoctor.model.report import InstallReport
-from kerneldoctor.planner import ways
+from kerneldoctor.core import settings
+from kerneldoctor.core.errors import KernelDoctorError, UsageError, with_callbacks
+from kerneldoctor.core.finding import errors, outages, unique
+from kerneldoctor.core.plan import Approve, Progress
+from kerneldoctor.core.report import InstallReport
+from kerneldoctor.installer import alternatives
+from kerneldoctor.installer.finder import Sources
+from kerneldoctor.installer.journal import recover
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import repairs, steps
+from kerneldoctor.rules import steps
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.sources.supply import Sources
-from kerneldoctor.system import settings
-from kerneldoctor.trial import memory
+from kerneldoctor.selftest import results
 from kerneldoctor.workflow import mending
 from kerneldoctor.workflow.attempting import Manner, as_findings, exclusive
 from kerneldoctor.workflow.looking import again, look, shared_out
@@ -68,17 +68,19 @@ def fix(
         return report
     env = again(machine).env
     if not dry_run and not outages(report.findings):
-        memory.record_attempt(env, options, repairs.unmended(env), failed=True)
-    env = env._replace(passed_over=(*env.passed_over, *repairs.unmended(env)))
+        results.record_attempt(env, options, steps.unmended(env), failed=True)
+    env = env._replace(passed_over=(*env.passed_over, *steps.unmended(env)))
     after = diagnose(env)
     remaining = [finding for finding in after.findings if finding.severity != "note" or finding.code == "no-gpu"]
-    findings = unique(ways.with_sources(env, steps.without_failed(env, [*report.findings, *remaining]), options))
+    findings = unique(
+        alternatives.with_sources(env, steps.without_failed(env, [*report.findings, *remaining]), options)
+    )
     return report._replace(
         ok=report.ok and after.ok and not errors(findings),
         findings=findings,
         use=after.use if report.changed else None,
         use_needs=after.use_needs if report.changed else None,
-        next=steps.words(ways.repeating(env, steps.after_fix(env, report.findings, after.findings), options)),
+        next=steps.words(alternatives.repeating(env, steps.after_fix(env, report.findings, after.findings), options)),
     )
 
 
@@ -87,7 +89,7 @@ def _mend(machine: Machine, supply: Sources, manner: Manner) -> InstallReport:
         return mending.mend(machine, supply, manner)
     settled = recover(machine.interpreter)
     machine = again(machine)
-    if not repairs.repairs(machine.env):  # not even a lock file is written
+    if not steps.repairs(machine.env):  # not even a lock file is written
         return InstallReport(True, tuple(settled))
     with exclusive(machine) as locked:
         report = mending.mend(locked, supply, manner)

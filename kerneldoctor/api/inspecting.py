@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import os
 
-from kerneldoctor.errors import KernelDoctorError, bad_input
-from kerneldoctor.model.finding import errors, unique
-from kerneldoctor.model.report import InspectReport
-from kerneldoctor.planner.names import parse_name
-from kerneldoctor.planner.shortlist import platform_fault
-from kerneldoctor.rules import steps, wheels
-from kerneldoctor.sources.wheelfile import bad_wheel, read_wheel
-from kerneldoctor.system import settings
+from kerneldoctor.core import settings
+from kerneldoctor.core.errors import KernelDoctorError, bad_input
+from kerneldoctor.core.finding import errors, unique
+from kerneldoctor.core.report import InspectReport
+from kerneldoctor.installer.candidates import parse_name, platform_fault
+from kerneldoctor.installer.wheels import bad_wheel, read_wheel
+from kerneldoctor.rules import diagnosis, steps
 from kerneldoctor.workflow.looking import look
 
 
@@ -42,9 +41,9 @@ def inspect(
     fault = platform_fault(filename, requires_python, env.python)
     if fault:
         found.append(fault)
-    found += wheels.wheel_findings(env, package, machine.installed_version)
-    faults = [finding._replace(fix=finding.fix or wheels.another_build(env, package)) for finding in errors(found)]
+    found += diagnosis.wheel_findings(env, package, machine.installed_version)
+    faults = [finding._replace(fix=finding.fix or diagnosis.another_build(env, package)) for finding in errors(found)]
     rest = [finding for finding in found if finding.severity != "error"]
     findings = unique(steps.without_failed(env, [*faults, *rest]))
-    step = steps.unattended(findings[0]) if faults else wheels.to_install(env, package, os.path.abspath(path))
+    step = steps.unattended(findings[0]) if faults else diagnosis.install_command(env, package, os.path.abspath(path))
     return InspectReport(not faults, findings, package, steps.words(step))

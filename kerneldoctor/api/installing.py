@@ -5,22 +5,22 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import KernelDoctorError, UsageError, with_callbacks
+from kerneldoctor.core import settings
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.errors import KernelDoctorError, UsageError, with_callbacks
+from kerneldoctor.core.finding import outages, unique
+from kerneldoctor.core.plan import Approve, Progress
+from kerneldoctor.core.report import InstallReport
+from kerneldoctor.core.settings import Settings
 from kerneldoctor.hub.trust import Offer
-from kerneldoctor.installer.recovery import recover
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import outages, unique
-from kerneldoctor.model.plan import Approve, Progress
-from kerneldoctor.model.report import InstallReport
-from kerneldoctor.model.settings import Settings
-from kerneldoctor.planner import ways
-from kerneldoctor.planner.wants import Order
+from kerneldoctor.installer import alternatives
+from kerneldoctor.installer.finder import Sources
+from kerneldoctor.installer.journal import recover
+from kerneldoctor.installer.planner import Order
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import best, fleet, steps, use, uv
+from kerneldoctor.rules import best, diagnosis, fleet, steps, use
 from kerneldoctor.rules.diagnosis import better_releases, upgrade_key
-from kerneldoctor.sources.supply import Sources
-from kerneldoctor.system import settings
-from kerneldoctor.trial import memory
+from kerneldoctor.selftest import results
 from kerneldoctor.workflow import ordering, sharing, walking
 from kerneldoctor.workflow.attempting import DECLINED, Manner, as_findings, attempt, exclusive, without_work
 from kerneldoctor.workflow.looking import again, look, resolve, shared_out, wants_best
@@ -86,10 +86,10 @@ def _named(machine: Machine, names: Sequence[str], supply: Sources, manner: Mann
         report = _try(machine, names, supply, manner._replace(why=why))
     except walking.Declined as declined:
         return declined.report
-    request = ways.Request("install", (), supply.settings)
+    request = alternatives.Request("install", (), supply.settings)
     for judged in report.backends:
         if judged.status == "unsupported":
-            others = ways.other_kernels(machine.env, judged.name, request)
+            others = alternatives.other_kernels(machine.env, judged.name, request)
             report = report._replace(findings=unique([*report.findings, *others]))
     return report
 
@@ -99,16 +99,18 @@ def _with_next(
 ) -> InstallReport:
     if _tells_of_backend(names, order):  # a dry run has stored nothing
         env = env._replace(passed_over=(*env.passed_over, *names))
-    findings = unique(ways.with_sources(env, steps.without_failed(env, report.findings), options))
+    findings = unique(alternatives.with_sources(env, steps.without_failed(env, report.findings), options))
     # Another kernel is no next step for someone who said no, or who wants one very build.
     remarks = () if order.ranges or order.replace else findings
-    step = None if DECLINED in findings else ways.repeating(env, steps.after_failure(env, remarks, names), options)
+    step = (
+        None if DECLINED in findings else alternatives.repeating(env, steps.after_failure(env, remarks, names), options)
+    )
     return report._replace(findings=findings, next=steps.words(step))
 
 
 def _with_upgrade(env: Environment, report: InstallReport, options: Settings) -> InstallReport:
     """A kernel that works is not replaced unasked, so its later release is the next step."""
-    offers = ways.with_sources(env, better_releases(env), options)
+    offers = alternatives.with_sources(env, better_releases(env), options)
     others = (finding for finding in report.findings if finding.identity not in {offer.identity for offer in offers})
     return report._replace(findings=(*others, *offers), next=steps.words(steps.way_out(offers)))
 
@@ -124,7 +126,9 @@ def _with_use(env: Environment, report: InstallReport, names: Sequence[str] | No
     chosen = names or [report.best or "native"]
     switch = use.of(env, chosen, as_best=names is None, exact=exact)
     packages = [spec.name for spec in map(catalogue.package_of, chosen) if spec]
-    remarks = [finding for finding in (*better_releases(env), *uv.unlocked(env)) if finding.facts.package in packages]
+    remarks = [
+        finding for finding in (*better_releases(env), *diagnosis.uv_unlocked(env)) if finding.facts.package in packages
+    ]
     findings = unique([*report.findings, *use.out_of_reach(env, chosen), *remarks])
     return report._replace(findings=findings, use=switch.line, use_needs=switch.needs)
 
@@ -164,7 +168,7 @@ def _best_for_each(machine: Machine, supply: Sources, manner: Manner, *, exact: 
     report, passed_over = sharing.install_best(machine.env, plan, together, exact=exact)
     if not manner.dry_run:
         tried = [name for name in passed_over if without_work(machine, [name], manner.order) is None]
-        memory.record_attempt(machine.env, supply.settings, tried, failed=True)
+        results.record_attempt(machine.env, supply.settings, tried, failed=True)
     return report
 
 
@@ -200,7 +204,7 @@ def _try(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner
 def _remember(env: Environment, options: Settings, names: Sequence[str], order: Order, report: InstallReport) -> None:
     answered = not outages(report.findings)
     if report.ok or (answered and _tells_of_backend(names, order)):
-        memory.record_attempt(env, options, names, failed=not report.ok)
+        results.record_attempt(env, options, names, failed=not report.ok)
     searched = order.upgrade or any(step.name in catalogue.packages() for step in report.steps)
     if searched and answered and not (order.ranges or order.replace):  # there is nothing later in these sources
-        memory.record_attempt(env, options, [upgrade_key(name) for name in names], failed=True)
+        results.record_attempt(env, options, [upgrade_key(name) for name in names], failed=True)

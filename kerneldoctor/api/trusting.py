@@ -7,20 +7,20 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
+from kerneldoctor.core import settings
+from kerneldoctor.core.environment import Hardware
+from kerneldoctor.core.errors import KernelDoctorError, UsageError, bad_input
+from kerneldoctor.core.finding import Command, Finding, error, errors, note, warning
+from kerneldoctor.core.settings import Settings, is_true
+from kerneldoctor.core.text import shorten
+from kerneldoctor.core.watch import Watch
 from kerneldoctor.hub import grants, saved
 from kerneldoctor.hub.trust import COMMIT, Grant, Offer, granted_commits, is_repo
-from kerneldoctor.model.finding import Command, Finding, error, errors, note, warning
-from kerneldoctor.model.gpu import Hardware
-from kerneldoctor.model.settings import Settings, is_true
-from kerneldoctor.model.text import shorten
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.app import Asker
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import advice, apps, steps
-from kerneldoctor.rules.readiness import verdict
-from kerneldoctor.system import settings
-from kerneldoctor.system.watch import Watch
+from kerneldoctor.rules import apps, fixes, steps
+from kerneldoctor.rules.status import verdict
 from kerneldoctor.workflow.looking import look
 
 
@@ -76,7 +76,7 @@ def _install_for(offer: Offer, python: settings.StrPath | None) -> Command | Non
             continue
         status = verdict(env, name).status
         if status == "missing" or (where and status == "ready" and env.hub[name].commit != offer.commit):
-            return advice.own(env, "install", advice.word_for(name), *where)
+            return fixes.own(env, "install", fixes.word_for(name), *where)
     return None
 
 

@@ -6,16 +6,15 @@ import contextlib
 import os
 from collections.abc import Sequence
 
-from kerneldoctor.errors import KernelDoctorError, UsageError
+from kerneldoctor.core import settings, storage
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.errors import KernelDoctorError, UsageError
+from kerneldoctor.core.finding import Finding, error, note, warning
+from kerneldoctor.core.report import UndoReport
 from kerneldoctor.installer import journal, transaction
-from kerneldoctor.installer.layout import layouts
-from kerneldoctor.installer.recovery import recover
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, error, note, warning
-from kerneldoctor.model.report import UndoReport
+from kerneldoctor.installer.journal import layouts, recover
 from kerneldoctor.probe import interpreter
-from kerneldoctor.rules import advice, repairs
-from kerneldoctor.system import lock, settings, storage
+from kerneldoctor.rules import fixes, steps
 from kerneldoctor.workflow.attempting import as_findings
 from kerneldoctor.workflow.looking import look
 
@@ -32,7 +31,7 @@ def undo(*, python: settings.StrPath | None = None) -> UndoReport:
                 if not storage.writable(layout.state):
                     message = f"the last install cannot be undone: {layout.state} is read-only"
                     raise KernelDoctorError("undo-refused", message, "Run it as the user who installed.")
-                with lock.hold(layout.lock):
+                with storage.lock(layout.lock):
                     journal.settle(layout)
                     for record in journal.records(layout)[-1:]:
                         done = transaction.undo(layout, record, interpreter.describe(target, has_pip=False))
@@ -57,7 +56,7 @@ def _undone(done: journal.Journal, python: settings.StrPath | None) -> UndoRepor
 def _broken_again(env: Environment, restored: Sequence[str]) -> list[Finding]:
     names = [label.partition(" ")[0] for label in restored]
     return [
-        warning(repair.cause.code, f"what was restored is broken: {repair.cause.message}", advice.own(env, "fix"))
-        for repair in repairs.repairs(env)
+        warning(repair.cause.code, f"what was restored is broken: {repair.cause.message}", fixes.own(env, "fix"))
+        for repair in steps.repairs(env)
         if repair.package in names
     ]

@@ -5,20 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
+from kerneldoctor.core import settings
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.errors import KernelDoctorError, UsageError, bad_input
+from kerneldoctor.core.finding import note
+from kerneldoctor.core.plan import Plan
+from kerneldoctor.core.report import InstallReport
+from kerneldoctor.core.versions import canonical
 from kerneldoctor.installer import transaction
-from kerneldoctor.installer.layout import writable_layout
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import note
-from kerneldoctor.model.plan import Plan
-from kerneldoctor.model.report import InstallReport
-from kerneldoctor.model.versions import canonical
+from kerneldoctor.installer.journal import writable_layout
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import advice
+from kerneldoctor.rules import fixes
 from kerneldoctor.rules.diagnosis import dead_flags
-from kerneldoctor.rules.repairs import without
-from kerneldoctor.system import settings
-from kerneldoctor.workflow import removing
+from kerneldoctor.rules.steps import without
 from kerneldoctor.workflow.attempting import DECLINED, as_findings, exclusive
 from kerneldoctor.workflow.looking import look, resolve
 from kerneldoctor.workflow.planning import Proposal
@@ -63,7 +62,7 @@ def _package(env: Environment, word: str) -> str:
             repo = env.dispatcher.hub[backend].repo
             message = f"{backend} is {repo}, in the Hub's cache, which other environments share"
             raise bad_input(
-                message, f"This removes what loads every Hub kernel: {advice.own(env, 'uninstall', 'kernels')}"
+                message, f"This removes what loads every Hub kernel: {fixes.own(env, 'uninstall', 'kernels')}"
             )
         name = spec.name
     if not catalogue.packages()[name].guide and name != "kernels":
@@ -79,11 +78,11 @@ def _remove(
     present = [name for name in names if name in env.packages]
     if not present:
         return InstallReport(True, tuple(found))
-    refusals = [refusal for name in present if (refusal := removing.refusal(machine, name))]
+    refusals = [refusal for name in present if (refusal := transaction.refusal(machine, name))]
     if refusals:
         return InstallReport(False, tuple(refusals))
-    found += [*removing.dependants(machine, present), *dead_flags(without(env, present))]
-    labels, remarks = removing.labels(machine, present), removing.remarks(machine, present)
+    found += [*transaction.dependants(machine, present), *dead_flags(without(env, present))]
+    labels, remarks = transaction.labels(machine, present), transaction.remarks(machine, present)
     report = InstallReport(True, (*found, *remarks), removed=labels)
     if dry_run:
         return report

@@ -1,21 +1,187 @@
-"""One kernel that a guard may call: what it takes, and how a call reaches it."""
+"""One kernel that a guard may call: what it takes, how a call reaches it, and what becomes of its errors."""
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import torch
 
 from kerneldoctor import catalogue
-from kerneldoctor.attention import failures, limits, masks, operators
+from kerneldoctor.attention import callers, masks
 from kerneldoctor.attention.call import Call, Kernel
-from kerneldoctor.attention.context import transformed
+from kerneldoctor.attention.context import training, transformed
 from kerneldoctor.attention.importing import legacy_version
 from kerneldoctor.attention.kernels import DirectKernel
-from kerneldoctor.attention.limits import Refusal
-from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.rules.speed import is_exact
+from kerneldoctor.catalogue import limits_of
+from kerneldoctor.catalogue.types import CallLimits
+from kerneldoctor.core import errors
+from kerneldoctor.core.environment import Gpu
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.text import shorten
+from kerneldoctor.rules.hardware import accepts
+from kerneldoctor.rules.ranking import is_exact
+
+# Decides from shapes, dtypes and options whether a kernel computes a call correctly. Never reads a tensor's values.
+
+_DTYPES = {torch.float16: "float16", torch.bfloat16: "bfloat16", torch.float32: "float32", torch.float64: "float64"}
+
+
+class Refusal(NamedTuple):
+    """Why a kernel does not serve a call."""
+
+    reason: str  # a key of Report.native_calls
+    detail: str
+
+
+def refusal(limits: CallLimits, takes: tuple[str, ...], call: Call) -> Refusal | None:
+    """Why not, leaving aside the mask and the device. `takes` are the options that get through to the kernel.
+
+    torch.compile traces this, so no size goes into a string.
+    """
+    return _tensors(limits, call) or _options(limits, takes, call)
+
+
+def _tensors(limits: CallLimits, call: Call) -> Refusal | None:
+    query, key, value = call.query, call.key, call.value
+    if not query.ndim == key.ndim == value.ndim == 4 or not (query.numel() and key.numel()):
+        return Refusal("shape", "it needs tensors of four dimensions that are not empty")
+    if query.shape[0] != key.shape[0] or key.shape[:3] != value.shape[:3]:
+        return Refusal("shape", "it does not broadcast between query, key and value")
+    if not limits.cross and query.shape[1] != key.shape[1]:
+        return Refusal("shape", "it needs as many queries as keys")
+    if not query.dtype == key.dtype == value.dtype or _DTYPES.get(query.dtype) not in limits.dtypes:
+        return Refusal("dtype", "it needs query, key and value all in " + " or ".join(limits.dtypes))
+    size = query.shape[3]
+    if not size == key.shape[3] == value.shape[3] or not _takes_head(limits, size):
+        return Refusal("head-dim", "it does not take this head size")
+    heads, shared = query.shape[2], key.shape[2]
+    if heads != shared and not (limits.gqa and call.gqa and heads % shared == 0):
+        return Refusal("gqa", "it does not take these grouped heads")
+    return None
+
+
+def _takes_head(limits: CallLimits, size: int) -> bool:
+    if limits.head_dims:
+        return any(size == known for known in limits.head_dims)
+    return limits.min_head_dim <= size <= limits.max_head_dim and size % limits.head_dim_multiple == 0
+
+
+def _options(limits: CallLimits, takes: tuple[str, ...], call: Call) -> Refusal | None:
+    if call.dropout and not (limits.dropout and "dropout_p" in takes):
+        return Refusal("dropout", "it has no dropout")
+    if not limits.gradients and training(call.query, call.key, call.value):
+        return Refusal("gradients", "it has no backward pass; run under torch.no_grad() if none is needed")
+    # With unequal lengths torch aligns the triangle to the top left, flash to the bottom right.
+    square = call.query.shape[1] == call.key.shape[1]
+    if call.causal and not (limits.causal and square and "is_causal" in takes):
+        return Refusal("causal", "it does not apply this causal mask as torch does")
+    if call.scale is not None:
+        usual = call.scale == call.query.shape[3] ** -0.5
+        if not usual and not (limits.scale and "scale" in takes):
+            return Refusal("scale", "it takes only the usual scale")
+    return None
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def runs_on(backend: str, assumed: str | None, device: Any) -> bool:
+    """Can the backend run on this device?"""
+    hardware = catalogue.hardware_of(backend, legacy_version(backend)) if backend in catalogue.backends() else None
+    if device.type == "cpu" and hardware and hardware.cpu:
+        return True
+    gpu = gpu_of(device, assumed)
+    if gpu is None:
+        return device.type in limits_of(backend).devices
+    return hardware is None or accepts(hardware, gpu, platform.system().lower()) != "no"
+
+
+def gpu_of(device: Any, assumed: str | None) -> Gpu | None:
+    """The GPU that this device is, or stands for. An assumed one counts only on a machine that has no real one."""
+    if device.type != "cuda":
+        return Gpu(assumed, assumed) if assumed and device.type != "meta" and not torch.cuda.is_available() else None
+    properties = torch.cuda.get_device_properties(device)
+    arch = properties.gcnArchName.partition(":")[0] if torch.version.hip else f"sm_{properties.major}{properties.minor}"
+    return Gpu(arch, arch)
+
+
+# What becomes of an exception during a kernel's call.
+
+_MAX_KINDS = 4096  # a server that sees every prompt length must not grow for ever
+_GROWTH = 8  # of the pause, with each failure in a row
+
+
+class WrongShape(Exception):
+    """The kernel answered, but not with what attention returns."""
+
+
+def out_of_memory(exc: Exception) -> bool:
+    """Torch's, triton's and the CPU allocator's ways to say so."""
+    text = str(exc).lower()
+    in_words = "out of memory" in text or "can't allocate memory" in text
+    return in_words or isinstance(exc, (MemoryError, torch.cuda.OutOfMemoryError))
+
+
+def is_the_kernels(exc: Exception) -> bool:
+    """Not if it is the app's own, nor if gradient checkpointing ends a replay with it."""
+    return type(exc).__module__ != "torch.utils.checkpoint" and not errors.is_the_apps(exc)
+
+
+def recoverable(exc: Exception) -> bool:
+    """May native attention take over? It needs more memory, not less."""
+    return is_the_kernels(exc) and not out_of_memory(exc)
+
+
+def describe_error(exc: Exception) -> Refusal:
+    """The reason to give for it."""
+    if isinstance(exc, WrongShape):
+        return Refusal("wrong-output", "what it returned does not have the query's shape and dtype")
+    return Refusal("error", f"it raised {type(exc).__name__}: {shorten(str(exc), 300)}")
+
+
+def keep(kinds: dict[Any, Any], kind: object, value: object) -> None:
+    """Add to a table of kinds of call, which stays bounded."""
+    if len(kinds) >= _MAX_KINDS:
+        kinds.clear()
+    kinds[kind] = value
+
+
+@dataclass
+class _Pause:
+    why: Refusal
+    length: int
+    left: int
+
+
+class Failures:
+    """A kind of call that failed is tried again after 1, 8, 64 and more calls, since an error may pass."""
+
+    def __init__(self) -> None:
+        self.pauses: dict[object, _Pause] = {}
+
+    def pause(self, kind: object) -> Refusal | None:
+        """Why this call is to be left to native attention, if it is."""
+        pause = self.pauses.get(kind)
+        if pause is None or pause.left <= 0:
+            return None
+        pause.left -= 1
+        return pause.why
+
+    def add(self, kind: object, exc: Exception) -> Refusal:
+        """Begin a pause, longer than the one before."""
+        before = self.pauses.get(kind)
+        length = before.length * _GROWTH if before else 1
+        why = describe_error(exc)
+        keep(self.pauses, kind, _Pause(why, length, length))
+        return why
+
+    def clear(self, kind: object) -> None:
+        """It has worked."""
+        self.pauses.pop(kind, None)
+
+
+# One kernel that a guard may call: what it takes, and how a call reaches it.
 
 # Imports a backend. Returns its kernel, and that inside a library's function, if there is one.
 Loader = Callable[[str], tuple[Kernel, Kernel | None]]
@@ -37,7 +203,7 @@ class Candidate:
         self.exact = is_exact(name)
         self.part_of_torch = spec is not None and spec.package is None
         self.follows_stream = legacy.follows_stream if legacy else self.limits.follows_stream
-        self._operator = operators.BY_BACKEND.get(name) if tuned else None
+        self._operator = callers.BY_BACKEND.get(name) if tuned else None
         self._devices: dict[Any, bool] = {}
         self._loaded = None if lazy else loader(name)
         # Known before the import, so that a compiled graph which has read it stays valid.
@@ -66,11 +232,11 @@ class Candidate:
             return Refusal("shape", f"it takes plain tensors, not a {type(call.query).__name__}")
         device = call.query.device
         if device not in self._devices:
-            self._devices[device] = limits.runs_on(self.name, self.assumed, device)
+            self._devices[device] = runs_on(self.name, self.assumed, device)
         if not self._devices[device]:
             return Refusal("device", "it does not run on this device")
         if not (call.extras or call.parallel is not None or transformed()):
-            return limits.refusal(self.limits, self.takes, call)
+            return refusal(self.limits, self.takes, call)
         try:
             return self.refusal_when_wrapped(call)
         except KernelDoctorError as exc:
@@ -86,9 +252,9 @@ class Candidate:
             return Refusal("parallel", "it does not work under context parallelism")
         if call.parallel is not None and self._operator and not call.query.is_cuda:
             return Refusal("parallel", "it works under context parallelism only on a GPU")
-        return limits.refusal(self.limits, self.wrapped.takes, call)
+        return refusal(self.limits, self.wrapped.takes, call)
 
-    def mask_refusal(self, call: Call, plan: masks.Plan) -> Refusal | None:
+    def mask_refusal(self, call: Call, plan: masks.MaskPlan) -> Refusal | None:
         """Why the kernel cannot have this mask."""
         if plan.kind == "all":
             return None
@@ -100,7 +266,7 @@ class Candidate:
             return _MASK
         return None if self.takes_masks or (plan.kind == "keys" and self.limits.cross) else _MASK
 
-    def run(self, call: Call, plan: masks.Plan) -> Any:
+    def run(self, call: Call, plan: masks.MaskPlan) -> Any:
         """Run the kernel on a call that it can have."""
         if call.mask is None or (call.parallel is not None and plan.kind != "all"):
             return self._run(call)
@@ -118,5 +284,5 @@ class Candidate:
         out = (self.wrapped if call.extras or call.parallel is not None else self.kernel).run(call)
         first = out[0] if call.extras and isinstance(out, tuple) else out
         if not isinstance(first, torch.Tensor) or first.shape != query.shape or first.dtype != query.dtype:
-            raise failures.WrongShape
+            raise WrongShape
         return out

@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 
-from kerneldoctor.attention import failures
-from kerneldoctor.attention.limits import Refusal
-from kerneldoctor.model.speed import Time
-from kerneldoctor.rules import speed
+from kerneldoctor.attention import candidate
+from kerneldoctor.attention.candidate import Refusal
+from kerneldoctor.core.environment import Time
+from kerneldoctor.rules import ranking
 
 _MOST_ROUNDS = 6
 _FAR_BEHIND = 1.2
@@ -61,10 +61,10 @@ def race(calls: Mapping[str, Callable[[], Any]], device: Any) -> tuple[dict[str,
             try:
                 took = 1000 * seconds(calls[name], device)
             except Exception as exc:
-                if not failures.recoverable(exc):
+                if not candidate.recoverable(exc):
                     raise
                 if name in stumbled:
-                    lost[name] = failures.describe(exc)
+                    lost[name] = candidate.describe_error(exc)
                     running.remove(name)
                 stumbled.add(name)
             else:
@@ -74,6 +74,6 @@ def race(calls: Mapping[str, Callable[[], Any]], device: Any) -> tuple[dict[str,
             front = min((max(samples[name]) for name in running), default=0)
             running = [name for name in running if min(samples[name]) <= _FAR_BEHIND * front]
             # Two samples may agree by chance, so a close race takes a third.
-            if len(running) < 2 or (turn > 2 and speed.is_clear({name: summary(samples[name]) for name in running})):
+            if len(running) < 2 or (turn > 2 and ranking.is_clear({name: summary(samples[name]) for name in running})):
                 break
     return {name: summary(times) for name, times in samples.items() if name not in lost}, lost

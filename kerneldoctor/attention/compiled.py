@@ -10,13 +10,11 @@ from typing import Any
 
 import torch
 
-from kerneldoctor.attention import stack
+from kerneldoctor.attention import context
 from kerneldoctor.attention.call import Call
-from kerneldoctor.attention.candidate import Candidate
-from kerneldoctor.attention.context import autocast, needs_gradients, transformed
+from kerneldoctor.attention.candidate import Candidate, refusal, runs_on
+from kerneldoctor.attention.context import autocast, local, needs_gradients, transformed
 from kerneldoctor.attention.guard import BY_TOKEN, Guard
-from kerneldoctor.attention.limits import refusal, runs_on
-from kerneldoctor.attention.state import local
 
 
 def _run(token: str, query: Any, key: Any, value: Any, mask: Any, causal: bool, scale: float | None, gqa: bool) -> Any:
@@ -57,7 +55,7 @@ def _is_exporting() -> bool:
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _with_site(token: str) -> str:
     """Run for real, and unguarded: blocks that share a graph must go on sharing it."""
-    return f"{token}@{stack.site()}"
+    return f"{token}@{context.compiled_site()}"
 
 
 def attend(guard: Guard, call: Call) -> Any:

@@ -1,14 +1,20 @@
-"""What torch is doing around an attention call: autograd, transforms, autocast, streams and graph capture."""
+"""What surrounds an attention call: autograd, autocast, streams, the calling layer, and this thread's marks."""
 
 from __future__ import annotations
 
+import itertools
+import re
 import sys
-from collections.abc import Callable
+import threading
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 from torch.autograd import forward_ad
+
+# What torch is doing around an attention call: autograd, transforms, autocast, streams and graph capture.
 
 _functorch_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 _NO_DRIVER = (RuntimeError, AssertionError, ValueError)  # what torch.cuda raises under an assumed GPU
@@ -79,3 +85,127 @@ def on_side_stream() -> bool:
         return bool(torch.cuda.current_stream() != torch.cuda.default_stream())
     except _NO_DRIVER:
         return False
+
+
+# Tells from the call stack which layer makes an attention call.
+#
+# Hooks could tell that too, but they cost more, and a compiled block would be compiled again for each layer.
+
+_CALL = torch.nn.Module._wrapped_call_impl.__code__
+_GRAPH = torch.fx.GraphModule  # what some of torch.compile's backends call
+_PLUMBING = ("__dict__", "_modules", "_orig_mod", "getattr", "__self__")  # parts of a path that name no layer
+_sites = itertools.count(1)
+
+
+def _calls() -> Iterator[Any]:
+    """The frames in which modules are being called, innermost first."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is _CALL:
+            yield frame
+        frame = frame.f_back
+
+
+def calling_layer(site: str) -> weakref.ref[Any] | None:
+    """The innermost module that is being called. In compiled code it is the one that was compiled."""
+    frame: Any = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code is _CALL:
+            module = frame.f_locals["self"]
+            if not (site and isinstance(module, _GRAPH)):
+                return weakref.ref(module)
+        frame = frame.f_back
+    return None
+
+
+def compiled_site() -> str:
+    """While torch.compile traces: the path from the module that it compiles to the one that it has reached."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    try:
+        modules = list(InstructionTranslator.current_tx().output.current_tx.nn_module_stack.values())
+    except AttributeError:  # another torch; a number tells the layers apart as well
+        return f"call {next(_sites)}"
+    source = modules[-1][0] if modules else ""
+    words = re.findall(r"\w+", re.sub(r"[LG]\['\w+'\]", "", source))
+    return ".".join(words) or _PLUMBING[0]  # never empty, which stands for code that is not compiled
+
+
+def layer_name(site: str, model: tuple[str, weakref.ref[Any]] | None) -> str:
+    """The calling layer's path in this model, or else in the outermost module that is being called."""
+    modules = [frame.f_locals["self"] for frame in _calls()]
+    modules = [module for module in modules if not isinstance(module, _GRAPH)]
+    if not modules:
+        return _path(site) or "a call from outside any module"
+    roots = [(type(modules[-1]).__name__, modules[-1])]
+    if model and isinstance(model[1](), torch.nn.Module):
+        roots.insert(0, (model[0], model[1]()))
+    inner = getattr(modules[0], "_orig_mod", modules[0])
+    for label, root in roots:
+        for path, module in root.named_modules():
+            if module is inner:
+                return _path(label, path, site)
+    return _path(type(inner).__name__, site)
+
+
+def _path(*parts: str) -> str:
+    return ".".join(word for part in parts for word in part.split(".") if word and word not in _PLUMBING)
+
+
+# What is in force on the current thread.
+
+
+class State:
+    """The marks that serve calls which do not say what model they come from."""
+
+    def __init__(self) -> None:
+        # Each of these three is a mark, or None.
+        self.dispatch: Any = None  # for dispatcher calls that name none, while a model runs
+        self.sdpa: Any = None  # for SDPA calls, while a model runs
+        self._kerneldoctor_sdpa: Any = None  # for SDPA calls in a block; named like the attribute of a model
+        self.model: Any = None  # the innermost such model
+        self.frame: Any = None  # the frame that runs it; None in compiled code
+        self.outer: Any = None  # those of the model around it, and so on outwards
+        self.busy = False  # inside a guard, whose own SDPA calls must not come back to it
+
+    def enter(self, model: Any, dispatch: Any, sdpa: Any, frame: Any) -> None:
+        """Begin a model's scope. Where it has no mark of its own, that of the model around it holds."""
+        self.drop_interrupted()
+        self.outer = (self.dispatch, self.sdpa, self.model, self.frame, self.outer)
+        self.model, self.frame = model, frame
+        if dispatch is not None:
+            self.dispatch = dispatch
+        if sdpa is not None:
+            self.sdpa = sdpa
+
+    def leave(self, model: Any) -> None:
+        """End its scope, if that began: another hook may have raised first."""
+        if self.model is not model:
+            self.drop_interrupted()
+        if self.model is model:
+            self._restore()
+
+    def drop_interrupted(self) -> None:
+        """KeyboardInterrupt skips the hook that ends a scope, so end those whose frame has left the stack."""
+        if torch.compiler.is_compiling():
+            return
+        while self.frame is not None and not _is_on_stack(self.frame):
+            self._restore()
+
+    def _restore(self) -> None:
+        self.dispatch, self.sdpa, self.model, self.frame, self.outer = self.outer
+
+
+def _is_on_stack(wanted: Any) -> bool:
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame is not wanted:
+        frame = frame.f_back
+    return frame is not None
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.state = State()
+
+
+local = _Local()

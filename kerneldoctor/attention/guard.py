@@ -9,17 +9,23 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kerneldoctor.attention import accuracy, context, failures, masks, stack
+from kerneldoctor.attention import context, masks, verifier
 from kerneldoctor.attention.call import Call, Ranks, Runner
-from kerneldoctor.attention.candidate import Candidate, Loader
-from kerneldoctor.attention.choices import Decision, Setup
+from kerneldoctor.attention.candidate import (
+    Candidate,
+    Failures,
+    Loader,
+    Refusal,
+    is_the_kernels,
+    keep,
+    out_of_memory,
+    recoverable,
+)
 from kerneldoctor.attention.context import autocast, training, transformed
-from kerneldoctor.attention.failures import Failures, keep
-from kerneldoctor.attention.limits import Refusal
+from kerneldoctor.attention.counters import Counters, Decision, Setup
 from kerneldoctor.attention.router import CAPTURED, Route, Router
-from kerneldoctor.attention.tally import Tally
 from kerneldoctor.attention.verifier import Layer, Verifier
-from kerneldoctor.rules import speed
+from kerneldoctor.rules import ranking
 
 BY_TOKEN: weakref.WeakValueDictionary[str, Guard] = weakref.WeakValueDictionary()
 _serial = itertools.count()
@@ -34,7 +40,7 @@ _OUT_OF_SCOPE = Refusal("gradients", "this model reaches it only in a forward pa
 class _Memory(NamedTuple):
     """What one application has learnt."""
 
-    tally: Tally
+    tally: Counters
     router: Router
     verifier: Verifier
     failures: Failures
@@ -62,11 +68,11 @@ class Guard:
         self.candidates = (*filter(None, [self.applied]), *others)
         self._needs_default_stream = not all(each.follows_stream for each in self.candidates)
         self._may_wait = self.tuned or not self.candidates[0].part_of_torch
-        self.memory = self.new_memory(Tally())
+        self.memory = self.new_memory(Counters())
         self.token = f"{name}:{next(_serial)}"  # how a compiled graph names this guard
         BY_TOKEN[self.token] = self
 
-    def new_memory(self, tally: Tally, name: str = "", model: Any = None) -> _Memory:
+    def new_memory(self, tally: Counters, name: str = "", model: Any = None) -> _Memory:
         """For a new report on the model of this name."""
         verifier = Verifier(self.native, None if model is None else (name, weakref.ref(model)))
         return _Memory(tally, Router(self.setup, self.candidates, self.native, tally), verifier, Failures(), {}, {})
@@ -135,14 +141,14 @@ class Guard:
             return self._leave_to_native(route, call, route.refused)
         decision.calls["native"] += 1
         # Another stream or mask may change the result, unless the call is too short for any kernel.
-        if outlined and (speed.is_short(decision.times) or (mask is None and not off_stream)):
+        if outlined and (ranking.is_short(decision.times) or (mask is None and not off_stream)):
             keep(memory.native_won, outlined, decision)
         return None
 
-    def _serve(self, route: Route, call: Call, plan: masks.Plan, site: str, captured: bool) -> Any:
+    def _serve(self, route: Route, call: Call, plan: masks.MaskPlan, site: str, captured: bool) -> Any:
         """Try each kernel in turn. After one has failed a check, only exact ones compute the call again."""
         verifier, refused = self.memory.verifier, route.refused
-        layer = (stack.layer(site) if route.checked else None, site)
+        layer = (context.calling_layer(site) if route.checked else None, site)
         faults: dict[Candidate, str] = {}
         for candidate in route.order:
             if candidate not in route.checked:
@@ -169,7 +175,7 @@ class Guard:
         self._leave_to_native(route, call, (next(iter(faults)).name, why))
         return out
 
-    def _run(self, candidate: Candidate, route: Route, call: Call, plan: masks.Plan) -> Any:
+    def _run(self, candidate: Candidate, route: Route, call: Call, plan: masks.MaskPlan) -> Any:
         """The kernel's output, or a Refusal if it raised."""
         failed = self.memory.failures
         if failed.pauses and (paused := failed.pause((candidate, route.shape))):
@@ -178,7 +184,7 @@ class Guard:
             out = candidate.run(call, plan)
         except Exception as exc:
             # Under context parallelism the other ranks are inside a collective, and a retry here would hang them.
-            if route.ranks or not failures.recoverable(exc):
+            if route.ranks or not recoverable(exc):
                 raise
             why = failed.add((candidate, route.shape), exc)
             self.memory.tally.explain(candidate.name, why, call.query)
@@ -192,7 +198,7 @@ class Guard:
         candidate: Candidate,
         route: Route,
         call: Call,
-        plan: masks.Plan,
+        plan: masks.MaskPlan,
         layer: Layer,
         faults: dict[Candidate, str],
     ) -> Any:
@@ -203,11 +209,11 @@ class Guard:
         try:
             fault, error = self.memory.verifier.check(candidate, layer, route.shape, call, plan, out, route.ranks)
         except Exception as exc:
-            if route.ranks or not failures.out_of_memory(exc) or not failures.is_the_kernels(exc):
+            if route.ranks or not out_of_memory(exc) or not is_the_kernels(exc):
                 raise
             return _NO_MEMORY
         if faults and not fault:  # it stands in for one that failed, so it is held to the same check
-            fault = accuracy.measure(call, out, None, route.ranks).fault()
+            fault = verifier.measure(call, out, None, route.ranks).fault()
         if fault:
             faults[candidate] = fault
             return _WRONG
@@ -217,7 +223,7 @@ class Guard:
 
     def _blame(self, faults: dict[Candidate, str], route: Route, call: Call, layer: Layer, exact: Any) -> bool:
         """Take the layer from these kernels, unless the exact output fails too."""
-        if accuracy.measure(call, exact, None, route.ranks).fault():
+        if verifier.measure(call, exact, None, route.ranks).fault():
             return False
         for candidate, fault in faults.items():
             where = self.memory.verifier.blame(candidate, layer)

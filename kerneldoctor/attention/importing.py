@@ -9,9 +9,9 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.model.text import shorten
-from kerneldoctor.system import interrupts
+from kerneldoctor.core import errors
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.text import shorten
 
 GET_ANOTHER = "A bare `kerneldoctor install` gets the best kernel that works here."
 
@@ -31,7 +31,7 @@ def import_module(name: str) -> Any:
     try:
         return importlib.import_module(name)
     except (Exception, SystemExit) as exc:
-        if interrupts.is_the_apps(exc):
+        if errors.is_the_apps(exc):
             raise
         message = f"importing {name} failed: {type(exc).__name__}: {shorten(str(exc), 500)}"
         raise KernelDoctorError("import-failed", message, "kerneldoctor check") from exc

@@ -11,8 +11,8 @@ import torch
 from kerneldoctor import catalogue
 from kerneldoctor.attention import callers, importing
 from kerneldoctor.attention.call import Call
-from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.model.versions import older
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.versions import older
 
 
 @dataclass(frozen=True)

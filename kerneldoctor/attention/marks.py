@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from kerneldoctor.attention import kernels
-from kerneldoctor.attention.choices import Setup
+from kerneldoctor.attention.counters import Setup, log
 from kerneldoctor.attention.guard import Guard
-from kerneldoctor.attention.tally import log
-from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.core.errors import KernelDoctorError
 
 
 class Mark:

@@ -11,7 +11,7 @@ import torch
 from kerneldoctor.attention.call import Call
 
 
-class Plan(NamedTuple):
+class MaskPlan(NamedTuple):
     """What a mask amounts to."""
 
     kind: str  # "all": hides nothing; "keys": pads keys; "empty": leaves a query no key; "dense": anything else
@@ -20,8 +20,8 @@ class Plan(NamedTuple):
     lengths: tuple[int, ...] = ()  # for "keys": how many each sample keeps
 
 
-NO_MASK = Plan("all")
-UNKNOWN = Plan("unknown")  # it cannot be read, or its meaning is not certain
+NO_MASK = MaskPlan("all")
+UNKNOWN = MaskPlan("unknown")  # it cannot be read, or its meaning is not certain
 
 
 def as_4d(mask: Any, query: Any, keys: int) -> Any:
@@ -41,7 +41,7 @@ def as_4d(mask: Any, query: Any, keys: int) -> Any:
     return mask if fits and mask.shape[3] == keys else None
 
 
-def plan_of(call: Call) -> Plan:
+def plan_of(call: Call) -> MaskPlan:
     """What the call's mask amounts to. No reading is kept, since torch does not see every write to a tensor."""
     if call.parallel is None:
         mask = as_4d(call.mask, call.query, call.key.shape[1])
@@ -51,7 +51,7 @@ def plan_of(call: Call) -> Plan:
     return _read(call.mask) if whole else UNKNOWN
 
 
-def _read(mask: Any) -> Plan:
+def _read(mask: Any) -> MaskPlan:
     # Reductions only: a dense mask can take gigabytes, and a comparison would make another as large.
     mask = mask[tuple(slice(0, 1) if stride == 0 else slice(None) for stride in mask.stride()[:3])]
     low, high, best = mask.amin((1, 2)), mask.amax((1, 2)), mask.amax(3).amin((1, 2))[:, None]
@@ -63,13 +63,13 @@ def _read(mask: Any) -> Plan:
     keys = mask.shape[3]
     kept, hidden, empty = torch.cat(parts, 1).cpu().split([keys, keys, 1], 1)  # the one wait for the GPU
     if empty.any():
-        return Plan("empty")
+        return MaskPlan("empty")
     if kept.all():
-        return Plan("all", kept=keys)
+        return MaskPlan("all", kept=keys)
     if not (kept | hidden).all():
-        return Plan("dense")
+        return MaskPlan("dense")
     lengths = tuple(kept.sum(1).tolist())
-    return Plan("keys", _groups(kept, mask.device), max(lengths), lengths)
+    return MaskPlan("keys", _groups(kept, mask.device), max(lengths), lengths)
 
 
 def _groups(kept: Any, device: Any) -> tuple[tuple[slice, Any], ...]:
@@ -84,7 +84,7 @@ def _groups(kept: Any, device: Any) -> tuple[tuple[slice, Any], ...]:
     return tuple(groups)
 
 
-def without_padding(run: Callable[[Call], Any], call: Call, plan: Plan) -> Any:
+def without_padding(run: Callable[[Call], Any], call: Call, plan: MaskPlan) -> Any:
     """For a plan of the kind "all" or "keys": one unmasked call for each run of samples that keep the same keys."""
     query, key, value = call[:3]
     if plan.kind == "all":

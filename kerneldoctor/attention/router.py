@@ -8,13 +8,10 @@ from typing import Any, NamedTuple
 
 from kerneldoctor.attention import masks, tuning
 from kerneldoctor.attention.call import Call, Ranks, Runner
-from kerneldoctor.attention.candidate import Candidate
-from kerneldoctor.attention.choices import Decision, Kind, Setup
+from kerneldoctor.attention.candidate import Candidate, Refusal, keep
 from kerneldoctor.attention.context import training, transformed
-from kerneldoctor.attention.failures import keep
-from kerneldoctor.attention.limits import Refusal
-from kerneldoctor.attention.tally import Tally, log
-from kerneldoctor.rules import speed
+from kerneldoctor.attention.counters import Counters, Decision, Kind, Setup, log
+from kerneldoctor.rules import ranking
 
 CAPTURED = Refusal("unchecked", "nothing is measured while a CUDA graph is captured; run the model once before")
 _STREAM = Refusal("stream", "it is not known to work on a side stream or in a CUDA graph")
@@ -36,7 +33,7 @@ class Route(NamedTuple):
 class Router:
     """For one application. `candidates` begin with the applied backend, unless that is native attention."""
 
-    def __init__(self, setup: Setup, candidates: Sequence[Candidate], native: Runner, tally: Tally) -> None:
+    def __init__(self, setup: Setup, candidates: Sequence[Candidate], native: Runner, tally: Counters) -> None:
         self._setup, self._candidates, self._tally = setup, candidates, tally
         self._tuner = None if setup.rivals is None else tuning.Tuner(setup, native, tally)
         self._refusals: dict[object, list[Refusal | None]] = {}
@@ -49,7 +46,14 @@ class Router:
         return refusals
 
     def route(
-        self, call: Call, signature: object, plan: masks.Plan, ranks: Ranks | None, *, off_stream: bool, captured: bool
+        self,
+        call: Call,
+        signature: object,
+        plan: masks.MaskPlan,
+        ranks: Ranks | None,
+        *,
+        off_stream: bool,
+        captured: bool,
     ) -> Route:
         """With tuning, the first call of a kind is timed here."""
         name, by_limits = self._setup.name, self.refusals(call, signature)
@@ -75,7 +79,7 @@ class Router:
                 return Route((), None, refused or (name, CAPTURED))
             self._note_refusals(decision, refusals, call)
             able = {each.name: each for each in order}
-            order = [able[winner] for winner in speed.order(decision.times) if winner in able]
+            order = [able[winner] for winner in ranking.fastest_first(decision.times) if winner in able]
             if decision.kernel not in (*able, "native"):
                 refused = (decision.kernel, _STREAM)
         elif order:
@@ -93,7 +97,7 @@ class Router:
             return _UNTIMED
         return None
 
-    def _untimed(self, call: Call, plan: masks.Plan) -> Decision:
+    def _untimed(self, call: Call, plan: masks.MaskPlan) -> Decision:
         name, kind = self._setup.name, Kind.of(call, plan)
         if (kind.rounded(), name) not in self._tally.decisions:
             log.info("%s serves %s, untimed", name, kind)
@@ -103,7 +107,7 @@ class Router:
         self,
         tuner: tuning.Tuner,
         call: Call,
-        plan: masks.Plan,
+        plan: masks.MaskPlan,
         ranks: Ranks | None,
         fitting: Sequence[Candidate],
         able: Sequence[Candidate],
@@ -135,7 +139,7 @@ class Router:
             self._tally.explain(self._setup.name, why, call.query)
 
 
-def _shape(call: Call, plan: masks.Plan, ranks: Ranks | None) -> tuple[Any, ...]:
+def _shape(call: Call, plan: masks.MaskPlan, ranks: Ranks | None) -> tuple[Any, ...]:
     """Decoding has one query and ever more keys, and counts as one shape. So does all that uneven ranks hold."""
     batch, queries, heads, size = call.query.shape
     keys, key_heads = call.key.shape[1:3]

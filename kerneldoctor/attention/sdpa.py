@@ -13,9 +13,8 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from kerneldoctor.attention import compiled
 from kerneldoctor.attention.call import Call
-from kerneldoctor.attention.context import training
+from kerneldoctor.attention.context import local, training
 from kerneldoctor.attention.guard import Guard, outline
-from kerneldoctor.attention.state import local
 
 ATTRIBUTE = "_kerneldoctor_sdpa"  # on a model, or on a thread's State
 _users: dict[int, weakref.ref[Any]] = {}

@@ -13,11 +13,11 @@ import torch
 
 from kerneldoctor import catalogue
 from kerneldoctor.attention import importing
-from kerneldoctor.attention.choices import Kind
-from kerneldoctor.model.serial import from_json, to_json
-from kerneldoctor.model.speed import Time
+from kerneldoctor.attention.counters import Kind
+from kerneldoctor.core import storage
+from kerneldoctor.core.environment import Time
+from kerneldoctor.core.serial import from_json, to_json
 from kerneldoctor.probe.gpus import probe_gpus
-from kerneldoctor.system import storage
 
 SPEEDS = "speeds.json"
 FORMAT = 1

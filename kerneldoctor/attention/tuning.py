@@ -12,16 +12,15 @@ from typing import NamedTuple
 
 import torch
 
-from kerneldoctor.attention import accuracy, clock, failures, limits, masks, speeds
+from kerneldoctor.attention import candidate, clock, masks, speeds, verifier
 from kerneldoctor.attention.call import Call, Ranks, Runner
-from kerneldoctor.attention.candidate import Candidate
-from kerneldoctor.attention.choices import Decision, Kind, Setup
-from kerneldoctor.attention.tally import Tally, log
+from kerneldoctor.attention.candidate import Candidate, gpu_of, is_the_kernels, out_of_memory
+from kerneldoctor.attention.counters import Counters, Decision, Kind, Setup, log
 from kerneldoctor.attention.verifier import INTERVAL
-from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.model.finding import warning
-from kerneldoctor.model.speed import Time
-from kerneldoctor.rules import ranking, speed
+from kerneldoctor.core.environment import Time
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.finding import warning
+from kerneldoctor.rules import ranking
 
 turn = threading.RLock()  # two measurements at once would disturb each other
 _LONG_MS = 50  # a call that takes native attention longer is raced on a few heads
@@ -33,13 +32,13 @@ class Tuner(NamedTuple):
 
     setup: Setup
     native: Runner
-    tally: Tally
+    tally: Counters
 
-    def decide(self, able: Sequence[Candidate], call: Call, plan: masks.Plan, ranks: Ranks | None) -> Decision:
+    def decide(self, able: Sequence[Candidate], call: Call, plan: masks.MaskPlan, ranks: Ranks | None) -> Decision:
         """From stored times, or else from new ones."""
         call = ranks.share(call) if ranks else call
         decision = Decision(Kind.of(call, plan), "native", tuned=True)
-        behind = ranking.far_behind(limits.gpu_of(call.query.device, self.setup.assumed), decision.kind.queries)
+        behind = ranking.far_behind(gpu_of(call.query.device, self.setup.assumed), decision.kind.queries)
         if plan.kind != "dense":  # that slows native attention, and was not measured
             left_out = [each.name for each in able if each.name in behind and each.name != self.setup.name]
             decision.lost = dict.fromkeys(left_out, "it is known to be far slower on this GPU")
@@ -49,25 +48,25 @@ class Tuner(NamedTuple):
                 warnings.simplefilter("ignore")  # torch warns at length before it refuses a kernel
                 self._find_times(decision, racing, call, plan)
         except Exception as exc:
-            if not failures.is_the_kernels(exc):
+            if not is_the_kernels(exc):
                 raise
             log.debug("Timing failed", exc_info=True)
             decision.reason = "error"  # the call itself is at fault, and native attention is about to say how
-            if failures.out_of_memory(exc):
+            if out_of_memory(exc):
                 decision.reason = "unchecked"
                 message = f"memory ran out while kernels were timed, so native attention serves {decision.kind}"
                 self.tally.add(warning("call-unsupported", message, "Free some memory, or pass tune=False."))
         if ranks:
             decision.times = _slowest(ranks.gather(dict(decision.times)))
-        decision.kernel = next(iter(speed.order(decision.times)), "native")
-        for candidate in racing:
-            if candidate.name != decision.kernel:
-                decision.lost.setdefault(candidate.name, _why_lost(decision, candidate.name))
+        decision.kernel = next(iter(ranking.fastest_first(decision.times)), "native")
+        for each in racing:
+            if each.name != decision.kernel:
+                decision.lost.setdefault(each.name, _why_lost(decision, each.name))
         reasons = "".join(f"; not {name}: {why}" for name, why in decision.lost.items())
         log.info("%s serves %s%s", decision.kernel, decision.kind, reasons)
         return decision
 
-    def _find_times(self, decision: Decision, racing: Sequence[Candidate], call: Call, plan: masks.Plan) -> None:
+    def _find_times(self, decision: Decision, racing: Sequence[Candidate], call: Call, plan: masks.MaskPlan) -> None:
         def entry_of(names: Iterable[str]) -> speeds.Entry:
             return speeds.Entry.of(
                 call.query.device, self.setup.assumed, decision.kind, names, verify=self.setup.verify
@@ -94,7 +93,7 @@ class Tuner(NamedTuple):
             return
         # Nor against a rival, which then races again at the next start. Torch's own kernels refuse for good.
         entry = entry_of(each.name for each in racing if each.part_of_torch or each.name not in lost)
-        if not speed.is_clear(decision.times):
+        if not ranking.is_clear(decision.times):
             log.info("The times for %s are too noisy to store; the next start measures again", decision.kind)
             speeds.keep_for_now(entry, decision.times)
         else:
@@ -104,14 +103,14 @@ class Tuner(NamedTuple):
                 self.tally.add(warning(exc.code, f"the next start will time the kernels again: {exc.message}", exc.fix))
 
     def _race(
-        self, racing: Sequence[Candidate], call: Call, plan: masks.Plan
-    ) -> tuple[dict[str, Time], dict[str, limits.Refusal]]:
+        self, racing: Sequence[Candidate], call: Call, plan: masks.MaskPlan
+    ) -> tuple[dict[str, Time], dict[str, candidate.Refusal]]:
         """The time of one whole call with its checks, for each that did not raise."""
         device, native = call.query.device, functools.partial(self.native.run, call)
         native_ms = 1000 * clock.seconds(native, device)
         if native_ms <= _LONG_MS:  # a second sample is cheap, and one slow one must not start a race
             native_ms = min(native_ms, 1000 * clock.seconds(native, device))
-        if native_ms < speed.SHORT_MS or not racing:
+        if native_ms < ranking.SHORT_MS or not racing:
             return {"native": Time(native_ms, 0.0)}, {}
         part = _on_few_heads(call) if native_ms > _LONG_MS else call
         calls = {each.name: functools.partial(self._checked, each, part, plan) for each in racing}
@@ -126,14 +125,14 @@ class Tuner(NamedTuple):
             for name, (median, spread) in times.items()
         }, lost
 
-    def _checked(self, candidate: Candidate, call: Call, plan: masks.Plan) -> None:
+    def _checked(self, candidate: Candidate, call: Call, plan: masks.MaskPlan) -> None:
         output = candidate.run(call, plan)
         if self.setup.verify and not candidate.exact:
-            accuracy.measure(call, output)
+            verifier.measure(call, output)
 
-    def _comparison_ms(self, call: Call, plan: masks.Plan) -> float:
-        reference = accuracy.Reference(self.native, plan, random.Random(0))
-        compare = functools.partial(accuracy.measure, call, call.query, reference)
+    def _comparison_ms(self, call: Call, plan: masks.MaskPlan) -> float:
+        reference = verifier.Reference(self.native, plan, random.Random(0))
+        compare = functools.partial(verifier.measure, call, call.query, reference)
         return 1000 * min(clock.seconds(compare, call.query.device) for _ in range(2))
 
 
@@ -160,8 +159,8 @@ def _slowest(by_rank: list[dict[str, Time]]) -> dict[str, Time]:
 
 def _why_lost(decision: Decision, name: str) -> str:
     times = decision.times
-    if speed.is_short(times):
-        return f"native attention takes under {speed.SHORT_MS} ms, too little to gain from"
+    if ranking.is_short(times):
+        return f"native attention takes under {ranking.SHORT_MS} ms, too little to gain from"
     if name not in times:
         return "it could not be timed"
     own, best = times[name], times[decision.kernel]

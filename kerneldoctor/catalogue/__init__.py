@@ -27,10 +27,9 @@ from kerneldoctor.catalogue.types import (
     SourceSpec,
     TorchRelease,
 )
-from kerneldoctor.model.environment import Dispatcher, HubRef
-from kerneldoctor.model.gpu import Gpu
-from kerneldoctor.model.serial import from_json
-from kerneldoctor.model.versions import older
+from kerneldoctor.core.environment import Dispatcher, Gpu, HubRef
+from kerneldoctor.core.serial import from_json
+from kerneldoctor.core.versions import older
 
 T = TypeVar("T")
 

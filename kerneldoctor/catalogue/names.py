@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterable
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import bad_input
-from kerneldoctor.model.gpu import Gpu, Hardware
-from kerneldoctor.model.text import shorten
+from kerneldoctor.core.environment import Gpu, Hardware
+from kerneldoctor.core.errors import bad_input
+from kerneldoctor.core.text import shorten
 
 # One GPU's name may hold commas, as nvidia-smi, lspci and torch print it: within brackets, in its maker's name, and
 # before a size or a version. Any other comma parts two GPUs.

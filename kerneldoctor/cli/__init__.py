@@ -15,7 +15,7 @@ import click
 
 from kerneldoctor import __version__
 from kerneldoctor.cli import output
-from kerneldoctor.errors import KernelDoctorError, UsageError, bad_input
+from kerneldoctor.core.errors import KernelDoctorError, UsageError, bad_input
 
 _COMMANDS = ("check", "install", "fix", "uninstall", "undo", "inspect", "explain", "download", "trust", "bench")
 

@@ -8,8 +8,8 @@ from kerneldoctor import catalogue
 from kerneldoctor.api.benching import SHAPES, bench
 from kerneldoctor.cli import options, output, terminal
 from kerneldoctor.cli.output import say
-from kerneldoctor.model.report import BenchReport, Timing
-from kerneldoctor.rules import speed
+from kerneldoctor.core.report import BenchReport, Timing
+from kerneldoctor.rules import ranking
 
 _BAR = 20
 
@@ -64,14 +64,14 @@ def _show(report: BenchReport) -> None:
 
 def _on_quantised(results: tuple[Timing, ...]) -> list[str]:
     """For each family of 8-bit kernels, whether it pays."""
-    bench, lines = speed.by_shape(results), []
+    bench, lines = ranking.by_shape(results), []
     for name in dict.fromkeys(timing.backend for timing in results):
         spec = catalogue.backends().get(name)
         if spec is None or spec.bits != 8 or spec.sparse or spec.family != name:
             continue
         gains = []
         for shape, run in bench.items():
-            exact = [time for other, time in run.items() if speed.is_exact(other)]
+            exact = [time for other, time in run.items() if ranking.is_exact(other)]
             if name in run and exact and run[name].leads(min(exact)):
                 gains.append(f"{min(exact).median_ms / run[name].median_ms:.2f}x on {shape}")
         if gains:

@@ -12,8 +12,8 @@ import click
 
 from kerneldoctor.api.checking import check, check_cluster, is_refused
 from kerneldoctor.cli import options, output, overview
-from kerneldoctor.errors import bad_input
-from kerneldoctor.model.report import GroupedReport, document
+from kerneldoctor.core.errors import bad_input
+from kerneldoctor.core.report import GroupedReport, document
 
 
 @click.command()

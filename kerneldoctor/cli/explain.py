@@ -7,7 +7,7 @@ import sys
 import click
 
 from kerneldoctor.cli import options, output
-from kerneldoctor.model.environment import Environment
+from kerneldoctor.core.environment import Environment
 from kerneldoctor.rules import apps, fleet
 
 

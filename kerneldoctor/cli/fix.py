@@ -7,7 +7,7 @@ import click
 from kerneldoctor.api.fixing import fix
 from kerneldoctor.cli import options, output, plans, terminal
 from kerneldoctor.cli.output import say
-from kerneldoctor.model.report import InstallReport
+from kerneldoctor.core.report import InstallReport
 
 
 @click.command()

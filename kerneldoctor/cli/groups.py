@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 from kerneldoctor.cli import output
 from kerneldoctor.cli.output import say
-from kerneldoctor.model.report import Group, GroupedReport
-from kerneldoctor.model.text import listing
+from kerneldoctor.core.report import Group, GroupedReport
+from kerneldoctor.core.text import listing
 from kerneldoctor.rules.groups import ABSENT, ASSUMED
 
 

@@ -7,7 +7,7 @@ import click
 from kerneldoctor.api.inspecting import inspect
 from kerneldoctor.cli import options, output
 from kerneldoctor.cli.output import say
-from kerneldoctor.model.report import InspectReport
+from kerneldoctor.core.report import InspectReport
 
 
 @click.command()

@@ -7,7 +7,7 @@ import click
 from kerneldoctor.api.installing import install
 from kerneldoctor.cli import offers, options, output, plans, terminal
 from kerneldoctor.cli.output import say
-from kerneldoctor.model.report import InstallReport
+from kerneldoctor.core.report import InstallReport
 
 
 @click.command()

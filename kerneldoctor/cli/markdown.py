@@ -9,7 +9,7 @@ import socket
 
 from kerneldoctor import __version__
 from kerneldoctor.cli.overview import gpu_status, machine_lines
-from kerneldoctor.model.report import CheckReport
+from kerneldoctor.core.report import CheckReport
 
 
 def render(report: CheckReport) -> str:

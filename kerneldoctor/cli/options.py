@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import click
 
-from kerneldoctor.system.settings import gpu_list
+from kerneldoctor.core.settings import gpu_list
 
 F = TypeVar("F", bound=Callable[..., Any])
 

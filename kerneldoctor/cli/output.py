@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 
 import click
 
-from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.model.environment import Python
-from kerneldoctor.model.finding import Finding
-from kerneldoctor.model.report import CheckReport, InstallReport, document
-from kerneldoctor.model.text import printable, redact
-from kerneldoctor.rules import advice
+from kerneldoctor.core.environment import Python
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.finding import Finding
+from kerneldoctor.core.report import CheckReport, InstallReport, document
+from kerneldoctor.core.text import printable, redact
+from kerneldoctor.rules import fixes
 
 COLOURS = {
     "error": "red",
@@ -78,7 +78,7 @@ def _shown_ahead() -> set[Finding]:
 
 def command(words: Sequence[str]) -> str:
     """Spelled for this system's shells."""
-    return advice.command(Python(shell="cmd" if os.name == "nt" else "posix"), *words)
+    return fixes.command(Python(shell="cmd" if os.name == "nt" else "posix"), *words)
 
 
 def next_step(words: Sequence[str] | None) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.cli.output import COLOURS, findings, say, use
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, Verdict
-from kerneldoctor.model.report import CheckReport, GpuReport
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.finding import Finding, Verdict
+from kerneldoctor.core.report import CheckReport, GpuReport
 from kerneldoctor.rules import apps, steps
 from kerneldoctor.rules.diagnosis import general_findings
-from kerneldoctor.rules.readiness import concerns_app, is_fault
+from kerneldoctor.rules.status import concerns_app, is_fault
 from kerneldoctor.rules.use import out_of_reach
 
 _EVIDENCE = {

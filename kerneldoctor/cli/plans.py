@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from kerneldoctor.cli import output, terminal
 from kerneldoctor.cli.output import say
-from kerneldoctor.model.plan import HEADERS
-from kerneldoctor.model.report import InstallReport
+from kerneldoctor.core.plan import HEADERS
+from kerneldoctor.core.report import InstallReport
 from kerneldoctor.workflow.planning import Proposal
 
 

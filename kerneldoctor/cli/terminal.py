@@ -12,8 +12,8 @@ import click
 
 from kerneldoctor.catalogue.types import SourceSpec
 from kerneldoctor.cli.output import say
-from kerneldoctor.model.plan import Approve, Progress
-from kerneldoctor.model.text import shorten
+from kerneldoctor.core.plan import Approve, Progress
+from kerneldoctor.core.text import shorten
 
 if TYPE_CHECKING:
     from tqdm import tqdm

@@ -7,8 +7,8 @@ import socket
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from kerneldoctor.errors import UsageError, bad_input
-from kerneldoctor.model.text import shorten
+from kerneldoctor.core.errors import UsageError, bad_input
+from kerneldoctor.core.text import shorten
 
 MOST_RANKS = 100_000
 _SPECIAL_STEPS = 0xFFFFFFF0  # from slurm.h: a batch script and salloc's shell have such step numbers

@@ -14,9 +14,9 @@ from kerneldoctor.cluster.board import Board
 from kerneldoctor.cluster.job import Job
 from kerneldoctor.cluster.roll import Roll
 from kerneldoctor.cluster.wire import Record
-from kerneldoctor.model.finding import Finding, error
-from kerneldoctor.model.report import GroupedReport
-from kerneldoctor.model.text import shorten
+from kerneldoctor.core.finding import Finding, error
+from kerneldoctor.core.report import GroupedReport
+from kerneldoctor.core.text import shorten
 from kerneldoctor.rules import groups
 from kerneldoctor.rules.groups import Summary
 

@@ -9,9 +9,9 @@ from kerneldoctor.cluster import wire
 from kerneldoctor.cluster.board import Board, Pulse
 from kerneldoctor.cluster.job import Job
 from kerneldoctor.cluster.wire import Record
-from kerneldoctor.model.finding import Finding, error
-from kerneldoctor.model.report import GroupedReport
-from kerneldoctor.model.text import shorten
+from kerneldoctor.core.finding import Finding, error
+from kerneldoctor.core.report import GroupedReport
+from kerneldoctor.core.text import shorten
 from kerneldoctor.rules import groups
 
 _UNSEEN = Pulse(0, 0)

@@ -8,12 +8,12 @@ import re
 import zlib
 from typing import Any, NamedTuple
 
-from kerneldoctor.model.environment import Python
-from kerneldoctor.model.finding import CODES, Finding
-from kerneldoctor.model.report import GroupedReport
-from kerneldoctor.model.serial import from_json, to_json
-from kerneldoctor.model.text import printable, redact
-from kerneldoctor.rules import advice
+from kerneldoctor.core.environment import Python
+from kerneldoctor.core.finding import CODES, Finding
+from kerneldoctor.core.report import GroupedReport
+from kerneldoctor.core.serial import from_json, to_json
+from kerneldoctor.core.text import printable, redact
+from kerneldoctor.rules import fixes
 from kerneldoctor.rules.groups import Summary
 
 _SHELL = Python(shell="cmd" if os.name == "nt" else "posix")
@@ -87,6 +87,6 @@ def _findings(rows: list[dict[str, Any]]) -> tuple[Finding, ...]:
             finding = finding._replace(code="unknown")
         if row.get("command"):
             words = from_json(tuple[str, ...], row["command"], "command")
-            finding = finding._replace(fix=advice.command(_SHELL, *words))
+            finding = finding._replace(fix=fixes.command(_SHELL, *words))
         found.append(finding)
     return tuple(found)

@@ -6,12 +6,12 @@ import re
 import shlex
 from collections.abc import Sequence
 
-from kerneldoctor.explainer import fixes
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.finding import CODES, Command, Finding, note
 from kerneldoctor.explainer.case import Case
 from kerneldoctor.explainer.facts.gather import Facts
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import CODES, Command, Finding, note
-from kerneldoctor.rules import advice, repairs, steps
+from kerneldoctor.explainer.fixes import OLDEST_PYTHON, python_too_old, to_native
+from kerneldoctor.rules import fixes, steps
 
 _UNNAMED = "the text does not name the Python that failed, so these commands may reach another one"
 _HOW = (
@@ -36,8 +36,8 @@ def aimed(case: Case, findings: Sequence[Finding]) -> tuple[Finding, ...]:
 
 def next_command(env: Environment, first: Finding) -> tuple[str, ...] | None:
     """The kerneldoctor command that mends this finding, if a script may run it."""
-    if Facts(env).complete and first.code in CODES["binary"].split() and repairs.can_help(env, first.facts.package):
-        return advice.own(env, "fix").argv
+    if Facts(env).complete and first.code in CODES["binary"].split() and steps.can_help(env, first.facts.package):
+        return fixes.own(env, "fix").argv
     if isinstance(first.fix, Command) and first.fix.verb == "uninstall":
         return first.fix.argv
     return steps.words(steps.unattended(first))
@@ -56,9 +56,9 @@ def _needs_python(fix: str) -> bool:
 def _usable(case: Case, fix: str) -> str:
     if not isinstance(fix, Command):
         return fix
-    if fix.ours and fixes.python_too_old(case):
-        needs = f"kerneldoctor needs Python {fixes.OLDEST_PYTHON} or later, and this is {case.env.python.version}"
-        return f"{needs}. Install the app again with a newer Python. Until then: {fixes.to_native(case)}"
+    if fix.ours and python_too_old(case):
+        needs = f"kerneldoctor needs Python {OLDEST_PYTHON} or later, and this is {case.env.python.version}"
+        return f"{needs}. Install the app again with a newer Python. Until then: {to_native(case)}"
     if fix.ours or not any(word.startswith("~/") for word in fix.argv):
         return fix
     # A notebook shortens the home folder, and a shell expands that only outside quotes.

@@ -6,10 +6,11 @@ import re
 from typing import Literal, NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.explainer import data, fixes
+from kerneldoctor.explainer import data
 from kerneldoctor.explainer.case import Case, package_in
+from kerneldoctor.explainer.fixes import to_native
 from kerneldoctor.explainer.search import Hit
-from kerneldoctor.rules import advice
+from kerneldoctor.rules import fixes
 
 _NODE = re.compile(r"custom_nodes[\\/]{1,2}(\w[\w .+-]{0,80})[\\/]")
 _UNLOADED = re.compile(r"custom_nodes[\\/]{1,2}(\w[\w .+-]{0,80}) module for custom nodes: [^\n]*$")
@@ -83,7 +84,7 @@ def update(case: Case, hit: Hit, package: str | None) -> str:
     if found is None and distribution:
         found = Caller("library", distribution)
     if found and found.kind == "library" and found.name in data.history().safe_to_upgrade:
-        return advice.pip(case.env, "install", "--upgrade", found.name)
+        return fixes.pip(case.env, "install", "--upgrade", found.name)
     if found and found.kind == "node":
         step = update_node(found.name)
     elif found and found.kind == "comfyui":
@@ -93,4 +94,4 @@ def update(case: Case, hit: Hit, package: str | None) -> str:
     else:
         who = found.label if found else "the program"
         step = f"Update {who} to a version that is written for {kernel}."
-    return f"{step} Until then: {fixes.to_native(case)}"
+    return f"{step} Until then: {to_native(case)}"

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 
 from kerneldoctor import catalogue
+from kerneldoctor.core.environment import Gpu
 from kerneldoctor.explainer.facts.gather import Facts
 from kerneldoctor.explainer.facts.printed import find_printed
 from kerneldoctor.explainer.search import Hit, Text, within
-from kerneldoctor.model.gpu import Gpu
 from kerneldoctor.rules.hardware import accepts
 
 # How each package shows in paths, module names and messages. Where two start at one place, the first wins.

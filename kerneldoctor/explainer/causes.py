@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import zip_longest
 
+from kerneldoctor.core.finding import Finding, errors, note, unique
 from kerneldoctor.explainer.aiming import aimed
 from kerneldoctor.explainer.case import Case
 from kerneldoctor.explainer.clues import read_clues
 from kerneldoctor.explainer.judging import rule_findings
 from kerneldoctor.explainer.ranking import rank
-from kerneldoctor.model.finding import Finding, errors, note, unique
 
 _OF_THE_GPU = ("gpu-unsupported", "wrong-vendor")
 _WHICH_GPU = note(

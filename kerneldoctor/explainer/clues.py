@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from kerneldoctor.core.finding import error
 from kerneldoctor.explainer import data, fixes
 from kerneldoctor.explainer.case import ATTENTION, NVIDIA_ONLY, Case
 from kerneldoctor.explainer.guessing import guess
 from kerneldoctor.explainer.readers import READERS
 from kerneldoctor.explainer.sighting import Clue, Sighting, Weight
 from kerneldoctor.explainer.validation import validate
-from kerneldoctor.model.finding import error
 
 # What a kernel does on a GPU that it was never made for. No reinstall mends any of them.
 _ON_FOREIGN_GPU = (

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Span
-from kerneldoctor.model.serial import from_json
+from kerneldoctor.core.serial import from_json
 
 T = TypeVar("T")
 Area = Literal["kernel", "call", "triton", "cute", "hub", "build", "cudnn", "gpu", "torch", "installer"]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import PackageSpec
+from kerneldoctor.core.finding import CODES
+from kerneldoctor.core.versions import minor, older
 from kerneldoctor.explainer import data
 from kerneldoctor.explainer.case import NVIDIA_ONLY, Case, backend_of
-from kerneldoctor.model.finding import CODES
-from kerneldoctor.model.versions import minor, older
-from kerneldoctor.rules import advice, apps, builds, repairs, triton
+from kerneldoctor.rules import apps, builds, fixes, steps, triton
 from kerneldoctor.rules.hardware import accepts
 
 OLDEST_PYTHON = "3.10"  # that kerneldoctor can act on
@@ -51,9 +51,9 @@ def reinstall(case: Case, package: str | None, code: str = "") -> str:
     obstacle = _obstacle(case, spec, backend, code)
     stale = code in _STALE and spec.installable and spec.name != "kernels"
     # A probe tells whether `fix` would find the fault.
-    mendable = not case.facts.complete or repairs.can_help(case.env, spec.name)
+    mendable = not case.facts.complete or steps.can_help(case.env, spec.name)
     if obstacle is None and stale and mendable and not python_too_old(case):
-        return advice.own(case.env, "fix")  # where no wheel fits this torch, the kernel must go
+        return fixes.own(case.env, "fix")  # where no wheel fits this torch, the kernel must go
     if obstacle is None:
         return _install(case, spec, backend, code)
     # Programs import a stale kernel whatever their setting, and use xformers whenever it imports.
@@ -65,8 +65,8 @@ def reinstall(case: Case, package: str | None, code: str = "") -> str:
 def remove(case: Case, package: str) -> str:
     """Takes a kernel package out."""
     if package not in catalogue.packages() or python_too_old(case):
-        return advice.pip(case.env, "uninstall", package)
-    return advice.own(case.env, "uninstall", package)
+        return fixes.pip(case.env, "uninstall", package)
+    return fixes.own(case.env, "uninstall", package)
 
 
 def never_runs(case: Case, package: str | None, code: str = "") -> bool:
@@ -90,8 +90,8 @@ def _takes_legacy(case: Case, backend: str, code: str) -> bool:
 
 def _for_unnamed(case: Case, code: str) -> str:
     if code not in CODES["wheel"].split():
-        return advice.own(case.env, "fix")
-    wheel = advice.own(case.env, "install", "NAME")
+        return fixes.own(case.env, "fix")
+    wheel = fixes.own(case.env, "install", "NAME")
     return (
         f"The text does not say which kernel this is. With sage, flash or xformers for NAME, `{wheel}` takes a wheel."
     )
@@ -148,7 +148,7 @@ def _xformers_torch(case: Case) -> str | None:
 def _install(case: Case, spec: PackageSpec, backend: str, code: str) -> str:
     env = case.env
     if spec.guide and not spec.installable:
-        return advice.build_guide(env, spec.name)
+        return fixes.build_guide(env, spec.name)
     if python_too_old(case):
         source = spec.guide or "PyPI"
         return f"Install a wheel of {spec.name} for Python {env.python.version} and {case.the_torch}, from {source}."
@@ -157,9 +157,9 @@ def _install(case: Case, spec: PackageSpec, backend: str, code: str) -> str:
         words.append("--upgrade")
     no_dispatcher = apps.dispatches(env) and older(case.version("diffusers"), catalogue.floor("diffusers"))
     if apps.can_call(env, backend) and (case.facts.app_given or not no_dispatcher):
-        return advice.own(env, *words)
+        return fixes.own(env, *words)
     # The app never calls this kernel, so other code in its environment does.
-    plain = advice.own(apps.as_named(env, apps.PLAIN), *words)
+    plain = fixes.own(apps.as_named(env, apps.PLAIN), *words)
     if case.facts.app_given:
         return f"{apps.lack(env, backend)}. {to_native(case)} For other code that imports it, run `{plain}`."
     return plain
@@ -178,14 +178,14 @@ def other_torch(case: Case, at_least: str | None = None) -> str:
     """The step that gets a torch for this GPU and driver, and not the one that is there."""
     if at_least and case.torch and not older(case.torch.version, at_least):
         return newer_torch(case)
-    if advice.rebuild_torch(case.env):
-        return advice.another_torch(case.env, at_least=at_least)
+    if fixes.rebuild_torch(case.env):
+        return fixes.another_torch(case.env, at_least=at_least)
     if case.gpu is None and (at_least is None or case.env.python.os == "windows"):  # PyPI's is for the CPU there
         wanted = f"torch {at_least} or later" if at_least else "torch"
-        check = advice.own(case.env, "check")
+        check = fixes.own(case.env, "check")
         origin = "conda-forge" if case.torch and case.torch.conda else "pytorch.org"
         return f"Install {wanted} for this GPU and driver from {origin}; `{check}` prints the command."
-    return advice.another_torch(case.env, at_least=at_least)
+    return fixes.another_torch(case.env, at_least=at_least)
 
 
 def newer_torch(case: Case) -> str:
@@ -200,10 +200,10 @@ def newer_torch(case: Case) -> str:
 
 def same_torch(case: Case) -> str:
     """The step that restores torch's files, its dependencies, and a torchvision and torchaudio that pair with it."""
-    if case.gpu or advice.rebuild_torch(case.env):
-        return advice.another_torch(case.env, or_same=True)
+    if case.gpu or fixes.rebuild_torch(case.env):
+        return fixes.another_torch(case.env, or_same=True)
     if case.torch and case.torch.conda:
-        return advice.conda(case.env, "--force-reinstall", f"pytorch={case.torch.version}")
+        return fixes.conda(case.env, "--force-reinstall", f"pytorch={case.torch.version}")
     return (
         f"Reinstall {case.the_torch}, with any torchvision and torchaudio, from its own index with --force-reinstall."
     )
@@ -213,6 +213,6 @@ def for_cute(case: Case, package: str | None) -> str:
     """FlashAttention 4, quack and the CuTe DSL are tested together, and kerneldoctor moves only the first."""
     history = data.history()
     if case.version("flash-attn") and not case.version("flash-attn-4") and package != "flashinfer":
-        return advice.pip(case.env, "install", history.cute["flash-attn"])
+        return fixes.pip(case.env, "install", history.cute["flash-attn"])
     own = [history.cute["flash-attn-4"]] if package == "flash-attn-4" or case.version("flash-attn-4") else []
-    return advice.pip(case.env, "install", "--upgrade", *own, "quack-kernels", "nvidia-cutlass-dsl")
+    return fixes.pip(case.env, "install", "--upgrade", *own, "quack-kernels", "nvidia-cutlass-dsl")

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from kerneldoctor import catalogue
-from kerneldoctor.explainer import fixes
+from kerneldoctor.core.finding import Finding, unique
+from kerneldoctor.core.versions import older
 from kerneldoctor.explainer.case import ATTENTION, Case, backend_of
-from kerneldoctor.model.finding import Finding, unique
-from kerneldoctor.model.versions import older
-from kerneldoctor.rules import advice, apps
+from kerneldoctor.explainer.fixes import reinstall, to_native
+from kerneldoctor.rules import apps, fixes
 from kerneldoctor.rules.diagnosis import diagnose, general_findings
 from kerneldoctor.rules.machine import gpu_blocker
-from kerneldoctor.rules.readiness import verdict
+from kerneldoctor.rules.status import verdict
 
 # What the rules conclude from something not being there. A paste shows only part of an environment.
 _FROM_ABSENCE = ("no-gpu", "torch-missing", "package-missing", "dependency-missing", "triton-missing", "import-failed")
@@ -47,8 +47,8 @@ def rule_findings(case: Case) -> tuple[Finding, ...]:
 def _with_fix(case: Case, backend: str, finding: Finding) -> Finding:
     """The rules leave it to an install to learn that there is no wheel, and to `check` to list other backends."""
     spec = catalogue.package_of(backend)
-    if spec and spec.name != "kernels" and finding.command == advice.install(case.env, backend).argv:
-        return finding._replace(fix=fixes.reinstall(case, spec.name, finding.code))
+    if spec and spec.name != "kernels" and finding.command == fixes.install(case.env, backend).argv:
+        return finding._replace(fix=reinstall(case, spec.name, finding.code))
     if finding.code in ("gpu-unsupported", "wrong-vendor") and finding != gpu_blocker(case.env):
-        return finding._replace(fix=fixes.to_native(case))
+        return finding._replace(fix=to_native(case))
     return finding

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from kerneldoctor.core.finding import Finding, error, note, unique
 from kerneldoctor.explainer import fixes
 from kerneldoctor.explainer.case import ATTENTION, CHECK, Case
 from kerneldoctor.explainer.sighting import Clue, Weight
-from kerneldoctor.model.finding import Finding, error, note, unique
 from kerneldoctor.rules.machine import gpu_blocker
 
 # The errors that follow when torch cannot use the GPU, by the reason.

@@ -12,11 +12,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from enum import IntEnum
 from typing import NamedTuple
 
+from kerneldoctor.core.finding import Finding, error
+from kerneldoctor.core.versions import older
 from kerneldoctor.explainer import data, terms
 from kerneldoctor.explainer.case import Case
 from kerneldoctor.explainer.search import Hit, within
-from kerneldoctor.model.finding import Finding, error
-from kerneldoctor.model.versions import older
 
 # One level of nesting, as in {pip install kernels<{floor NAME}}.
 PLACEHOLDER = re.compile(r"\{([a-z](?:[^{}|]|\{[^{}]*\})*)(?:\|((?:[^{}]|\{[^{}]*\})*))?\}")

@@ -8,9 +8,9 @@ import re
 import sys
 from typing import BinaryIO
 
-from kerneldoctor.errors import UsageError, bad_input
-from kerneldoctor.model.text import shorten
-from kerneldoctor.system.settings import StrPath
+from kerneldoctor.core.errors import UsageError, bad_input
+from kerneldoctor.core.settings import StrPath
+from kerneldoctor.core.text import shorten
 
 LIMIT = 32 * 2**20
 _HEAD = 8192

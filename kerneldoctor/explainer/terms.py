@@ -7,15 +7,27 @@ from collections.abc import Callable
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import BadBuild
-from kerneldoctor.explainer import callers, data, fixes
+from kerneldoctor.core.environment import App, Package
+from kerneldoctor.core.finding import CODES
+from kerneldoctor.core.versions import numbers, older
+from kerneldoctor.explainer import callers, data
 from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, in_stack, package_in
 from kerneldoctor.explainer.facts.machine import in_group
 from kerneldoctor.explainer.facts.statements import VERSION
+from kerneldoctor.explainer.fixes import (
+    for_cute,
+    install_triton,
+    never_runs,
+    newer_torch,
+    other_torch,
+    reinstall,
+    remove,
+    same_torch,
+    setting,
+    to_native,
+)
 from kerneldoctor.explainer.search import Hit
-from kerneldoctor.model.environment import App, Package
-from kerneldoctor.model.finding import CODES
-from kerneldoctor.model.versions import numbers, older
-from kerneldoctor.rules import advice, builds, dependencies, headers, replacing, triton
+from kerneldoctor.rules import addons, builds, fixes, requirements, triton
 from kerneldoctor.rules.hardware import accepts
 
 _REPO = r"[a-z0-9][\w.-]{0,60}/[\w.-]{1,80}"
@@ -92,15 +104,15 @@ def _last_triton(case: Case) -> str | None:
 
 def _older_triton(case: Case) -> str:
     name = "triton-windows" if case.env.python.os == "windows" else "triton"
-    return advice.pip(case.env, "install", "--no-deps", f"{name}<{_last_triton(case)}")
+    return fixes.pip(case.env, "install", "--no-deps", f"{name}<{_last_triton(case)}")
 
 
 def _python_headers(case: Case) -> str:
     env, python = case.env, case.env.python
     if python.os == "windows" and python.installer == "embedded" and case.text.first("sage"):
-        return f"{headers.by_hand(env)} `{advice.install(env, 'sage')}` offers to do that."
+        return f"{triton.headers_by_hand(env)} `{fixes.install(env, 'sage')}` offers to do that."
     if python.os == "windows":
-        return headers.by_hand(env)
+        return triton.headers_by_hand(env)
     if python.version is None:
         return "Install Python's headers: python3-dev with apt, python3-devel with dnf."
     packager: tuple[str, ...] | None = None
@@ -108,7 +120,7 @@ def _python_headers(case: Case) -> str:
         packager = ("conda",)
     elif case.text.first("ubuntu", "debian", "dist-packages", "/lib/x86_64-linux-gnu"):
         packager = ("sudo", "apt-get")
-    return headers.by_hand(env._replace(libraries=env.libraries._replace(python_packager=packager)))
+    return triton.headers_by_hand(env._replace(libraries=env.libraries._replace(python_packager=packager)))
 
 
 def _reinstall(case: Case, hit: Hit, package: str | None, code: str) -> str:
@@ -117,23 +129,23 @@ def _reinstall(case: Case, hit: Hit, package: str | None, code: str) -> str:
         package = callers.library(hit)
         if package and (package in data.history().safe_to_upgrade or code == "arch-missing"):
             package = None  # they hold no GPU code, and a GPU's error surfaces anywhere
-    return fixes.reinstall(case, package, code)
+    return reinstall(case, package, code)
 
 
 def _paired_torchvision(case: Case) -> str | None:
     # The error shows that one is installed, even where the text gives no version.
     installed = Package("torchvision", case.version("torchvision") or "0.0")
-    return replacing.replacement(case.env, installed)
+    return addons.replacement(case.env, installed)
 
 
 def _kernels_without_versions(case: Case) -> str:
     """Below the release that demands versions, and within what `check` allows beside this transformers."""
     caps = [catalogue.floor("kernels-demands-version")]
     if case.version("transformers"):
-        caps += [limit[1:] for limit, _ in dependencies.kernels_limits(case.env) if re.fullmatch(r"<[\d.]+", limit)]
+        caps += [limit[1:] for limit, _ in requirements.kernels_limits(case.env) if re.fullmatch(r"<[\d.]+", limit)]
     else:
         caps += catalogue.version_table("kernels_below").values()
-    return advice.pip(case.env, "install", f"kernels<{min(caps, key=numbers)}")
+    return fixes.pip(case.env, "install", f"kernels<{min(caps, key=numbers)}")
 
 
 # Each gets the case, the match and the rest of the term.
@@ -165,7 +177,7 @@ ABOUT_CASE: dict[str, Callable[[Case, str], object]] = {
     "backend_floor": lambda case, backend: builds.floor(case.env._replace(app=App()), backend),
     "torch_with": lambda case, name: data.history().torch_names[name],
     "other_build_failed": lambda case, _: _other_build_failed(case),
-    "kernels_conflict": lambda case, _: dependencies.kernels_conflict(case.env) is not None,
+    "kernels_conflict": lambda case, _: requirements.kernels_conflict(case.env) is not None,
     "anywhere": lambda case, pattern: case.text.first(pattern) is not None,
     "excerpt": lambda case, _: case.excerpt,
     "unowned": lambda case, _: case.unowned,
@@ -201,17 +213,17 @@ ABOUT_CASE: dict[str, Callable[[Case, str], object]] = {
     "instead_of_bad_build": lambda case, mark: getattr(_bad_build(case, mark), "instead", None),
     "check": lambda case, _: CHECK,
     # Fixes
-    "to_native": lambda case, _: fixes.to_native(case),
-    "setting": fixes.setting,
-    "command": lambda case, words: advice.command(case.env.python, *words.split()),
-    "conda": lambda case, words: advice.conda(case.env, *words.split()),
-    "remove": fixes.remove,
-    "pip": lambda case, words: advice.pip(case.env, *words.split()),
-    "kerneldoctor": lambda case, words: advice.own(case.env, *words.split()),
-    "other_torch": lambda case, least: fixes.other_torch(case, least or None),
-    "newer_torch": lambda case, _: fixes.newer_torch(case),
-    "same_torch": lambda case, _: fixes.same_torch(case),
-    "install_triton": lambda case, flags: fixes.install_triton(case, *flags.split()),
+    "to_native": lambda case, _: to_native(case),
+    "setting": setting,
+    "command": lambda case, words: fixes.command(case.env.python, *words.split()),
+    "conda": lambda case, words: fixes.conda(case.env, *words.split()),
+    "remove": remove,
+    "pip": lambda case, words: fixes.pip(case.env, *words.split()),
+    "kerneldoctor": lambda case, words: fixes.own(case.env, *words.split()),
+    "other_torch": lambda case, least: other_torch(case, least or None),
+    "newer_torch": lambda case, _: newer_torch(case),
+    "same_torch": lambda case, _: same_torch(case),
+    "install_triton": lambda case, flags: install_triton(case, *flags.split()),
     "older_triton": lambda case, _: _older_triton(case),
     "python_headers": lambda case, _: _python_headers(case),
     "paired_torchvision": lambda case, _: _paired_torchvision(case),
@@ -225,9 +237,9 @@ ABOUT_PACKAGE: dict[str, Callable[[Case, str | None], object]] = {
     "is_attention": lambda case, package: package in ATTENTION,
     "runs": lambda case, package: case.answer(package, case.gpu),
     "refused_gpu": _refused_gpu,
-    "never_runs": fixes.never_runs,
-    "wheel": lambda case, package: fixes.reinstall(case, package, "source-build"),
-    "for_cute": fixes.for_cute,
+    "never_runs": never_runs,
+    "wheel": lambda case, package: reinstall(case, package, "source-build"),
+    "for_cute": for_cute,
 }
 # Each gets the case, the match, the package at fault and the finding's code.
 ABOUT_FAULT: dict[str, Callable[[Case, Hit, str | None, str], object]] = {

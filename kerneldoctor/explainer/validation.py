@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from functools import cache
 
 from kerneldoctor import catalogue
+from kerneldoctor.core.finding import CODES
 from kerneldoctor.explainer import data, terms
 from kerneldoctor.explainer.readers import READERS
 from kerneldoctor.explainer.sighting import PLACEHOLDER
-from kerneldoctor.model.finding import CODES
 
 _CODES = " ".join(CODES.values()).split()
 

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
+import importlib.util
 import json
+import marshal
 import os
 import re
+import sys
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.core import storage
+from kerneldoctor.core.environment import HubRef
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.serial import from_json, to_json
+from kerneldoctor.core.versions import numbers
 from kerneldoctor.hub.trust import COMMIT, is_repo
-from kerneldoctor.model.environment import HubRef
-from kerneldoctor.model.serial import from_json, to_json
-from kerneldoctor.model.versions import numbers
-from kerneldoctor.system import storage
 
 FORMAT = 1
 
@@ -173,3 +179,170 @@ def needs(builds: Iterable[Build]) -> tuple[tuple[str, ...], str | None]:
     floors = [item.kernels_floor for item in metadata if item.kernels_floor]
     packages = dict.fromkeys(name for item in metadata for name in item.python_depends)
     return tuple(packages), max(floors, key=numbers, default=None)
+
+
+# Are a kernel's files exactly those that were downloaded?
+
+_QUICK_LIMIT = 8 << 20
+
+
+def hashes(path: str) -> tuple[File, str]:
+    """The file's sha256 and size, and its git object id."""
+    size = os.path.getsize(path)
+    sha256, git = hashlib.sha256(), hashlib.sha1(b"blob %d\0" % size, usedforsecurity=False)
+    with open(path, "rb") as file:
+        while block := file.read(1 << 20):
+            sha256.update(block)
+            if size <= 2 * _QUICK_LIMIT:  # the Hub keeps files above 10 MB in LFS, named by their sha256
+                git.update(block)
+    return File(sha256.hexdigest(), size), git.hexdigest()
+
+
+def matches_digest(file: File, digest: str) -> bool:
+    """Compares with a digest from metadata.json, which is in base64."""
+    return base64.b64encode(bytes.fromhex(file.sha256)).decode() == digest
+
+
+def list_files(folder: str) -> list[str]:
+    """Every file and every link to a folder, as paths with forward slashes."""
+    found = []
+    for parent, folders, names in os.walk(folder):
+        links = [name for name in folders if os.path.islink(os.path.join(parent, name))]
+        found += [os.path.relpath(os.path.join(parent, name), folder).replace(os.sep, "/") for name in names + links]
+    return sorted(found)
+
+
+def is_plain_path(path: str) -> bool:
+    """Does this relative path stay inside its folder, on any system?"""
+    return not re.search(r"(^|/)\.{0,2}(/|$)|[\\:\x00-\x1f]", path)
+
+
+def is_bytecode_cache(path: str) -> bool:
+    """Python reads these only beside their source. The digits are another process's half-written file."""
+    return bool(re.search(r"(^|/)__pycache__/[^/]+\.[\w-]+\.pyc(\.\d+)?$", path))
+
+
+def bytecode(folder: str) -> list[str]:
+    """The full paths of the cached bytecode under a folder."""
+    return [os.path.join(folder, path) for path in list_files(folder) if is_bytecode_cache(path)]
+
+
+def faults(build: Build, *, thorough: bool) -> list[str]:
+    """What differs from the receipt. A quick look compares only the size of files above 8 MiB."""
+    present = list_files(build.folder)
+    found = [f"{path} is missing" for path in build.files if path not in present]
+    for path in present:
+        full, expected = os.path.join(build.folder, path), build.files.get(path)
+        try:
+            if expected is None:
+                if not is_bytecode_cache(path):
+                    found.append(f"{path} does not belong to it")
+                elif foreign_bytecode(full):
+                    found.append(f"{path} was not compiled from its source")
+            elif _has_changed(full, expected, thorough):
+                found.append(f"{path} has changed")
+        except OSError as exc:
+            if expected or not isinstance(exc, FileNotFoundError):
+                found.append(f"{path} cannot be read")
+    return found
+
+
+def _has_changed(path: str, expected: File, thorough: bool) -> bool:
+    if os.path.getsize(path) != expected.size:
+        return True
+    if not thorough and expected.size > _QUICK_LIMIT:
+        return False
+    return hashes(path)[0] != expected
+
+
+def foreign_bytecode(path: str) -> bool:
+    """Would this interpreter run this cached bytecode in place of the source, and is it other code?"""
+    match = re.fullmatch(rf"(.+)\.{sys.implementation.cache_tag}(?:\.opt-([12]))?\.pyc", os.path.basename(path))
+    if not match:
+        return False
+    source = os.path.join(os.path.dirname(os.path.dirname(path)), f"{match[1]}.py")
+    if not os.path.exists(source):
+        return False
+    stat = os.stat(source)
+    with open(path, "rb") as file:
+        data = file.read()
+    stamp = b"".join((value & 0xFFFFFFFF).to_bytes(4, "little") for value in (int(stat.st_mtime), stat.st_size))
+    if data[:4] != importlib.util.MAGIC_NUMBER or (data[4:8] == bytes(4) and data[8:16] != stamp):
+        return False  # Python will compile the source afresh
+    with open(source, "rb") as file, warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            code = compile(file.read(), source, "exec", dont_inherit=True, optimize=int(match[2] or 0))
+            return bool(marshal.loads(data[16:]) != code)
+        except (EOFError, SyntaxError, TypeError, ValueError):
+            return True
+
+
+# The receipt that the Hub's cache implies for a build that `kernels` downloaded by itself.
+
+_METADATA = ("metadata.json", "metadata.json.sigstore")  # no code, and outside the digests that they carry
+
+
+def vouched_for(build: Build) -> Build | None:
+    """The build with its metadata and files, or None if it is incomplete or nothing says what its files must be.
+
+    A file that fails its hash gets a receipt that it cannot match, and a stray one gets none.
+    """
+    try:
+        with open(os.path.join(build.folder, "metadata.json"), "rb") as stream:
+            build = build._replace(metadata=parse_metadata(stream.read()))
+        expected = _blob_names(build) or _listed_hashes(build) or _digested_paths(build)
+        files = {path: _receipt(build, path, name) for path, name in expected.items()}
+    except (OSError, ValueError):
+        return None
+    has_module = any(path.endswith(("__init__.py", ".zip")) for path in files)
+    if not has_module or not set(build.metadata.digests) <= set(files):
+        return None
+    return build._replace(files=files)
+
+
+def _blob_names(build: Build) -> dict[str, str | None]:
+    """Where the cache has symlinks, each file links to a blob that is named after its hash."""
+    names: dict[str, str | None] = {}
+    for path in list_files(build.folder):
+        full = os.path.join(build.folder, path)
+        if os.path.islink(full):
+            names[path] = os.path.basename(os.readlink(full))
+    return names
+
+
+def _listed_hashes(build: Build) -> dict[str, str | None]:
+    """The hashes in the Hub's listing of the commit, which recent huggingface_hub keeps beside the files."""
+    prefix = f"build/{build.variant}/"
+    hashes: dict[str, str | None] = {}
+    try:
+        with open(os.path.join(repo_folder(build.repo, build.kind), "trees", f"{build.commit}.json"), "rb") as f:
+            listing = json.load(f)
+        if listing["format_version"] != 1:
+            return {}
+        for path, row in listing["files"].items():
+            if path.startswith(prefix) and not is_bytecode_cache(path):
+                hashes[path.removeprefix(prefix)] = str(row.get("lfs_sha256") or row["blob_id"])
+    except (OSError, ValueError, AttributeError, KeyError, TypeError, RecursionError):
+        return {}
+    return hashes
+
+
+def _digested_paths(build: Build) -> dict[str, str | None]:
+    """With neither links nor a listing, only the metadata's own digests vouch for the code."""
+    # kerneldoctor's downloads are plain files too. One that failed its import test has no ref, and must not count.
+    if build.ref == build.commit or read_ref(build.repo, build.kind, build.ref) != build.commit:
+        return {}
+    present = list_files(build.folder)
+    return {path: None for path in present if path in build.metadata.digests or path in _METADATA}
+
+
+def _receipt(build: Build, path: str, hub_hash: str | None) -> File:
+    """`hub_hash` is a sha256 or a git id, and is None only for a file that has a digest or is the metadata."""
+    file, git_id = hashes(os.path.join(build.folder, path))
+    digest = build.metadata.digests.get(path)
+    if digest is None and hub_hash in (None, file.sha256, git_id):
+        return file
+    if digest is not None and matches_digest(file, digest):
+        return file
+    return file._replace(sha256="")

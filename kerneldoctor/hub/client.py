@@ -16,18 +16,16 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 from urllib.parse import quote
 
-from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.hub.cache import hf_home
-from kerneldoctor.hub.integrity import is_plain_path
+from kerneldoctor.core import child, deadline
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.http import Http, HttpError, origin
+from kerneldoctor.core.plan import Progress
+from kerneldoctor.core.settings import is_true, network_timeout
+from kerneldoctor.core.text import conceal
+from kerneldoctor.hub.cache import hf_home, is_plain_path
 from kerneldoctor.hub.trust import COMMIT
-from kerneldoctor.model.plan import Progress
-from kerneldoctor.model.settings import is_true
-from kerneldoctor.model.text import conceal
+from kerneldoctor.installer.sources import MALFORMED
 from kerneldoctor.probe.site import read_text
-from kerneldoctor.sources.readers import MALFORMED
-from kerneldoctor.system import child, host, pace
-from kerneldoctor.system.http import Http, HttpError, origin
-from kerneldoctor.system.settings import network_timeout
 
 _PATIENCE = 31  # timeouts that a rate limit may last; by default just over the Hub's window of five minutes
 _GET_TOKEN = (
@@ -91,11 +89,11 @@ def _renewed(_state: object) -> str | None:
 
     In a child: that gives its request a deadline, and an import here would fix the app's HF_* settings too early.
     """
-    python = host.python()
+    python = child.own_python()
     if python is None or importlib.util.find_spec("huggingface_hub") is None:
         return None
     try:
-        result = child.run([python, "-B", "-c", _GET_TOKEN], timeout=min(3 * network_timeout(), pace.time_left()))
+        result = child.run([python, "-B", "-c", _GET_TOKEN], timeout=min(3 * network_timeout(), deadline.time_left()))
     except OSError:
         return None
     answer = re.search(r"(?m)^token (\S*)$", result.stdout)

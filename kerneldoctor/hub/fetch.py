@@ -1,22 +1,29 @@
-"""Finds the build of a Hub kernel that fits, and downloads it into the Hub's cache. Nothing here imports it."""
+"""Finds the build of a Hub kernel that fits, here, in a wheelhouse or on the Hub. Nothing here imports it."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import shutil
+from collections.abc import Callable
 from typing import NamedTuple
 
-from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.hub import cache, grants, integrity, local, saved, trust, variants
+from kerneldoctor.core import storage
+from kerneldoctor.core.environment import Environment, HubRef
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.finding import note
+from kerneldoctor.core.plan import Progress
+from kerneldoctor.core.settings import Settings
+from kerneldoctor.core.storage import lock
+from kerneldoctor.core.text import listing
+from kerneldoctor.hub import cache, grants, local, saved, trust, variants
 from kerneldoctor.hub.cache import Build, File, Metadata
 from kerneldoctor.hub.client import Entry, Hub, Revision
-from kerneldoctor.model.environment import Environment, HubRef
-from kerneldoctor.model.finding import note
-from kerneldoctor.model.plan import Progress
-from kerneldoctor.rules import advice, fleet
-from kerneldoctor.system import storage
-from kerneldoctor.system.lock import hold
+from kerneldoctor.hub.saved import Saved
+from kerneldoctor.hub.trust import Offer
+from kerneldoctor.rules import fixes, fleet
+
+# Finds the build of a Hub kernel that fits, and downloads it into the Hub's cache. Nothing here imports it.
 
 
 class Remote(NamedTuple):
@@ -57,7 +64,7 @@ def _by_variant(files: list[Entry]) -> dict[str, list[Entry]]:
     entries: dict[str, list[Entry]] = {}
     for entry in files:
         parts = entry.path.split("/")
-        if len(parts) > 2 and parts[0] == "build" and not integrity.is_bytecode_cache(entry.path):
+        if len(parts) > 2 and parts[0] == "build" and not cache.is_bytecode_cache(entry.path):
             entries.setdefault(parts[1], []).append(entry)
     return entries
 
@@ -68,7 +75,7 @@ def _no_variant(ref: HubRef, env: Environment, names: list[str], lacks_gpu: str)
     why = lacks_gpu or f"it has builds for: {variants.on_offer(names, env)}"
     message = f"{ref.repo} {ref.ref} has no build for torch {torch} on the {gpu}; {why}"
     ways = []
-    newest = None if lacks_gpu else advice.newest_torch(env, variants.built_for(names, env))
+    newest = None if lacks_gpu else fixes.newest_torch(env, variants.built_for(names, env))
     if newest:
         ways.append(note("advice", f"the newest torch that has a build of {ref.repo} is {newest[0]}", newest[1]))
     return KernelDoctorError(
@@ -116,12 +123,12 @@ def download(remote: Remote, progress: Progress | None) -> Build:
         with contextlib.suppress(OSError):  # it lies beside the grants, where not everyone may write
             storage.make_folder(os.path.dirname(build.folder))
         _check_writable(os.path.dirname(build.folder), "kerneldoctor's own folder", "KERNELDOCTOR_HOME")
-        with hold(f"{build.folder}.lock"):
+        with lock(f"{build.folder}.lock"):
             saved.put_in_place(build, remote.saved_in)
         return build
     root = cache.repo_folder(build.repo, build.kind)
     _check_writable(root, "the Hub's cache", "HF_HOME")
-    with hold(os.path.join(os.path.dirname(root), ".locks", os.path.basename(root), "kerneldoctor.lock")):
+    with lock(os.path.join(os.path.dirname(root), ".locks", os.path.basename(root), "kerneldoctor.lock")):
         return _fill(remote, build.folder, os.path.join(root, "blobs"), progress)
 
 
@@ -140,7 +147,7 @@ def save(remote: Remote, wheelhouse: str, progress: Progress | None) -> None:
 def _fill(remote: Remote, folder: str, partials: str, progress: Progress | None) -> Build:
     build = remote.build
     wanted = {entry.path.removeprefix(f"build/{build.variant}/"): entry for entry in remote.entries}
-    for path in integrity.listing(folder):
+    for path in cache.list_files(folder):
         if path not in wanted:
             os.unlink(os.path.join(folder, path))
     # The module that Python looks for comes last, so that a build is not importable before it is whole.
@@ -197,14 +204,14 @@ def _fetch_file(
     build: Build, entry: Entry, digest: str | None, target: str, partials: str, progress: Progress | None
 ) -> tuple[File, str]:
     if os.path.isfile(target):
-        file, git_id = integrity.hashes(target)
+        file, git_id = cache.hashes(target)
         if entry.sha256 == file.sha256 or (git_id == entry.git_id and _as_published(file, entry, digest)):
             return file, git_id
     partial = os.path.join(partials, f"{storage.digest(build.commit, entry.path)}.incomplete")
     for folder in (os.path.dirname(partial), os.path.dirname(target)):
         os.makedirs(folder, exist_ok=True)
     Hub().download(Revision(build.repo, build.kind, build.commit), entry, partial, progress)
-    file, git_id = integrity.hashes(partial)
+    file, git_id = cache.hashes(partial)
     if not _as_published(file, entry, digest):
         os.unlink(partial)
         raise _not_as_published(build, entry)
@@ -216,4 +223,114 @@ def _fetch_file(
 
 def _as_published(file: File, entry: Entry, digest: str | None) -> bool:
     listed = file.size == entry.size and entry.sha256 in (None, file.sha256)
-    return listed and (digest is None or integrity.matches_digest(file, digest))
+    return listed and (digest is None or cache.matches_digest(file, digest))
+
+
+# Where each build of a Hub kernel comes from: this machine, a wheelhouse, or the Hub.
+
+_SAVE_IT = (
+    "Leave out --no-index and KERNELDOCTOR_NO_INDEX to ask the Hub. "
+    "Or, on a machine with a network, run `kerneldoctor download` with --replay and this machine's `check --json`."
+)
+
+
+class Reach(NamedTuple):
+    """The wheelhouses that hold Hub kernels, and the terms of their use."""
+
+    wheelhouses: tuple[str, ...] = ()
+    no_index: bool = False  # then the Hub is not asked
+    vouch: Callable[[Offer], bool] | None = None  # asks a person about a kernel that has no grant
+
+    @staticmethod
+    def of(options: Settings, vouch: Callable[[Offer], bool] | None = None) -> Reach:
+        """What these options allow."""
+        return Reach(saved.holding_kernels(options), options.no_index, vouch)
+
+
+def resolve(ref: HubRef, env: Environment, reach: Reach, parents: tuple[str, ...] = ()) -> list[Remote]:
+    """What to fetch, dependencies first. Each is judged for trust before anything of it is fetched."""
+    if ref.repo in parents or not trust.is_repo(ref.repo):
+        raise KernelDoctorError("api-drift", f"{ref.repo} is no repository, or depends on itself")
+    granted = trust.granted_commits(ref.repo, grants.in_force()[0])
+    on_disk = local.locate(ref, env, thorough=True).builds
+    if on_disk and not _is_superseded(on_disk[-1], env, reach, granted):
+        return [Remote(build) for build in on_disk]
+    remote = _choose(ref, env, reach, granted)
+    dependencies = []
+    for dependency in remote.build.metadata.depends:
+        dependencies += resolve(dependency, env, reach, (*parents, ref.repo))
+    return [*dependencies, remote]
+
+
+def _is_superseded(build: Build, env: Environment, reach: Reach, granted: list[str]) -> bool:
+    """A grant for another commit, which a wheelhouse holds, is how a site with no network moves on."""
+    if not granted or granted[0] == build.commit:
+        return False
+    fitting = _fitting(saved.find(reach.wheelhouses, build.repo), env)
+    return any((item.manifest.ref, item.manifest.commit) == (build.ref, granted[0]) for item, _ in fitting)
+
+
+def _fitting(items: list[Saved], env: Environment) -> list[tuple[Saved, Build]]:
+    """Those that this torch and GPU can load, verified."""
+    builds = [(item, saved.verified(item)) for item in items if variants.fitting([item.manifest.variant], env)]
+    return [(item, build) for item, build in builds if variants.runs_on_gpu(build.metadata.archs, env)]
+
+
+def _choose(ref: HubRef, env: Environment, reach: Reach, granted: list[str]) -> Remote:
+    items = saved.find(reach.wheelhouses, ref.repo)
+    pinned = _pinned(ref.repo, env) if items else None
+    fitting = _fitting([item for item in items if ref.ref == item.manifest.ref or pinned == item.manifest.commit], env)
+    for commit in [pinned] if pinned else granted:
+        for item, build in fitting:
+            if build.commit == commit:
+                return _remote(ref, item, build, confirmed=False)
+    if not reach.no_index:
+        try:
+            return from_hub(ref, env)  # which, unlike a folder, can vouch for a publisher
+        except KernelDoctorError as exc:
+            if exc.code not in ("hub-unreachable", "hub-untrusted") or not fitting:
+                raise
+    if not fitting:
+        raise _not_saved(ref, env, items)
+    return _confirmed(ref, env, reach, *fitting[0])
+
+
+def _pinned(repo: str, env: Environment) -> str | None:
+    """The one commit that would be loaded, where only a grant allows the repository. Raises if none may be."""
+    consent, _ = grants.in_force()
+    newest = next(iter(trust.granted_commits(repo, consent)), None)
+    try:
+        seen = cache.read_receipts(repo).publisher_trusted
+    except KernelDoctorError:
+        seen = False
+    decision = trust.decide(repo, newest, publisher_trusted=seen, grants=consent, variables=env.variables)
+    if decision.reason == "disabled":
+        raise KernelDoctorError.of([local.refusal(env, repo, decision)])
+    return newest if decision.reason == "grant" else None
+
+
+def _confirmed(ref: HubRef, env: Environment, reach: Reach, item: Saved, build: Build) -> Remote:
+    consent, problems = grants.in_force()
+    first = next((grant for grant in consent if grant.repo.lower() == ref.repo.lower()), None)
+    if first and first.granted.startswith("KERNELDOCTOR_TRUST") and _pinned(ref.repo, env):
+        # A stored grant comes after that one, and so would change nothing.
+        message = f"{first.granted} holds {ref.repo} at {first.commit}, and {item.wheelhouse} has another commit"
+        raise KernelDoctorError("hub-untrusted", message, f"Put {ref.repo}@{build.commit} there in its place.")
+    if reach.vouch is None or not reach.vouch(item.offer):
+        raise KernelDoctorError.of([local.needs_grant(env, build, item.wheelhouse), *problems])
+    return _remote(ref, item, build, confirmed=True)
+
+
+def _remote(ref: HubRef, item: Saved, build: Build, *, confirmed: bool) -> Remote:
+    entries = tuple(Entry(path, file.size, "", file.sha256) for path, file in build.files.items())
+    return Remote(build._replace(repo=ref.repo), entries, saved_in=item.files_folder, confirmed=confirmed)
+
+
+def _not_saved(ref: HubRef, env: Environment, items: list[Saved]) -> KernelDoctorError:
+    message = f"--no-index allows only the wheelhouses, and they hold no {ref.repo}"
+    if items:
+        torch = env.torch.version if env.torch else ""
+        gpu = fleet.label(env) if env.gpu else "CPU"
+        others = listing(f"{item.manifest.ref} as {item.manifest.variant}" for item in items)
+        message += f" {ref.ref} for torch {torch} on the {gpu}; they hold {others}"
+    return KernelDoctorError("hub-no-variant", message, _SAVE_IT)

@@ -8,12 +8,12 @@ import sys
 import time
 from collections.abc import Callable
 
-from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.core import storage
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.finding import Finding, warning
+from kerneldoctor.core.serial import from_json, to_json
+from kerneldoctor.core.text import shorten
 from kerneldoctor.hub.trust import COMMIT, Grant, is_repo
-from kerneldoctor.model.finding import Finding, warning
-from kerneldoctor.model.serial import from_json, to_json
-from kerneldoctor.model.text import shorten
-from kerneldoctor.system import storage
 
 FORMAT = 1
 

@@ -14,8 +14,8 @@ from typing import Any
 
 from kerneldoctor.adapter import binding
 from kerneldoctor.attention import importing
-from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.model.text import shorten
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.text import shorten
 
 _PARSER = "_parse_local_kernel_overrides"
 

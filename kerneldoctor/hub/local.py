@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 from typing import NamedTuple
 
-from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.core.environment import Environment, HubKernel, HubRef
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.finding import Finding, error, errors
+from kerneldoctor.core.text import listing
 from kerneldoctor.hub import cache, grants, trust, variants
 from kerneldoctor.hub.cache import Build
-from kerneldoctor.model.environment import Environment, HubKernel, HubRef
-from kerneldoctor.model.finding import Finding, error, errors
-from kerneldoctor.model.text import listing
-from kerneldoctor.rules import advice
+from kerneldoctor.rules import fixes
 
 
 class Located(NamedTuple):
@@ -42,9 +42,9 @@ def refusal(env: Environment, repo: str, decision: trust.Decision) -> Finding:
     """The finding for a decision against a repository, with the step that would change it."""
     if decision.reason == "disabled":
         message = f"{repo} is remote code, and DIFFUSERS_DISABLE_REMOTE_CODE forbids all of that"
-        return error("hub-untrusted", message, advice.unset(env.python, "DIFFUSERS_DISABLE_REMOTE_CODE"))
+        return error("hub-untrusted", message, fixes.unset(env.python, "DIFFUSERS_DISABLE_REMOTE_CODE"))
     message = f"{repo} is remote code from a publisher that is not known to be trusted"
-    return error("hub-untrusted", message, advice.own(env, "trust", repo))
+    return error("hub-untrusted", message, fixes.own(env, "trust", repo))
 
 
 def needs_grant(env: Environment, build: Build, wheelhouse: str | None = None) -> Finding:
@@ -56,7 +56,7 @@ def needs_grant(env: Environment, build: Build, wheelhouse: str | None = None) -
     if wheelhouse:
         message += ", or a yes at the prompt of an install without --yes"
     where = ["--find-links", wheelhouse] if wheelhouse else []
-    return error("hub-untrusted", message, advice.own(env, "trust", f"{build.repo}@{build.commit}", *where))
+    return error("hub-untrusted", message, fixes.own(env, "trust", f"{build.repo}@{build.commit}", *where))
 
 
 def locate(ref: HubRef, env: Environment, *, thorough: bool, parents: tuple[str, ...] = ()) -> Located:
@@ -90,7 +90,7 @@ def locate(ref: HubRef, env: Environment, *, thorough: bool, parents: tuple[str,
     build = _recorded(allowed, ref, pinned) or _unrecorded(ref, pinned, env)
     if build is None:
         return Located(findings=() if pinned else tuple(waiting))
-    from kerneldoctor.hub.integrity import faults
+    from kerneldoctor.hub.cache import faults
 
     found = faults(build, thorough=thorough)
     if found:
@@ -130,7 +130,7 @@ def _unrecorded(ref: HubRef, pinned: str | None, env: Environment) -> Build | No
             names = os.listdir(os.path.join(cache.repo_folder(ref.repo, kind), "snapshots", commit, "build"))
         except (OSError, ValueError):
             continue
-        from kerneldoctor.hub.implied import vouched_for
+        from kerneldoctor.hub.cache import vouched_for
 
         for name in variants.fitting(names, env):
             build = vouched_for(Build(ref.repo, kind, ref.ref, commit, name))
@@ -144,5 +144,5 @@ def verified_builds(env: Environment, backend: str) -> tuple[Build, ...]:
     located = locate(env.dispatcher.hub[backend], env, thorough=True)
     if not located.builds:
         found = located.findings or [error("hub-tampered", f"{env.dispatcher.hub[backend].repo} has just vanished")]
-        raise KernelDoctorError.of(f._replace(fix=f.fix or advice.install(env, backend)) for f in found)
+        raise KernelDoctorError.of(f._replace(fix=f.fix or fixes.install(env, backend)) for f in found)
     return located.builds

@@ -14,15 +14,15 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
-from kerneldoctor.errors import KernelDoctorError, bad_input
-from kerneldoctor.hub import cache, integrity, variants
+from kerneldoctor.core import storage
+from kerneldoctor.core.errors import KernelDoctorError, bad_input
+from kerneldoctor.core.serial import from_json, to_json
+from kerneldoctor.core.settings import Settings
+from kerneldoctor.core.text import listing, shorten
+from kerneldoctor.hub import cache, variants
 from kerneldoctor.hub.cache import Build, File
 from kerneldoctor.hub.trust import COMMIT, Offer
-from kerneldoctor.model.serial import from_json, to_json
-from kerneldoctor.model.settings import Settings
-from kerneldoctor.model.text import listing, shorten
-from kerneldoctor.sources import choice
-from kerneldoctor.system import storage
+from kerneldoctor.installer import sources
 
 FORMAT = 1
 ROOT = "hub-kernels"
@@ -64,7 +64,7 @@ class Saved(NamedTuple):
 
 def holding_kernels(options: Settings) -> tuple[str, ...]:
     """The wheelhouses that are folders with Hub kernels in them."""
-    places = [source.url for source in choice.wheelhouses(options)]
+    places = [source.url for source in sources.wheelhouses(options)]
     return tuple(place for place in places if "://" not in place and os.path.isdir(os.path.join(place, ROOT)))
 
 
@@ -110,7 +110,7 @@ def _read_manifest(folder: str, repo: str) -> Manifest:
     if not manifest.files:
         raise _refused(folder, f"{_MANIFEST} lists no file")
     for name in manifest.files:
-        if not integrity.is_plain_path(name) or integrity.is_bytecode_cache(name):
+        if not cache.is_plain_path(name) or cache.is_bytecode_cache(name):
             raise _refused(folder, f"the path {shorten(name, 80)!r} leaves the folder or is not a plain name")
     return manifest
 
@@ -131,13 +131,13 @@ def verified(item: Saved) -> Build:
     except ValueError as exc:
         raise _refused(item.folder, f"its metadata.json cannot be read: {shorten(str(exc))}") from exc
     for path, digest in metadata.digests.items():
-        if path in said.files and not integrity.matches_digest(said.files[path], digest):
+        if path in said.files and not cache.matches_digest(said.files[path], digest):
             raise _refused(item.folder, f"{path} does not match the digest in the kernel's own metadata")
     return Build(said.repo, said.kind, said.ref, said.commit, said.variant, metadata, said.files, carried=True)
 
 
 def _faults(item: Saved) -> list[str]:
-    expected, present = item.manifest.files, integrity.listing(item.files_folder)
+    expected, present = item.manifest.files, cache.list_files(item.files_folder)
     inside = os.path.join(os.path.realpath(item.wheelhouse), "")
     found = [f"{path} is missing" for path in sorted(expected.keys() - set(present))]
     for path in present:
@@ -146,7 +146,7 @@ def _faults(item: Saved) -> list[str]:
             found.append(f"{path} leads out of the folder")
         elif path not in expected:
             found.append(f"{path} does not belong to it")
-        elif not os.path.isfile(full) or integrity.hashes(full)[0] != expected[path]:
+        elif not os.path.isfile(full) or cache.hashes(full)[0] != expected[path]:
             found.append(f"{path} has changed")
     return found
 
@@ -157,7 +157,7 @@ def copy(build: Build, source: str, target: str) -> None:
         file = os.path.join(target, path)
         storage.make_folder(os.path.dirname(file))
         shutil.copyfile(os.path.join(source, path), file)
-        if integrity.hashes(file)[0] != expected:
+        if cache.hashes(file)[0] != expected:
             raise _refused(source, f"{path} has changed")
 
 
@@ -195,7 +195,7 @@ def place_for(build: Build, wheelhouse: str) -> str:
             ours = {_MANIFEST, *(f"{_FILES}/{path}" for path in _read_manifest(folder, build.repo).files)}
         except KernelDoctorError:
             ours = set()
-        if not ours or not ours.issuperset(integrity.listing(folder)):
+        if not ours or not ours.issuperset(cache.list_files(folder)):
             raise bad_input(f"{folder} holds files that are not kerneldoctor's; move it away, or choose another --dest")
     return folder
 

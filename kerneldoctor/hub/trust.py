@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Literal, NamedTuple
 
-from kerneldoctor.model.settings import is_true
+from kerneldoctor.core.settings import is_true
 
 Reason = Literal["disabled", "publisher", "grant", "variable", "no-consent"]
 REPO = r"[A-Za-z0-9](?:[\w.]|-(?!-)){0,95}/[A-Za-z0-9_](?:[\w.]|-(?!-)){0,95}"

@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.plan import BuiltFor
-from kerneldoctor.model.text import listing
-from kerneldoctor.model.versions import numbers
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.plan import BuiltFor
+from kerneldoctor.core.text import listing
+from kerneldoctor.core.versions import numbers
 from kerneldoctor.rules.hardware import code_runs
 
 _COMPILED = (

@@ -5,8 +5,18 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable, Iterator, Mapping
 
-from kerneldoctor.installer.layout import inside, resolved
 from kerneldoctor.probe.site import Dist, dists_in, record_rows
+
+
+def inside(path: str, folder: str) -> bool:
+    """Is the path below the folder? It compares text, so both must be normalised."""
+    return path.startswith(folder.rstrip(os.sep) + os.sep)
+
+
+def resolved(path: str) -> str:
+    """Links in the folders are followed (lib64 is often one); a link at the end is itself the file."""
+    folder, name = os.path.split(os.path.normpath(path))
+    return os.path.join(os.path.realpath(folder), name)
 
 
 def recorded(root: str, record: str) -> Iterator[str]:

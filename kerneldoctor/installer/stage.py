@@ -15,16 +15,56 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.core import child, storage
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.plan import Wheel
+from kerneldoctor.core.text import redact
 from kerneldoctor.installer import journal
-from kerneldoctor.installer.folders import stage_folders
-from kerneldoctor.installer.layout import Layout
-from kerneldoctor.model.plan import Wheel
-from kerneldoctor.model.text import redact
+from kerneldoctor.installer.journal import Layout
+from kerneldoctor.installer.ownership import inside, resolved
+from kerneldoctor.installer.pip import pip_command
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import Dist, dists_in, record_rows
-from kerneldoctor.sources.pip import pip_command
-from kerneldoctor.system import child, storage
+
+# Stages plain folders of files, such as Python's headers, that belong to no distribution.
+
+
+def stage_folders(layout: Layout, folders: Mapping[str, str], staged_root: str, preview_root: str) -> dict[str, str]:
+    """Copy what each live folder lacks to below `staged_root`. Returns, for each, a copy of how it will then look."""
+    previews = {}
+    for given, ready in folders.items():
+        live = resolved(given)
+        if not inside(live, layout.root):
+            message = f"{given} lies outside {layout.root}, where this install goes"
+            raise KernelDoctorError("install-refused", message, "Run it as a user who may write to that folder.")
+        name = os.path.relpath(live, layout.root)
+        preview = os.path.join(preview_root, name)
+        for file in _files(ready):
+            if not os.path.lexists(os.path.join(live, file)):
+                _copy(ready, os.path.join(staged_root, name), file)
+                _copy(ready, preview, file)
+        if os.path.isdir(live):
+            for file in _files(live):
+                _copy(live, preview, file)
+        previews[live] = preview
+    return previews
+
+
+def _files(folder: str) -> list[str]:
+    """By their paths within the folder. Raises where a part of it cannot be listed."""
+
+    def fail(exc: OSError) -> None:
+        raise exc
+
+    paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder, onerror=fail) for name in names]
+    return [os.path.relpath(path, folder) for path in paths if os.path.isfile(path)]
+
+
+def _copy(source_folder: str, target_folder: str, file: str) -> None:
+    target = os.path.join(target_folder, file)
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    shutil.copyfile(os.path.join(source_folder, file), target)  # not its mode: Windows cannot delete a read-only file
+
 
 _WINDOWS_SITE = os.path.join("Lib", "site-packages")
 _MAX_PATH = 259

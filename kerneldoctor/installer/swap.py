@@ -9,16 +9,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.installer.layout import STATE, Layout, inside, resolved
-from kerneldoctor.installer.ownership import Listed, origin, recorded, sort_out, top_names
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.text import listing
+from kerneldoctor.core.versions import canonical
+from kerneldoctor.installer.journal import STATE, Layout
+from kerneldoctor.installer.ownership import Listed, inside, origin, recorded, resolved, sort_out, top_names
 from kerneldoctor.installer.stage import Staged
-from kerneldoctor.model.text import listing
-from kerneldoctor.model.versions import canonical
-from kerneldoctor.probe import conda
+from kerneldoctor.probe import packages
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import Dist, dists_in, read_text, record_rows
-from kerneldoctor.rules import advice
+from kerneldoctor.rules import fixes
 
 _ANOTHER_BUILD = "Use another build of it, and tell its publisher."
 
@@ -156,10 +156,10 @@ class _Swapper:
         for copy in site.copies(new.name):
             if copy.root in earlier:
                 message = f"{new.name} is also installed in {copy.root}, which would hide the new one"
-                raise KernelDoctorError("package-clash", message, advice.pip(env, "uninstall", new.name))
-            if copy in self.old and (package := conda.package_of(copy)):
+                raise KernelDoctorError("package-clash", message, fixes.pip(env, "uninstall", new.name))
+            if copy in self.old and (package := packages.package_of(copy)):
                 message = f"conda installed {new.name}, and would not know that it was replaced"
-                raise KernelDoctorError("install-refused", message, advice.conda_remove(env, package))
+                raise KernelDoctorError("install-refused", message, fixes.conda_remove(env, package))
         homes = {self.layout.site, *(copy.root for copy in site.copies(new.name))}
         editable = [copy.editable_folder() for copy in site.copies(new.name)]
         checkouts = [os.path.realpath(folder) for folder in editable if folder]
@@ -267,7 +267,7 @@ class _Swapper:
             return
         owner = self.owners[target]
         message = f"the wheel would overwrite {target}, which belongs to {owner}"
-        raise KernelDoctorError("package-clash", message, advice.pip(self.machine.env, "uninstall", owner))
+        raise KernelDoctorError("package-clash", message, fixes.pip(self.machine.env, "uninstall", owner))
 
 
 def _same_content(first: str, second: str) -> bool:

@@ -9,13 +9,13 @@ from typing import NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import app_name
-from kerneldoctor.model.environment import App, Environment
-from kerneldoctor.model.text import printable, redact
+from kerneldoctor.core.environment import App, Environment
+from kerneldoctor.core.text import printable, redact
 from kerneldoctor.probe import comfyui
 from kerneldoctor.probe.interpreter import Interpreter
 from kerneldoctor.probe.site import Site, read_text
 from kerneldoctor.rules import apps
-from kerneldoctor.rules.ranges import applying
+from kerneldoctor.rules.requirements import applying
 
 _COMFYUI = "comfyui"
 _LARGEST_LAUNCHER = 1 << 20

@@ -13,13 +13,13 @@ import site
 import sys
 from typing import NamedTuple
 
-from kerneldoctor.errors import bad_input
-from kerneldoctor.model.environment import Python
-from kerneldoctor.model.serial import from_json
-from kerneldoctor.model.versions import numbers
+from kerneldoctor.core import child
+from kerneldoctor.core.environment import Python
+from kerneldoctor.core.errors import bad_input
+from kerneldoctor.core.serial import from_json
+from kerneldoctor.core.versions import numbers
+from kerneldoctor.core.watch import real_paths
 from kerneldoctor.probe import comfyui, self_report
-from kerneldoctor.system import host
-from kerneldoctor.system.watch import real_paths
 
 _ANSWER_PREFIX = "kerneldoctor-interpreter "
 _LEGACY_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
@@ -56,7 +56,7 @@ def running() -> Interpreter:
 
 def _this_python() -> str:
     """As commands name it. Those of a frozen app are for the Python that it is built with."""
-    return host.python() or Python().executable
+    return child.own_python() or Python().executable
 
 
 def find(given: str | None, *, needed: bool = True) -> Interpreter:
@@ -159,7 +159,7 @@ def _of_app(folder: str) -> str | None:
 
 
 def _ask(executable: str, given: str) -> Interpreter:
-    from kerneldoctor.system import child
+    from kerneldoctor.core import child
 
     source = (pkgutil.get_data("kerneldoctor.probe", "self_report.py") or b"").decode()
     # The current folder stays off the path while the script imports, so nothing in it runs.

@@ -3,18 +3,85 @@
 from __future__ import annotations
 
 import contextlib
+import glob
+import json
 import os
 import re
 from collections.abc import Collection, Iterable
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Companion, PackageSpec
-from kerneldoctor.model.environment import Package, Python
-from kerneldoctor.model.versions import canonical, numbers
-from kerneldoctor.probe import checkouts, conda, contents, torch_build
-from kerneldoctor.probe.loader import Loader, entries
-from kerneldoctor.probe.site import Dist, Site, declared_version, is_as_recorded, is_payload, read_text, record_rows
-from kerneldoctor.rules.ranges import applying, name_of
+from kerneldoctor.core.environment import Package, Python
+from kerneldoctor.core.versions import canonical, numbers
+from kerneldoctor.probe import contents, torch_build
+from kerneldoctor.probe.site import (
+    Dist,
+    Site,
+    belongs_to,
+    closed,
+    comes_before,
+    declared_version,
+    is_as_recorded,
+    is_payload,
+    is_within,
+    linked_folders,
+    read_text,
+    record_rows,
+    root_of,
+)
+from kerneldoctor.probe.torch_build import Loader, entries
+from kerneldoctor.rules.requirements import applying, name_of
+
+# What conda knows of a distribution that it installed.
+
+
+def package_of(dist: Dist) -> str | None:
+    """The name of the conda package that holds it. conda's recipes run pip, so INSTALLER may say either."""
+    record = _record(dist)
+    if record:
+        return os.path.basename(record[0]).rsplit("-", 2)[0]
+    return dist.name if read_text(os.path.join(dist.info, "INSTALLER"), 100).strip() == "conda" else None
+
+
+def conda_files(dist: Dist, site: Site) -> set[str] | None:
+    """The files of its conda package, as RECORD spells them, or None if that is unknown.
+
+    One build may be split into several conda packages, and RECORD still lists the files of them all.
+    """
+    prefix, record = _prefix(dist.root), _record(dist)
+    if prefix:
+        site.watch.exists(os.path.join(prefix, "conda-meta"))
+    if record is None:
+        return None
+    site.watch.exists(record[0])
+    return record[1]
+
+
+def _record(dist: Dist) -> tuple[str, set[str]] | None:
+    """The file in conda-meta that lists its metadata, and all that is listed there."""
+    prefix = _prefix(dist.root)
+    if prefix is None:
+        return None
+    folder, info = os.path.join(prefix, "conda-meta"), os.path.basename(dist.info)
+    inside = os.path.relpath(dist.root, prefix).replace(os.sep, "/") + "/"
+    # Most often the two packages are named alike, so that one is read first.
+    for name in sorted(glob.glob("*.json", root_dir=folder), key=lambda name: not name.startswith(dist.name)):
+        text = read_text(os.path.join(folder, name))
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            paths = json.loads(text)["files"] if info in text else ()
+            files = {path.replace("\\", "/").removeprefix(inside) for path in paths}
+            if any(info in path.split("/") for path in files):
+                return os.path.join(folder, name), files
+    return None
+
+
+def _prefix(folder: str) -> str | None:
+    for _ in range(3):  # lib/python3.12/site-packages
+        folder = os.path.dirname(folder)
+        if os.path.isdir(os.path.join(folder, "conda-meta")):
+            return folder
+    return None
+
 
 _RELEVANT = r"kernels|diffusers|torch|.*triton.*|nvidia-cudnn.*|huggingface-hub"
 # These state their release in their source, which stays true when a checkout moves on.
@@ -55,15 +122,15 @@ def _neighbour(name: str, site: Site) -> Package | None:
     module = site.module(imported_as)
     if module is None:
         return package
-    root, declared = checkouts.root_of(module, imported_as), declared_version(module)
+    root, declared = root_of(module, imported_as), declared_version(module)
     if dist is None or package is None:
         return Package(name, declared, location=root, checkout=root) if declared else None
-    if checkouts.belongs_to(module, imported_as, dist, site):
+    if belongs_to(module, imported_as, dist, site):
         if name in _SELF_DECLARED and declared and numbers(declared) != numbers(package.version):
             package = package._replace(version=declared)
         is_developed = dist.info.endswith(".egg-info") and not os.path.basename(root).endswith("-packages")
         return package._replace(checkout=root if root != dist.root or is_developed else None)
-    if not checkouts.comes_before(module, imported_as, dist, site) and not dist.editable_folder():
+    if not comes_before(module, imported_as, dist, site) and not dist.editable_folder():
         return package
     if declared and name in _SELF_DECLARED:
         return Package(name, declared, location=root, checkout=root)
@@ -80,7 +147,7 @@ def _with_access(package: Package, site: Site) -> Package:
     name = package.name.replace("-", "_")
     module = site.module(name)
     if module is None:
-        root = checkouts.closed(name, dist, site)
+        root = closed(name, dist, site)
         return package._replace(denied_files=(name,), checkout=None if root == dist.root else root) if root else package
     if site.watch.is_denied(os.path.join(module, "__init__.py")):
         package = package._replace(denied_files=(f"{name}/__init__.py",))
@@ -91,10 +158,10 @@ def _kernel(spec: PackageSpec, copies: list[Dist], site: Site, loader: Loader | 
     """Without a loader, its files are not read."""
     dist, names = copies[0], tuple(module.replace(".", os.sep) for module in spec.modules)
     found = {name: module for name in names if (module := site.module(name))}
-    foreign = [module for name, module in found.items() if not checkouts.belongs_to(module, name, dist, site)]
+    foreign = [module for name, module in found.items() if not belongs_to(module, name, dist, site)]
     module, checkout = found.get(names[0]), None
     if module and not foreign:
-        checkout = checkouts.root_of(module, names[0])
+        checkout = root_of(module, names[0])
         if not module.removesuffix(".py").endswith(names[0]):  # an import hook may give a folder another name
             names = (os.path.basename(module),)
     elif module is None:
@@ -110,7 +177,7 @@ def _kernel(spec: PackageSpec, copies: list[Dist], site: Site, loader: Loader | 
 def _is_same_checkout(one: Dist, other: Dist, site: Site) -> bool:
     """An editable install leaves a second copy of its metadata in the checkout."""
     pairs = ((one, other), (other, one))
-    return any(checkouts.is_within(inner.info, checkouts.linked_folders(outer, site)) for inner, outer in pairs)
+    return any(is_within(inner.info, linked_folders(outer, site)) for inner, outer in pairs)
 
 
 def _companion(spec: Companion, dist: Dist, site: Site, loader: Loader) -> Package:
@@ -160,7 +227,7 @@ def _lost(package: Package, dist: Dist, absent: list[str], site: Site) -> tuple[
     absent = [path for path in absent if not site.watch.is_denied(os.path.join(package.checkout or dist.root, path))]
     if not (absent and package.conda):
         return tuple(absent)
-    own = conda.own_files(dist, site)
+    own = conda_files(dist, site)
     if own is None:  # then only what no split of a package would part with is known to be its own
         return tuple(path for path in absent if re.fullmatch(r"[^/]+/__init__\.py", path) and _is_main(package, path))
     return tuple(path for path in absent if path in own)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import json
 import os
 import re
@@ -10,9 +11,77 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from kerneldoctor.model.versions import canonical, numbers
-from kerneldoctor.probe import archives, hooks
-from kerneldoctor.system.watch import Watch, real_paths
+from kerneldoctor.core.versions import canonical, numbers
+from kerneldoctor.core.watch import Watch, real_paths
+
+# Zip files on the import path. `import` reads Python source from them as from a folder.
+
+
+def split_zip_path(path: str) -> tuple[str, str] | None:
+    """The file that this path is or leads through, and the rest as a zip names it. None for any other path."""
+    archive, inner = path, []
+    while not os.path.exists(archive):
+        archive, name = os.path.split(archive)
+        if not name:
+            return None
+        inner.append(name)
+    return (archive, "/".join(reversed(inner))) if os.path.isfile(archive) else None
+
+
+def names_in_zip(archive: str, folder: str) -> frozenset[str]:
+    """The files below this folder of it, relative to that; none if it is no zip."""
+    import zipfile
+
+    prefix = f"{folder}/" if folder else ""
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            return frozenset(name.removeprefix(prefix) for name in opened.namelist() if name.startswith(prefix))
+    except Exception:  # zipfile raises many kinds for a damaged file, and `import` passes over that too
+        return frozenset()
+
+
+def read_from_zip(archive: str, member: str, limit: int) -> str:
+    """Up to `limit` bytes of it, or "" if it cannot be read."""
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(archive) as opened, opened.open(member) as file:
+            return file.read(limit).decode(errors="replace").replace("\r\n", "\n")
+    except Exception:
+        return ""
+
+
+# Where the import hook of an editable install sends a module. The hook is read, never run.
+
+_STRING = r"""r?(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
+
+
+def hooks_started_by(pth: str) -> list[str]:
+    """The modules that the text of a .pth file imports."""
+    return re.findall(r"(?m)^import[ \t]+(\w+)", pth)
+
+
+def folders_in(pth: str) -> list[str]:
+    """The folders that the text of a .pth file adds to the import path."""
+    lines = (line.rstrip() for line in pth.splitlines())
+    return [line for line in lines if line and not line.startswith(("#", "import ", "import\t"))]
+
+
+def hook_target(hook: str, name: str) -> str | None:
+    """The path of a module without its ending, as setuptools, hatch, pdm and scikit-build-core write it down."""
+    parts = name.split(os.sep)
+    for depth in range(len(parts), 0, -1):
+        key = re.escape(".".join(parts[:depth]))
+        for literal in re.findall(rf"""["']{key}["']\s*[:,]\s*({_STRING})""", hook):
+            try:
+                path = ast.literal_eval(literal)
+            except (SyntaxError, ValueError):
+                continue
+            if os.path.isabs(path):
+                base = os.path.normpath(path).removesuffix(f"{os.sep}__init__.py").removesuffix(".py")
+                return os.path.join(base, *parts[depth:])
+    return None
+
 
 _SAMPLE = 200  # source files that are hashed to tell which of two RECORDs is the true one
 
@@ -63,8 +132,8 @@ def record_rows(record: str) -> list[list[str]]:
 
 def read_source(path: str, limit: int = 64 << 20) -> str:
     """`read_text` for a module's file, which may lie in a zip."""
-    zipped = archives.split(path)
-    return archives.read_text(*zipped, limit) if zipped and zipped[1] else read_text(path, limit)
+    zipped = split_zip_path(path)
+    return read_from_zip(*zipped, limit) if zipped and zipped[1] else read_text(path, limit)
 
 
 def declared_version(module: str) -> str | None:
@@ -146,8 +215,8 @@ class Site:
         for folder in self.path:
             before = self.watch.signature(folder)
             names = _listing(folder)
-            if not names and (zipped := archives.split(folder)) and self.watch.exists(zipped[0]):
-                self._zipped[folder] = archives.names(*zipped)
+            if not names and (zipped := split_zip_path(folder)) and self.watch.exists(zipped[0]):
+                self._zipped[folder] = names_in_zip(*zipped)
             found = list(_dists_among(names, folder))
             for dist in found:
                 self._dists.setdefault(dist.name, []).append(dist)
@@ -209,7 +278,7 @@ class Site:
             if found:
                 return found
         for hook in self._hooks:
-            target = hooks.target(hook, name)
+            target = hook_target(hook, name)
             if target:
                 return self._module_at(target)
         return self._by_unknown_hook(name)
@@ -243,7 +312,7 @@ class Site:
         """The source of each module that a .pth file starts."""
         sources = []
         for pth in filter(self.watch.exists, self._pth_files):
-            for name in hooks.started_by(read_text(pth, 1 << 20)):
+            for name in hooks_started_by(read_text(pth, 1 << 20)):
                 path = os.path.join(os.path.dirname(pth), f"{name}.py")
                 if self.watch.exists(path):
                     sources.append(read_text(path, 8 << 20))
@@ -270,3 +339,53 @@ def _dists_among(names: list[str], folder: str) -> Iterator[Dist]:
             yield Dist(stem.lower() if stem.isalnum() else canonical(stem), folder, f"{folder}{os.sep}{name}")
         elif name == "EGG-INFO":
             yield Dist(canonical(os.path.basename(folder).partition("-")[0]), folder, os.path.join(folder, name))
+
+
+# Code that `import` finds elsewhere than beside its metadata: an editable install, or a copy in the way.
+
+
+def root_of(module: str, name: str) -> str:
+    """The folder that the paths of this module's files start from."""
+    stem = module.removesuffix(".py")
+    return stem.removesuffix(os.sep + name) if stem.endswith(os.sep + name) else os.path.dirname(module)
+
+
+def linked_folders(dist: Dist, site: Site) -> list[str]:
+    """Where an editable install says that its code lies. Empty for any other."""
+    site.watch.exists(os.path.join(dist.info, "direct_url.json"))
+    checkout = dist.editable_folder()
+    folders = [checkout] if checkout else []
+    record = dist.record()
+    for path, _, _ in record_rows(record) if ".pth," in record else ():
+        if path.endswith(".pth") and site.watch.exists(os.path.join(dist.root, path)):
+            lines = folders_in(read_text(os.path.join(dist.root, path), 1 << 20))
+            folders += [os.path.join(dist.root, line) for line in lines]
+    return [os.path.realpath(folder) for folder in folders]
+
+
+def is_within(path: str, folders: list[str]) -> bool:
+    """Does it lie in one of these real paths? Its last part may be a link to elsewhere."""
+    real = os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path), "")
+    return any(os.path.normcase(real).startswith(os.path.normcase(os.path.join(folder, ""))) for folder in folders)
+
+
+def belongs_to(module: str, name: str, dist: Dist, site: Site) -> bool:
+    """Is this module, which `import name` finds, the distribution's own?"""
+    root = root_of(module, name)
+    if root == dist.root or is_within(module, linked_folders(dist, site)):
+        return True
+    return root not in site.path  # only an import hook leads off the path, and only an editable install has one
+
+
+def comes_before(module: str, name: str, dist: Dist, site: Site) -> bool:
+    """Is it found earlier on the path than the distribution?"""
+    return root_of(module, name) in site.path[: site.path.index(dist.root)]
+
+
+def closed(name: str, dist: Dist, site: Site) -> str | None:
+    """The folder that holds the distribution's package, if `import name` misses it as this user may not look there."""
+    linked = linked_folders(dist, site)
+    for root in (dist.root, *linked, *(os.path.join(folder, "src") for folder in linked)):
+        if site.watch.is_denied(os.path.join(root, name, "__init__.py")):
+            return root
+    return None

@@ -6,8 +6,8 @@ from collections.abc import Container, Mapping
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import AppSpec, Switch
-from kerneldoctor.model.environment import App, Environment
-from kerneldoctor.model.versions import older
+from kerneldoctor.core.environment import App, Environment
+from kerneldoctor.core.versions import older
 
 PLAIN = "torch"
 

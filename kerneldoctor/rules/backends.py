@@ -4,27 +4,61 @@ from __future__ import annotations
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import BackendSpec, HardwareSpec, PackageSpec
-from kerneldoctor.model.environment import Environment, Package
-from kerneldoctor.model.finding import Finding, Status, Verdict, error, errors, note, unique
-from kerneldoctor.model.gpu import Gpu
-from kerneldoctor.model.text import listing
-from kerneldoctor.model.versions import older
-from kerneldoctor.rules import (
-    access,
-    advice,
-    apps,
-    builds,
-    dependencies,
-    fleet,
-    headers,
-    machine,
-    needs,
-    ranking,
-    requirements,
-    triton,
-)
+from kerneldoctor.core.environment import Environment, Gpu, Package
+from kerneldoctor.core.finding import Finding, Status, Verdict, error, errors, note, unique
+from kerneldoctor.core.text import listing
+from kerneldoctor.core.versions import older
+from kerneldoctor.rules import addons, apps, builds, fixes, fleet, machine, ranking, requirements, triton
+from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.hardware import accepts, least_cuda
-from kerneldoctor.rules.subject import Subject
+
+# An installed package that `import` does not reach. The package is sound, so no install cures that.
+
+
+def shadowed(package: Package, module: str) -> Finding:
+    """The error for a package that has a `shadowed_by`."""
+    message = f"`import {module}` finds {package.shadowed_by} instead of the installed {Subject.of(package).label}"
+    return error("package-clash", message, f"Rename or remove {package.shadowed_by}, or run from another folder.")
+
+
+def denied(package: Package, module: str) -> list[Finding]:
+    """About the files that this user may not read. Only the module's own is surely needed."""
+    if not package.denied_files:
+        return []
+    subject, stem = Subject.of(package), module.replace(".", "/")
+    predicate = f"has files that this user may not read: {listing(package.denied_files, 3)}"
+    fix = f"Have their owner make them readable; they lie in {package.checkout or package.location}."
+    if {f"{stem}/__init__.py", f"{stem}.py"} & set(package.denied_files):
+        return [subject.error("import-failed", predicate, fix)]
+    return [subject.warning("unknown", f"{predicate}; its import fails if it needs them", fix)]
+
+
+def of_library(env: Environment, package: Package) -> Finding | None:
+    """Why torch, or a library that models come from, does not import. Only files that it surely needs are listed."""
+    label, place = Subject.of(package).label, package.checkout or package.location
+    if package.denied_files:
+        message = f"{label} is installed, but this user may not read {listing(package.denied_files, 3)} in {place}"
+        how = "" if env.python.os == "windows" else ", as `chmod -R a+rX` does"
+        fix = f"Have the owner of {place} make {package.name} readable{how}, or run as that user."
+        return error("import-failed", message, fix)
+    if not package.missing_files:
+        return None
+    if package.checkout:
+        message = f"the torch in {place} has not been built: it has no {listing(package.missing_files)}"
+        return error("import-failed", message, fixes.rebuild_torch(env) or "")
+    message = f"{label} has lost files: {listing(package.missing_files)}"
+    return error("package-damaged", message, addons.reinstallation(env, package))
+
+
+def torch_fault(env: Environment) -> Finding | None:
+    """`of_library` for torch. While there is one, what its build is cannot be told."""
+    return of_library(env, env.packages["torch"]) if "torch" in env.packages else None
+
+
+def is_out_of_reach(package: Package, module: str) -> bool:
+    """Is something in the way, or may it not be read?"""
+    return bool(package.shadowed_by or errors(denied(package, module)))
+
 
 # What an install cures by adding something. Any other error in an installed package makes it broken.
 _ADDABLE = ("package-missing", "dependency-missing", "triton-missing", "triton-toolchain", "torch-missing")
@@ -45,11 +79,11 @@ def own_verdict(env: Environment, name: str) -> Verdict:
             barriers = [passed]
         else:
             status = "unknown"
-            barriers = [finding._replace(fix=advice.own(env, "check", name, "--run")) for finding in barriers]
+            barriers = [finding._replace(fix=fixes.own(env, "check", name, "--run")) for finding in barriers]
     if status == "unsupported":
         # What is absent does not matter where it could not run anyway; what is installed and faulty still does.
         software = [finding for finding in software if finding.code not in (*_ADDABLE, "hub-untrusted")]
-        in_vain, way_on = advice.install(env, name), errors(barriers)[0].fix
+        in_vain, way_on = fixes.install(env, name), errors(barriers)[0].fix
         software = [finding._replace(fix=way_on) if finding.fix == in_vain else finding for finding in software]
 
     def place(finding: Finding) -> tuple[bool, bool]:
@@ -105,7 +139,7 @@ def _diffusers_findings(env: Environment, name: str) -> list[Finding]:
     if catalogue.is_ours(name) or not apps.dispatches(env):
         return []
     version = env.versions.get("diffusers")
-    upgrade = advice.pip(env, "install", "--upgrade", "diffusers")
+    upgrade = fixes.pip(env, "install", "--upgrade", "diffusers")
     checkout = env.packages["diffusers"].checkout if "diffusers" in env.packages else None
     if checkout:  # pip would replace the user's own work, or leave it in the way
         upgrade = f"Update the diffusers in {checkout}, which is the one that is imported, or do without that copy."
@@ -134,7 +168,7 @@ def hardware_findings(env: Environment, name: str) -> list[Finding]:
     least = builds.floor(env, name)
     if spec.package is None and env.torch and older(env.torch.version, least):
         message = f"{name} needs torch {least} or later, and this is {env.torch.version}"
-        return [error("torch-too-old", message, advice.another_torch(env, at_least=least))]
+        return [error("torch-too-old", message, fixes.another_torch(env, at_least=least))]
     if not (hardware.nvidia or hardware.amd):  # an NPU or TPU, which only its torch plug-in can see
         if spec.package in env.packages:
             return [note("unknown", f"whether the device for {name} is there is unknown")]
@@ -153,7 +187,7 @@ def hardware_findings(env: Environment, name: str) -> list[Finding]:
     hopeless = any(finding.code != "cuda-mismatch" for finding in errors(found))
     if hopeless:
         return found
-    unmet = needs.unmet(env, name)
+    unmet = machine.unmet_needs(env, name)
     if blocker:  # but no torch cures a driver that the kernel itself is too new for
         return [*(finding for finding in unmet if finding.code == "driver-too-old"), blocker]
     return unmet + found
@@ -168,10 +202,10 @@ def _on_gpu(env: Environment, spec: BackendSpec, hardware: HardwareSpec, gpu: Gp
     least, torch = least_cuda(hardware, gpu, env.python.os), env.torch
     if torch and older(torch.cuda, least):
         message = f"on the {gpu.label}, {spec.name} needs CUDA {least} or later, and torch has {torch.cuda}"
-        return [error("cuda-mismatch", message, advice.another_torch(env, cuda_from=least))]
+        return [error("cuda-mismatch", message, fixes.another_torch(env, cuda_from=least))]
     if answer == "unknown":
         message = f"whether {spec.name} runs on the {gpu.label} is unknown; it depends on the build"
-        return [note("unknown", message, advice.own(env, "check", spec.name, "--run"))]
+        return [note("unknown", message, fixes.own(env, "check", spec.name, "--run"))]
     return []
 
 
@@ -184,8 +218,8 @@ def instead(env: Environment, name: str) -> str:
         status = own_verdict(env, other).status
         if status == "ready":
             return f"Use {other}, which is ready here."
-        if status == "missing" and not headers.users(env, [other]):
-            return advice.install(env, other)
+        if status == "missing" and not triton.header_users(env, [other]):
+            return fixes.install(env, other)
     return apps.spec(env).to_native or "Use the native backend."
 
 
@@ -211,10 +245,10 @@ def _software_findings(env: Environment, name: str) -> list[Finding]:
         return [*found, builds.remembered(env, name, failure)] if failure else found
     fix = ""
     if spec.installable:
-        fix = advice.install(env, name)
+        fix = fixes.install(env, name)
     elif spec.guide:
-        fix = advice.build_guide(env, spec.name)
-    found += headers.lacking(env, [name])
+        fix = fixes.build_guide(env, spec.name)
+    found += triton.headers_lacking(env, [name])
     package = env.packages.get(spec.name)
     if package is None:
         found.append(error("package-missing", f"{spec.name} is not installed"))
@@ -231,23 +265,23 @@ def installed_findings(env: Environment, spec: PackageSpec, package: Package, ba
     env = served(env, backend)
     subject = Subject.of(package)
     if package.shadowed_by:
-        return [access.shadowed(package, spec.modules[0])]
+        return [shadowed(package, spec.modules[0])]
     found = builds.build_findings(env, package, backend)
     if found and found[0].code == "package-too-old":
         return found
     if package.missing_files:
         where = f" from its checkout {package.checkout}" if package.checkout else ""
         found.insert(0, subject.error("package-damaged", f"has lost files{where}: {listing(package.missing_files, 3)}"))
-    found += access.denied(package, spec.modules[0])
+    found += denied(package, spec.modules[0])
     if not errors(found):  # else the files already tell why it does not load
         found += builds.failed_load(env, package, backend)
     codes = {finding.code for finding in errors(found)}
     found += [item for item in requirements.of_installed(env, package) if item.code not in codes]
     if spec.needs_triton:
         found += triton.for_kernel(env, package.name)
-    if spec.name == "kernels" and (conflict := dependencies.kernels_conflict(env)):
+    if spec.name == "kernels" and (conflict := requirements.kernels_conflict(env)):
         found.append(conflict._replace(fix=""))
-    if spec.name == "kernels" and env.app.name == "transformers" and (unused := dependencies.kernels_out_of_range(env)):
+    if spec.name == "kernels" and env.app.name == "transformers" and (unused := requirements.kernels_out_of_range(env)):
         found.append(unused)
     if package.hides:
         predicate = f"in {package.location} hides another copy: {listing(package.hides)}"

@@ -1,4 +1,4 @@
-"""What `best` stands for: the first kernel in the catalogue's order for this GPU that is ready or can be had."""
+"""What `best` and `auto` stand for."""
 
 from __future__ import annotations
 
@@ -6,11 +6,26 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, errors, outages, unique
-from kerneldoctor.rules import apps, fleet, machine, needs, speed
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.finding import Finding, errors, outages, unique
+from kerneldoctor.core.report import Timing
+from kerneldoctor.rules import apps, fleet, machine, ranking
 from kerneldoctor.rules.ranking import competitors, listed, ranked, row_for
-from kerneldoctor.rules.readiness import obstacles, verdict
+from kerneldoctor.rules.status import obstacles, verdict
+
+# What `auto` stands for.
+
+
+def auto(env: Environment, timings: Sequence[Timing]) -> str:
+    """The fastest exact backend that is ready, if it beats the default by more than the noise on every shape."""
+    row = ranking.row_for(env)
+    default = row.auto if row and verdict(env, row.auto).status == "ready" else "native"
+    exact = filter(ranking.is_exact, catalogue.backends())
+    leaders = ranking.ahead(ranking.by_shape(timings), exact, default, "native")
+    return next((name for name in leaders if verdict(env, name).status == "ready"), default)
+
+
+# What `best` stands for: the first kernel in the catalogue's order for this GPU that is ready or can be had.
 
 Obtain = Callable[[str], Sequence[Finding]]  # tries to make a backend ready; an error among the findings means no
 _UP_TO_THE_USER = ("source-consent", "install-refused")
@@ -102,7 +117,7 @@ def measured(env: Environment, instead_of: str, *, exact: bool = False) -> Pick 
     """The ready backend that `bench` found fastest, if it beat this one on every shape."""
     if not env.bench:
         return None
-    for name in speed.ahead(env.bench, ["native", *competitors(env, exact=exact)], instead_of):
+    for name in ranking.ahead(env.bench, ["native", *competitors(env, exact=exact)], instead_of):
         if apps.can_call(env, name) and verdict(env, name).status == "ready":
             return Pick(name, f"{name} ({precision(name)}) beat {instead_of} on every shape that bench has timed")
     return None
@@ -143,7 +158,7 @@ def walk(env: Environment, obtain: Obtain, *, exact: bool = False, first: str | 
 
 def _held_back(env: Environment) -> list[str]:
     """What a newer driver, torch or app would add."""
-    unmet = [finding.message for name in listed(env) for finding in needs.unmet(env, name)]
+    unmet = [finding.message for name in listed(env) for finding in machine.unmet_needs(env, name)]
     later = [name for name in ranked(env) if apps.switch(env, name) and not apps.can_call(env, name)]
     return [*unmet, *(apps.lack(env, name) for name in later)]
 

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from kerneldoctor import catalogue
-from kerneldoctor.model.environment import Environment, Package
-from kerneldoctor.model.finding import Finding
-from kerneldoctor.model.gpu import Gpu
-from kerneldoctor.model.versions import numbers, older
-from kerneldoctor.rules import advice, apps, fleet, stores
-from kerneldoctor.rules.dependencies import clashes
-from kerneldoctor.rules.extensions import arch_findings, load_findings
-from kerneldoctor.rules.loading import mark_values
-from kerneldoctor.rules.needs import needs_of
-from kerneldoctor.rules.subject import Subject
+from kerneldoctor.core.environment import Environment, Gpu, Package
+from kerneldoctor.core.finding import Finding
+from kerneldoctor.core.versions import numbers, older
+from kerneldoctor.rules import apps, fixes, fleet
+from kerneldoctor.rules.binaries import arch_findings, load_findings, mark_values
+from kerneldoctor.rules.fixes import Subject
+from kerneldoctor.rules.machine import needs_of
+from kerneldoctor.rules.requirements import clashes
 
 
 def floor(env: Environment, backend: str) -> str | None:
@@ -58,8 +56,8 @@ def build_findings(env: Environment, package: Package, backend: str | None) -> l
 def remembered(env: Environment, backend: str, failure: Finding) -> Finding:
     """A stored trial's failure. It may have been stored for another interpreter, so its command is made afresh."""
     if failure.code == "store-damaged":
-        return failure._replace(fix=stores.fix(env, backend))
-    return failure._replace(fix=advice.own(env, "check", backend, "--run"))
+        return failure._replace(fix=fixes.damaged_store_fix(env, backend))
+    return failure._replace(fix=fixes.own(env, "check", backend, "--run"))
 
 
 def failed_load(env: Environment, package: Package, backend: str) -> list[Finding]:

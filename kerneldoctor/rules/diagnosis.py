@@ -1,20 +1,131 @@
-"""Everything that `check` has to say about an Environment."""
+"""Everything that `check` has to say about an Environment, and `inspect` about a wheel."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from kerneldoctor import catalogue
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, Verdict, errors, warning
-from kerneldoctor.model.report import CheckReport, GpuReport
-from kerneldoctor.rules import advice, apps, best, fleet, steps, stores, use, uv
-from kerneldoctor.rules.backends import hardware_findings
-from kerneldoctor.rules.machine import gpu_blocker, machine_findings
-from kerneldoctor.rules.neighbours import neighbour_findings
-from kerneldoctor.rules.readiness import all_verdicts, concerns_app, is_fault, verdict
-from kerneldoctor.rules.subject import Subject
+from kerneldoctor.core.environment import Environment, Package, UvProject
+from kerneldoctor.core.finding import Command, Finding, Verdict, errors, note, warning
+from kerneldoctor.core.report import CheckReport, GpuReport
+from kerneldoctor.rules import addons, apps, best, builds, fixes, fleet, requirements, steps, triton, use
+from kerneldoctor.rules.backends import hardware_findings, own_verdict
+from kerneldoctor.rules.conflicts import neighbour_findings
+from kerneldoctor.rules.fixes import Subject
+from kerneldoctor.rules.machine import gpu_blocker, machine_findings, torch_missing
+from kerneldoctor.rules.status import all_verdicts, concerns_app, is_fault, verdict
 from kerneldoctor.rules.triton import triton_findings
+
+# Kernels that the next `uv sync` would take away or bring back, and the line that prevents it.
+
+
+def uv_unlocked(env: Environment) -> list[Finding]:
+    """A note for each kernel that works, and that the project's lock lacks or holds at another version."""
+    project, found = env.uv_project, []
+    if project is None:
+        return []
+    for name, package in env.packages.items():
+        if name not in catalogue.packages() or package.version in project.locked.get(name, ()):
+            continue
+        users = [spec.name for spec in catalogue.backends().values() if spec.package == name]
+        if not any(own_verdict(env, user).status == "ready" for user in users):
+            continue
+        fate = "replace" if name in project.locked else "remove"
+        predicate = f"is not in uv.lock, so the next `uv sync` will {fate} it"
+        pins = [_pin(project, item) for item in (package, *_undeclared(env, project, name))]
+        # Without --no-sync, uv would also act at once on whatever else differs from the lock, torch included.
+        fix = fixes.command(env.python, "uv", "add", "--project", project.folder, "--no-sync", *pins)
+        found.append(Subject.of(package).note("advice", predicate, fix))
+    return found
+
+
+def uv_coming_back(
+    env: Environment, names: Sequence[str], declared: Mapping[str, Sequence[Sequence[str]]]
+) -> list[Finding]:
+    """For those about to be removed that the lock holds, a warning for each place that declares them."""
+    project, found = env.uv_project, []
+    if project is None:
+        return []
+    for name in filter(project.locked.__contains__, names):
+        message = f"{name} is in uv.lock, so the next `uv sync` will bring it back"
+        for options in declared.get(name, ()):
+            fix = fixes.command(env.python, "uv", "remove", "--project", project.folder, "--no-sync", *options, name)
+            found.append(warning("advice", f"{message} ({' '.join(options)})" if options else message, fix))
+        if name not in declared:
+            fix = fixes.command(
+                env.python, "uv", "tree", "--project", project.folder, "--frozen", "--invert", "--package", name
+            )
+            found.append(warning("advice", f"{message}; this shows what requires it", fix))
+    return found
+
+
+def _undeclared(env: Environment, project: UvProject, name: str) -> list[Package]:
+    """What the kernel needs without saying so."""
+    tritons = catalogue.triton_names() if catalogue.packages()[name].needs_triton else ()
+    return [env.packages[item] for item in tritons if item in env.packages and item not in project.locked]
+
+
+def _pin(project: UvProject, package: Package) -> str:
+    url = project.wheels.get(package.name)
+    return f"{package.name} @ {url}" if url else f"{package.name}=={package.version}"
+
+
+# Would this wheel work here? The judgement of `inspect`, from the same rules as a backend's verdict.
+
+
+def wheel_findings(env: Environment, package: Package, versions: requirements.Versions) -> list[Finding]:
+    """About the machine, the build and its requirements."""
+    backend = catalogue.usual_backend(package.name)
+    found = _machine_findings(env, package, backend) + builds.build_findings(env, package, backend)
+    if package.name in catalogue.companions():
+        found = addons.of_wheel(env, package, found)
+    if (
+        package.name in catalogue.packages()
+        and catalogue.packages()[package.name].needs_triton
+        and not triton.installed(env)
+    ):
+        found.append(triton.missing(env, package.name)._replace(severity="note"))
+    codes = {finding.code for finding in found}
+    for finding in requirements.of_wheel(env, package, versions):
+        if finding.code != "torch-mismatch" or finding.code not in codes:
+            found.append(finding)
+    return found
+
+
+def another_build(env: Environment, package: Package) -> str:
+    """The fix for a wheel that does not fit."""
+    backend = catalogue.usual_backend(package.name)
+    if package.name in catalogue.companions() and (command := addons.replacement(env, package)):
+        return command
+    if backend is None:
+        return "Use a build for this torch, CUDA and GPU."
+    if env.gpu and errors(hardware_findings(env, backend)):  # no build of it would do
+        return fixes.own(env, "install")
+    return fixes.install(env, backend)
+
+
+def install_command(env: Environment, package: Package, path: str) -> Command | None:
+    """The next step for a wheel that fits, if it is a kernel's and is not the installed build."""
+    spec, installed = catalogue.packages().get(package.name), env.packages.get(package.name)
+    if not (spec and spec.installable and catalogue.usual_backend(spec.name) and env.gpu):
+        return None
+    return None if installed and installed.build == package.build else fixes.own(env, "install", path)
+
+
+def _machine_findings(env: Environment, package: Package, backend: str | None) -> list[Finding]:
+    if env.torch is None and (backend or any(extension.torch_symbols for extension in package.extensions)):
+        return [torch_missing(env)]
+    if not backend and all(extension.gpu_code == () for extension in package.extensions):
+        return []
+    if env.gpu is None:
+        return [note("no-gpu", "no GPU is visible, so its GPU code was not judged", "Name one with --gpu.")]
+    if backend:
+        return hardware_findings(env, backend)
+    blocker = gpu_blocker(env)
+    return [blocker] if blocker else []
+
+
+# Everything that `check` has to say about an Environment.
 
 _GRAVEST_FIRST = ("error", "warning", "note")
 
@@ -24,7 +135,7 @@ def general_findings(env: Environment) -> list[Finding]:
     if env.several_gpus:
         return fleet.on_each(env, general_findings)
     faults = machine_findings(env) + triton_findings(env) + neighbour_findings(env) + dead_flags(env)
-    return faults + stores.findings(env) + better_releases(env) + uv.unlocked(env)
+    return faults + fixes.damaged_stores(env) + better_releases(env) + uv_unlocked(env)
 
 
 def dead_flags(env: Environment) -> list[Finding]:
@@ -54,7 +165,7 @@ def better_releases(env: Environment) -> list[Finding]:
         without = env._replace(versions={other: version for other, version in env.versions.items() if other != name})
         if not errors(hardware_findings(without, backend)):
             predicate = f"works, and the releases from {legacy.below} are faster"
-            fix = advice.own(env, "install", advice.word_among(env, backend), "--upgrade")
+            fix = fixes.own(env, "install", fixes.word_among(env, backend), "--upgrade")
             if upgrade_key(backend) in env.passed_over:
                 found.append(Subject.of(package).note("advice", f"{predicate}; an upgrade found none that fits"))
             else:

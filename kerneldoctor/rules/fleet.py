@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, Status, Verdict, unique
-from kerneldoctor.model.gpu import Gpu
-from kerneldoctor.model.report import GpuReport
+from kerneldoctor.core.environment import Environment, Gpu
+from kerneldoctor.core.finding import Finding, Status, Verdict, unique
+from kerneldoctor.core.report import GpuReport
 
 # What no install cures comes first, unless the question is what is wrong.
 WORST_FIRST: tuple[Status, ...] = ("unsupported", "broken", "untrusted", "missing", "unknown", "ready")

@@ -2,15 +2,76 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, Status, error, unique
-from kerneldoctor.model.report import CheckReport, Group, GroupedReport
-from kerneldoctor.rules import shared_site
-from kerneldoctor.rules.readiness import concerns_app
+from kerneldoctor.core.environment import SOME_AMD, Environment, Python
+from kerneldoctor.core.finding import Finding, Status, error, errors, note, unique
+from kerneldoctor.core.report import CheckReport, Group, GroupedReport
+from kerneldoctor.rules import fixes
+from kerneldoctor.rules.status import concerns_app
+
+# Unlike GPUs behind one environment: a command for one of them alone may miss its GPU, or break the others.
+
+_NOT_SEEN_UNDER_GPU = ("wrong-output", "driver-too-old")  # with --gpu, a command would find nothing to mend
+
+
+class Seat(NamedTuple):
+    """Which interpreter uses which GPUs. Hosts that have it at one path may share it, and nothing tells."""
+
+    python: str
+    shell: str
+    archs: tuple[str, ...]
+
+
+def seat(env: Environment) -> Seat | None:
+    """None where the GPU was assumed, since commands then name it already."""
+    archs = tuple(sorted({gpu.arch for gpu in env.hardware.gpus if gpu.arch != SOME_AMD}))
+    if not archs or (env.gpu and env.gpu.assumed):
+        return None
+    return Seat(env.python.executable, env.python.shell, archs)
+
+
+Sharer = tuple[str, frozenset[str]]  # an architecture, and the words for the backends that it cannot run
+
+
+def sharing_site(everyone: Iterable[tuple[Seat | None, Mapping[str, Status]]]) -> dict[str, set[Sharer]]:
+    """By the path of their interpreter."""
+    found: dict[str, set[Sharer]] = {}
+    for place, statuses in everyone:
+        if place:
+            unable = frozenset(fixes.word_for(name) for name, status in statuses.items() if status == "unsupported")
+            found.setdefault(place.python, set()).update((arch, unable) for arch in place.archs)
+    return found
+
+
+def for_all(group: Group, own: Seat, others: Collection[Sharer]) -> Group:
+    """Its commands that install, with the GPUs of all that may share its environment."""
+    if any(fault.code in _NOT_SEEN_UNDER_GPU for fault in errors(group.findings)):
+        return group
+
+    def widened(argv: tuple[str, ...]) -> tuple[str, ...]:
+        words = argv[argv.index("kerneldoctor") + 1 :] if "kerneldoctor" in argv else ()
+        if words[:1] not in (("install",), ("fix",)) or "--gpu" in words:
+            return argv
+        able = [arch for arch, unable in others if unable.isdisjoint(words[1:2])]
+        vendor = own.archs[0][:2]  # one torch does not serve two
+        archs = sorted({arch for arch in (*own.archs, *able) if arch.startswith(vendor)})
+        return (*argv, "--gpu", ",".join(archs)) if len(archs) > 1 else argv
+
+    def amended(finding: Finding) -> Finding:
+        if not finding.command or widened(finding.command) == finding.command:
+            return finding
+        return finding._replace(fix=fixes.command(Python(shell=own.shell), *widened(finding.command)))
+
+    changed = group._replace(findings=tuple(map(amended, group.findings)), next=group.next and widened(group.next))
+    if changed == group:
+        return group
+    message = "--gpu names the GPUs of all that use this Python's path, so that a shared environment suits them all"
+    why = note("advice", message, "Where each host has its own environment, name only that host's GPUs.")
+    return changed._replace(findings=(*changed.findings, why))
+
 
 ABSENT = "none"
 ASSUMED = ", assumed"  # ends the fact of such a GPU
@@ -25,7 +86,7 @@ class Summary(NamedTuple):
     backends: Mapping[str, Status] = {}
     ran: tuple[str, ...] = ()
     next: tuple[str, ...] | None = None
-    seat: shared_site.Seat | None = None
+    seat: Seat | None = None
 
 
 class Member(NamedTuple):
@@ -42,7 +103,7 @@ def summary(report: CheckReport, *, named: bool = False) -> Summary:
     verdicts = [item for item in report.backends if named or concerns_app(env, item)]
     statuses = {item.name: item.status for item in verdicts}
     ran = tuple(item.name for item in verdicts if item.evidence != "files")
-    return Summary(report.ok, report.findings, _facts(env), statuses, ran, report.next, shared_site.seat(env))
+    return Summary(report.ok, report.findings, _facts(env), statuses, ran, report.next, seat(env))
 
 
 def without_verdict(why: Finding, known: Summary | None = None) -> Summary:
@@ -111,13 +172,13 @@ def grouped(members: Iterable[Member]) -> GroupedReport:
     usual = max(alike.values(), key=_usualness)
     odd = [same for same in alike.values() if same is not usual]
     odd.sort(key=lambda same: (same[0].summary.ok, len(same), same[0].rank))
-    sharers = shared_site.sharers(
+    sharers = sharing_site(
         (seat, same[0].summary.backends) for same in alike.values() for seat in {item.summary.seat for item in same}
     )
     groups = []
     for same in (*odd, usual):
         group, own = _group(same, usual[0].summary), same[0].summary.seat
-        groups.append(shared_site.for_all(group, own, sharers[own.python]) if own else group)
+        groups.append(for_all(group, own, sharers[own.python]) if own else group)
     faults = unique(finding for group in groups for finding in _faults(group.findings))
     steps = {group.next for group in groups}
     step = steps.pop() if len(steps) == 1 else None  # only one that is right on every machine

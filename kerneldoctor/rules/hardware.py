@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Answer, HardwareSpec, Span
-from kerneldoctor.model.gpu import SOME_AMD, Gpu, Hardware
-from kerneldoctor.model.versions import numbers, older
+from kerneldoctor.core.environment import SOME_AMD, Gpu, Hardware
+from kerneldoctor.core.versions import numbers, older
 
 
 def span_for(spec: HardwareSpec, gpu: Gpu, os: str | None) -> Span | None:

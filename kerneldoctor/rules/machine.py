@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from kerneldoctor import catalogue
-from kerneldoctor.model.environment import Environment, Torch
-from kerneldoctor.model.finding import Finding, error, note, warning
-from kerneldoctor.model.gpu import SOME_AMD, Gpu, Hardware
-from kerneldoctor.model.text import listing
-from kerneldoctor.model.versions import minor, numbers, older
-from kerneldoctor.rules import advice, apps
+from kerneldoctor.catalogue.types import Needs, PackageSpec
+from kerneldoctor.core.environment import SOME_AMD, Environment, Gpu, Hardware, Torch
+from kerneldoctor.core.finding import Finding, error, note, warning
+from kerneldoctor.core.text import listing
+from kerneldoctor.core.versions import minor, numbers, older
+from kerneldoctor.rules import apps, fixes
 from kerneldoctor.rules.hardware import code_runs, driver_floor, driver_lacks
 
 _ASSUME = "To judge for another machine, name its GPU with --gpu or KERNELDOCTOR_GPU."
@@ -21,7 +21,7 @@ def no_gpu(env: Environment) -> Finding:
         message = f"the NVIDIA driver is installed, but {hardware.driver_fault}"
         return error("no-gpu", message, "Reboot or reinstall the driver; nvidia-smi must work first.")
     if hardware.hidden_by:
-        return error("no-gpu", f"{hardware.hidden_by} hides every GPU", advice.unset(env.python, hardware.hidden_by))
+        return error("no-gpu", f"{hardware.hidden_by} hides every GPU", fixes.unset(env.python, hardware.hidden_by))
     if _lacks_kfd(env):
         message = "no NVIDIA GPU is visible; whether there is an AMD one is unknown, as only a ROCm torch shows it here"
         return error("no-gpu", message, "If there is one, name it with --gpu or KERNELDOCTOR_GPU.")
@@ -49,7 +49,7 @@ def torch_missing(env: Environment) -> Finding:
     message = "torch is not installed; kernels are chosen to fit it"
     if not env.python.foreign:
         message += ". If your models run in another environment, name it with --python"
-    return error("torch-missing", message, advice.another_torch(env))
+    return error("torch-missing", message, fixes.another_torch(env))
 
 
 def gpu_blocker(env: Environment) -> Finding | None:
@@ -61,12 +61,12 @@ def gpu_blocker(env: Environment) -> Finding | None:
         return None
     if torch.cpu_only:
         message = f"torch {torch.version} is a CPU-only build, so it cannot use the {gpu.label}"
-        return error("torch-cpu-only", message, advice.another_torch(env))
+        return error("torch-cpu-only", message, fixes.another_torch(env))
     toolkits = {"nvidia": torch.cuda, "amd": torch.hip, "intel": torch.xpu}
     made_for = next((vendor for vendor, version in toolkits.items() if version), gpu.vendor)
     if made_for != gpu.vendor:
         message = f"torch {torch.version} is built for {made_for.upper()} GPUs, and this is a {gpu.label}"
-        return error("wrong-vendor", message, advice.another_torch(env))
+        return error("wrong-vendor", message, fixes.another_torch(env))
     return _driver_too_old(env, torch) or _lacks_arch(env, torch, gpu)
 
 
@@ -87,7 +87,7 @@ def _driver_too_old(env: Environment, torch: Torch) -> Finding | None:
     floor, major = driver_floor(torch.cuda), numbers(torch.cuda)[0]
     message = f"torch {torch.version} needs a driver for CUDA {major}, and this one is {driver_label(env)}"
     hint = f"; update it to {floor} or later, or change torch" if floor else ""
-    return error("driver-too-old", message + hint, advice.another_torch(env))
+    return error("driver-too-old", message + hint, fixes.another_torch(env))
 
 
 def _lacks_arch(env: Environment, torch: Torch, gpu: Gpu) -> Finding | None:
@@ -96,13 +96,13 @@ def _lacks_arch(env: Environment, torch: Torch, gpu: Gpu) -> Finding | None:
     message = f"torch {torch.version} has no code for the {gpu.label}; it has {listing(torch.archs or (), 12)}"
     if gpu.vendor == "amd":
         fix = "Install a ROCm torch built for this GPU, or set HSA_OVERRIDE_GFX_VERSION to a close one that it has."
-        return error("torch-lacks-arch", message, advice.rebuild_torch(env) or fix)
-    return error("torch-lacks-arch", message, advice.another_torch(env))
+        return error("torch-lacks-arch", message, fixes.rebuild_torch(env) or fix)
+    return error("torch-lacks-arch", message, fixes.another_torch(env))
 
 
 def cudnn_findings(env: Environment) -> list[Finding]:
     """Will torch load the cuDNN that it was built with?"""
-    from kerneldoctor.rules.ranges import applying, bound
+    from kerneldoctor.rules.requirements import applying, bound
 
     torch, libraries = env.torch, env.libraries
     if torch is None or not torch.cuda:
@@ -111,7 +111,7 @@ def cudnn_findings(env: Environment) -> list[Finding]:
     name = f"nvidia-cudnn-cu{numbers(torch.cuda)[0]}"
     declared = applying(env.packages["torch"].requires if "torch" in env.packages else (), env.python)
     wanted = next((pin[1] for item in declared if item.name == name and (pin := bound(item, "=="))), None)
-    repair = advice.pip(env, "install", "--force-reinstall", "--no-deps", f"{name}=={wanted}" if wanted else name)
+    repair = fixes.pip(env, "install", "--force-reinstall", "--no-deps", f"{name}=={wanted}" if wanted else name)
     if wanted and libraries.cudnn and numbers(libraries.cudnn, 2) != numbers(wanted, 2):
         message = f"torch {torch.version} was built with cuDNN {wanted}, and {libraries.cudnn} is installed"
         newer = older(wanted, libraries.cudnn) and numbers(wanted)[0] == numbers(libraries.cudnn)[0]
@@ -137,7 +137,7 @@ def machine_findings(env: Environment) -> list[Finding]:
     found = []
     if env.interrupted_install:
         message = "an install was interrupted or is still running, so a kernel package may be absent for now"
-        found.append(warning("install-interrupted", message, advice.own(env, "undo")))
+        found.append(warning("install-interrupted", message, fixes.own(env, "undo")))
     torch = env.torch
     if torch is None:
         found.append(torch_missing(env))
@@ -167,10 +167,10 @@ def _torch_findings(env: Environment, torch: Torch) -> list[Finding]:
     found = []
     if apps.dispatches(env) and older(torch.version, catalogue.floor("torch")):
         message = f"diffusers' attention dispatcher uses torch.library.custom_op, which torch {torch.version} lacks"
-        found.append(warning("torch-too-old", message, advice.another_torch(env, at_least=catalogue.floor("torch"))))
+        found.append(warning("torch-too-old", message, fixes.another_torch(env, at_least=catalogue.floor("torch"))))
     if env.libraries.missing:
         message = f"torch needs {listing(env.libraries.missing)}, which the loader cannot find"
-        found.append(warning("dependency-missing", message, advice.another_torch(env, or_same=True)))
+        found.append(warning("dependency-missing", message, fixes.another_torch(env, or_same=True)))
     newest = [*catalogue.torch_releases()][-1]
     if older(newest, minor(torch.version)):
         message = (
@@ -178,4 +178,34 @@ def _torch_findings(env: Environment, torch: Torch) -> list[Finding]:
             "so which builds of it are published is unknown"
         )
         found.append(note("unknown", message, "Upgrade kerneldoctor."))
+    return found
+
+
+# What a package asks of the machine without declaring it. This is judged before anything is downloaded.
+
+
+def needs_of(env: Environment, package: PackageSpec | None) -> Needs | None:
+    """Its needs on this maker's GPUs. With no GPU, those on NVIDIA's."""
+    vendor = env.gpu.vendor if env.gpu else "nvidia"
+    return package.needs.get(vendor) if package else None
+
+
+def unmet_needs(env: Environment, backend: str) -> list[Finding]:
+    """The floors of driver, torch and ROCm that this machine is below."""
+    needs, torch, found = needs_of(env, catalogue.package_of(backend)), env.torch, []
+    if needs is None:
+        return []
+    if needs.cuda and driver_lacks(env.hardware, needs.cuda):
+        least = driver_floor(needs.cuda)
+        message = (
+            f"{backend} is built with CUDA {needs.cuda}, which needs driver {least} or later, "
+            f"and this one is {driver_label(env)}"
+        )
+        found.append(error("driver-too-old", message, f"Update the NVIDIA driver to {least} or later."))
+    if torch and older(torch.version, needs.torch):
+        message = f"{backend} needs torch {needs.torch} or later, and this is {torch.version}"
+        found.append(error("torch-too-old", message, fixes.another_torch(env, at_least=needs.torch)))
+    elif torch and needs.rocm and older(torch.hip, needs.rocm):
+        message = f"{backend} links ROCm {numbers(needs.rocm)[0]}, and torch {torch.version} has ROCm {torch.hip}"
+        found.append(error("cuda-mismatch", message, fixes.another_torch(env, rocm_from=needs.rocm)))
     return found

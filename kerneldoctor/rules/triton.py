@@ -3,12 +3,63 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Sequence
 
 from kerneldoctor import catalogue
-from kerneldoctor.model.environment import Environment, Package
-from kerneldoctor.model.finding import Finding, error, warning
-from kerneldoctor.model.versions import minor, numbers, older
-from kerneldoctor.rules import advice, fleet, headers
+from kerneldoctor.core.environment import Environment, Package
+from kerneldoctor.core.finding import Finding, error, warning
+from kerneldoctor.core.versions import minor, numbers, older
+from kerneldoctor.rules import fixes, fleet
+
+# triton compiles C against Python's headers. Are they there, and if not, how does one get them?
+
+_SYSTEM_PACKAGES = {"apt-get": "python{0}.{1}-dev", "dnf": "python{0}.{1}-devel", "zypper": "python{0}{1}-devel"}
+
+
+def header_users(env: Environment, names: Sequence[str]) -> list[str]:
+    """Those of these backends that cannot work for want of the headers, whether they are installed or not."""
+    if env.libraries.python_headers is not False:
+        return []
+    return [name for name in names if (spec := catalogue.package_of(name)) and spec.needs_triton]
+
+
+def headers_addable(env: Environment) -> bool:
+    """Can an install add them? Those of a venv belong to its base, which lies outside the environment."""
+    return env.python.os == "windows" and env.libraries.base_python is None
+
+
+def headers_lacking(env: Environment, names: Sequence[str]) -> list[Finding]:
+    """The error, if one of these backends needs the headers and they are absent."""
+    return [headers_missing(env, name) for name in header_users(env, names)[:1]]
+
+
+def headers_missing(env: Environment, backend: str | None) -> Finding:
+    """The error for absent headers. Where it can, an install of `backend` adds them."""
+    what = "Python.h or Python's import library" if env.python.os == "windows" else "Python.h"
+    fix = fixes.install(env, backend) if backend and headers_addable(env) else headers_by_hand(env)
+    return error("triton-toolchain", f"triton compiles C on first use, and {what} is missing", fix)
+
+
+def headers_by_hand(env: Environment) -> str:
+    """How the user gets them without kerneldoctor."""
+    python, base, packager = env.python, env.libraries.base_python, env.libraries.python_packager
+    version = python.version or "3"
+    if python.os == "windows":
+        place = f"into {base}, on which this venv is based" if base else "beside python.exe"
+        return f"Copy the include and libs folders of a full Python {version} {place}."
+    packages = {tool: name.format(*minor(version).split(".")) for tool, name in _SYSTEM_PACKAGES.items()}
+    if packager and packager[-1] in packages:
+        return fixes.command(python, *packager, "install", packages[packager[-1]])
+    # These two ship the headers with Python itself, so it is damaged.
+    if packager == ("conda",):
+        prefix = base or python.executable.rpartition("/bin/")[0]
+        return fixes.command(python, "conda", "install", "--prefix", prefix, "--force-reinstall", f"python={version}")
+    if packager == ("uv",):
+        return fixes.command(python, "uv", "python", "install", "--reinstall", version)
+    return (
+        f"Install this Python's headers ({packages['apt-get']} with apt, {packages['dnf']} with dnf), or reinstall it."
+    )
+
 
 _WITHOUT = "Use a kernel that needs no triton, such as kitchen, and leave torch.compile off."
 
@@ -20,7 +71,7 @@ def installed(env: Environment) -> list[Package]:
 
 def _declared(env: Environment) -> tuple[str, str, str] | None:
     """The name, operator and version of the triton that torch asks for on Linux."""
-    from kerneldoctor.rules.ranges import applying, bound
+    from kerneldoctor.rules.requirements import applying, bound
 
     lines = env.packages["torch"].requires if "torch" in env.packages and env.python.os == "linux" else ()
     for item in applying(lines, env.python):
@@ -66,7 +117,7 @@ def install(env: Environment, *flags: str) -> str:
     absent = unpublished(env)
     if absent:
         return f"{absent}. {_WITHOUT}"
-    return advice.pip(env, "install", *flags, requirement(env))
+    return fixes.pip(env, "install", *flags, requirement(env))
 
 
 def missing(env: Environment, user: str) -> Finding:
@@ -94,8 +145,8 @@ def for_kernel(env: Environment, package: str) -> list[Finding]:
         dropped = architecture.triton_below
         message = f"triton dropped {architecture.generation} in {dropped}, and {version} is installed"
         if _declared(env) and package in env.packages:
-            return [error("triton-mismatch", f"{message}, as torch requires", advice.own(env, "uninstall", package))]
-        return [error("triton-mismatch", message, advice.pip(env, "install", "--no-deps", f"{name}<{dropped}"))]
+            return [error("triton-mismatch", f"{message}, as torch requires", fixes.own(env, "uninstall", package))]
+        return [error("triton-mismatch", message, fixes.pip(env, "install", "--no-deps", f"{name}<{dropped}"))]
     return []
 
 
@@ -122,13 +173,13 @@ def _toolchain(env: Environment) -> list[Finding]:
     libraries, python, found = env.libraries, env.python, []
     if libraries.compiler is False:
         fix = "Install a C compiler, or name one in CC."
-        fix = advice.command(python, "sudo", "apt-get", "install", "gcc") if python.os == "linux" else fix
-        fix = advice.conda(env, "c-compiler") if python.installer == "conda" else fix
+        fix = fixes.command(python, "sudo", "apt-get", "install", "gcc") if python.os == "linux" else fix
+        fix = fixes.conda(env, "c-compiler") if python.installer == "conda" else fix
         found.append(warning("triton-toolchain", "triton compiles C on first use, and no compiler is on PATH", fix))
     if libraries.python_headers is False:
         installed_backends = [spec.name for spec in catalogue.backends().values() if spec.package in env.packages]
-        user = next(iter(headers.users(env, installed_backends)), None)
-        found.append(headers.missing(env, user)._replace(severity="warning"))
+        user = next(iter(header_users(env, installed_backends)), None)
+        found.append(headers_missing(env, user)._replace(severity="warning"))
     needed = catalogue.architecture(env.gpu).cuda if env.gpu else None
     if older(libraries.ptxas_cuda, needed):
         message = f"triton's assembler is from CUDA {libraries.ptxas_cuda}, and this GPU needs {needed} or later"

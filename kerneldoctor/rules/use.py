@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Switch
-from kerneldoctor.model.environment import App, Environment
-from kerneldoctor.model.finding import Finding, warning
-from kerneldoctor.model.text import printable, redact
-from kerneldoctor.rules import advice, apps, builds, dependencies
+from kerneldoctor.core.environment import App, Environment
+from kerneldoctor.core.finding import Finding, warning
+from kerneldoctor.core.text import printable, redact
+from kerneldoctor.rules import apps, builds, fixes, requirements
 
 
 class Use(NamedTuple):
@@ -50,7 +50,7 @@ def out_of_reach(env: Environment, backends: Sequence[str]) -> list[Finding]:
     found = []
     for name in backends:
         if not apps.can_call(env, name) and catalogue.package_of(name):
-            fix = f"Update {apps.spec(env).title}." if apps.switch(env, name) else advice.own(env, "install")
+            fix = f"Update {apps.spec(env).title}." if apps.switch(env, name) else fixes.own(env, "install")
             found.append(warning("no-effect", apps.lack(env, name), fix))
     return found
 
@@ -61,7 +61,7 @@ def attn_implementation(env: Environment, backend: str) -> str:
     own, spec = apps.switch(env, backend), catalogue.package_of(backend)
     package = env.packages.get(spec.name) if spec else None
     too_old = package and builds.too_old(env, backend, package.name, package.version)
-    refused = backend in env.dispatcher.hub and (_is_carried(env, backend) or dependencies.kernels_out_of_range(env))
+    refused = backend in env.dispatcher.hub and (_is_carried(env, backend) or requirements.kernels_out_of_range(env))
     if own is None or too_old or refused or not apps.can_call(env, backend):
         own = apps.switch(env, "native")
     assert own

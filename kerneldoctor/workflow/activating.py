@@ -7,7 +7,7 @@ import sys
 from kerneldoctor import catalogue
 from kerneldoctor.adapter import binding
 from kerneldoctor.backend import Backend
-from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.core.errors import KernelDoctorError
 
 
 def activate(backend: Backend) -> None:

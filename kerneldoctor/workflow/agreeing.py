@@ -10,8 +10,8 @@ from typing import Any
 
 from kerneldoctor import catalogue
 from kerneldoctor.backend import Backend
-from kerneldoctor.errors import CallbackRaised, KernelDoctorError, UsageError, bad_input
-from kerneldoctor.model.finding import Finding, error, errors, note, unique
+from kerneldoctor.core.errors import CallbackRaised, KernelDoctorError, UsageError, bad_input
+from kerneldoctor.core.finding import Finding, error, errors, note, unique
 
 log = logging.getLogger("kerneldoctor")
 Attempt = Callable[[str, bool], Backend]  # this rank's answer for one name, and whether it may install; or it raises

@@ -10,29 +10,27 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import KernelDoctorError, UsageError
-from kerneldoctor.hub import integrity
+from kerneldoctor.core import storage
+from kerneldoctor.core.environment import Environment, Package
+from kerneldoctor.core.errors import KernelDoctorError, UsageError
+from kerneldoctor.core.finding import USABLE, Finding, Verdict, error, errors, note, unique, warning
+from kerneldoctor.core.plan import Progress
+from kerneldoctor.core.report import InstallReport
+from kerneldoctor.hub import cache
 from kerneldoctor.hub.trust import Offer
-from kerneldoctor.installer import journal, transaction
-from kerneldoctor.installer.layout import writable_layout
-from kerneldoctor.model.environment import Environment, Package
-from kerneldoctor.model.finding import USABLE, Finding, Verdict, error, errors, note, unique, warning
-from kerneldoctor.model.plan import Progress
-from kerneldoctor.model.report import InstallReport
-from kerneldoctor.planner import retry, ways
-from kerneldoctor.planner.plan import Want
-from kerneldoctor.planner.wants import Order, wants
+from kerneldoctor.installer import alternatives, headers, journal, planner, transaction
+from kerneldoctor.installer.finder import Sources
+from kerneldoctor.installer.journal import writable_layout
+from kerneldoctor.installer.planner import Order, Want, wants
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import headers, model_trials
+from kerneldoctor.rules import conflicts, triton
 from kerneldoctor.rules.backends import served
-from kerneldoctor.rules.neighbours import model_blockers
-from kerneldoctor.rules.readiness import obstacles, verdict
-from kerneldoctor.rules.repairs import without
-from kerneldoctor.sources.supply import Sources
-from kerneldoctor.system import lock
-from kerneldoctor.trial import memory
-from kerneldoctor.workflow import executing, planning, provisioning, removing
+from kerneldoctor.rules.conflicts import model_blockers
+from kerneldoctor.rules.status import obstacles, verdict
+from kerneldoctor.rules.steps import without
+from kerneldoctor.selftest import results
+from kerneldoctor.workflow import executing, planning
 from kerneldoctor.workflow.looking import again
 from kerneldoctor.workflow.planning import Consent, Proposal
 
@@ -72,7 +70,7 @@ def exclusive(machine: Machine) -> Iterator[Machine]:
         layout = writable_layout(machine.interpreter)
     except KernelDoctorError:
         layout = None  # a Hub kernel can still be fetched for a read-only environment
-    with lock.hold(layout.lock) if layout else contextlib.nullcontext():
+    with storage.lock(layout.lock) if layout else contextlib.nullcontext():
         if layout:
             journal.settle(layout)
         yield again(machine)
@@ -85,8 +83,10 @@ def without_work(machine: Machine, names: Sequence[str], order: Order) -> Instal
     blocked = obstacles(env, names)
     if order.mending:
         blocked = [finding for finding in blocked if finding not in model_blockers(env)]
-    if not blocked and not headers.addable(env):  # no obstacle to `download`, whose wheels may be for another machine
-        blocked = headers.lacking(env, names)
+    if not blocked and not triton.headers_addable(
+        env
+    ):  # no obstacle to `download`, whose wheels may be for another machine
+        blocked = triton.headers_lacking(env, names)
         if blocked and not all(want.keep for want in wants(env, names, order)):
             writable_layout(machine.interpreter)  # its refusal comes first, since the headers would not cure that
     if blocked:
@@ -105,20 +105,20 @@ def attempt(machine: Machine, names: Sequence[str], supply: Sources, manner: Man
         return report
     env = without(machine.env, manner.order.remove)
     if not manner.unattended:  # asked for by a person, a build that once failed gets another trial
-        current = {*(memory.key(env, name) for name in names), *model_trials.own_keys(env)}
-        current.update(key for name in names for key in memory.load_keys(env, name))
+        current = {*(results.key(env, name) for name in names), *conflicts.own_keys(env)}
+        current.update(key for name in names for key in results.load_keys(env, name))
         env = env._replace(failed_trials={key: f for key, f in env.failed_trials.items() if key in current})
-    request = ways.Request("install", (), supply.settings, typed=manner.order.typed)
+    request = alternatives.Request("install", (), supply.settings, typed=manner.order.typed)
     remotes = _hub_kernels(env, names, request, manner)
     if not manner.dry_run and machine.interpreter.abi != interpreter.running().abi:
         for remote in (remote for chain in remotes.values() for remote in chain):
-            for path in integrity.bytecode(remote.build.folder):  # another Python's, which cannot be verified here
+            for path in cache.bytecode(remote.build.folder):  # another Python's, which cannot be verified here
                 os.unlink(path)
     needed = planning.with_hub_needs(env, wants(env, names, manner.order), remotes)
     if manner.order.remove or any(not want.keep for want in needed):
         writable_layout(machine.interpreter)  # refuse before downloading anything
-    if headers.users(env, names):
-        provisioning.check_writable(machine)
+    if triton.header_users(env, names):
+        headers.check_writable(machine)
     report = _Attempt(machine, env, names, needed, remotes, supply, manner, request).run()
     if report.ok and not manner.dry_run:
         report = report._replace(findings=(*report.findings, *_share(remotes)))
@@ -133,7 +133,7 @@ class _Attempt(NamedTuple):
     remotes: Mapping[str, Sequence[Remote]]
     supply: Sources
     manner: Manner
-    request: ways.Request
+    request: alternatives.Request
 
     def run(self) -> InstallReport:
         """Where a package that was added fails the test, plan again with an older one."""
@@ -149,7 +149,7 @@ class _Attempt(NamedTuple):
                 first_failure = first_failure or (failure, proposal)
                 package = self._suspect(failure, proposal)
                 failed += [package] if package else []
-                if package is None or len(failed) > retry.MAX_RETRIES:
+                if package is None or len(failed) > planner.MAX_RETRIES:
                     return self._give_up(*first_failure, failed)
                 log.info("The test failed with %s %s; trying an older one", package.name, package.version)
                 continue
@@ -163,14 +163,14 @@ class _Attempt(NamedTuple):
         plan = planning.make_plan(
             machine, self.env, self.needed, self.supply, manner.consent, self.request, failed, removed
         )
-        users = headers.users(self.env, self.names)
+        users = triton.header_users(self.env, self.names)
         if users and not plan.failed:
-            plan = provisioning.with_headers(machine, plan, users[0], self.supply, self.request)
+            plan = headers.with_headers(machine, plan, users[0], self.supply, self.request)
         remotes = (remote for chain in self.remotes.values() for remote in chain)
         downloads = dict.fromkeys(remote.label for remote in remotes if remote.entries)
         steps = planning.steps_of(machine, plan)
-        remarks = () if plan.failed else removing.remarks(machine, [*(step.name for step in steps), *removed])
-        return Proposal(steps, tuple(downloads), plan, manner.why, removing.labels(machine, removed), remarks)
+        remarks = () if plan.failed else transaction.remarks(machine, [*(step.name for step in steps), *removed])
+        return Proposal(steps, tuple(downloads), plan, manner.why, transaction.labels(machine, removed), remarks)
 
     def _carry_out(self, proposal: Proposal) -> InstallReport:
         """Raises FailedTest."""
@@ -202,7 +202,7 @@ class _Attempt(NamedTuple):
         wheels, spec = proposal.plan.wheels, catalogue.package_of(failure.backend)
         if spec and spec.signature and failure.code == "api-drift":
             return next((wheel.package for wheel in wheels if wheel.package.name == spec.name), None)
-        return retry.suspect(self.env, wheels, failure.involved, [want.package for want in self.needed])
+        return planner.suspect_package(self.env, wheels, failure.involved, [want.package for want in self.needed])
 
     def _give_up(self, failure: executing.FailedTest, proposal: Proposal, failed: Sequence[Package]) -> InstallReport:
         executing.discard(self.remotes.get(failure.backend, ()))
@@ -223,19 +223,19 @@ def _tried(failed: Sequence[Package]) -> list[Finding]:
 
 
 def _hub_kernels(
-    env: Environment, names: Sequence[str], request: ways.Request, manner: Manner
+    env: Environment, names: Sequence[str], request: alternatives.Request, manner: Manner
 ) -> dict[str, list[Remote]]:
     remotes = {}
     vouch = functools.cache(manner.vouch) if manner.vouch and not manner.dry_run else None  # backends share kernels
     for name in (name for name in names if name in env.dispatcher.hub):
-        from kerneldoctor.hub.resolving import Reach, resolve
+        from kerneldoctor.hub.fetch import Reach, resolve
 
         try:
             remotes[name] = resolve(env.dispatcher.hub[name], served(env, name), Reach.of(request.options, vouch))
         except KernelDoctorError as exc:
             if exc.code != "hub-no-variant":
                 raise
-            others = [*ways.other_kernels(env, name, request), *exc.findings[1:]]
+            others = [*alternatives.other_kernels(env, name, request), *exc.findings[1:]]
             fix = next((way.fix for way in others if way.fix and not request.options.no_index), exc.fix)
             raise KernelDoctorError(exc.code, exc.message, fix, others) from exc
     return remotes

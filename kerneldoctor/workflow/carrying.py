@@ -7,16 +7,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import KernelDoctorError, bad_input
-from kerneldoctor.hub.fetch import Remote
-from kerneldoctor.hub.resolving import Reach, resolve
-from kerneldoctor.model.environment import Environment, HubRef
-from kerneldoctor.model.finding import Command, Finding, note, warning
-from kerneldoctor.model.plan import Wheel
-from kerneldoctor.model.text import listing, shorten
-from kerneldoctor.planner.ways import Request
-from kerneldoctor.probe.absent import AbsentMachine
-from kerneldoctor.rules import advice, headers
+from kerneldoctor.core.environment import Environment, HubRef
+from kerneldoctor.core.errors import KernelDoctorError, bad_input
+from kerneldoctor.core.finding import Command, Finding, note, warning
+from kerneldoctor.core.plan import Wheel
+from kerneldoctor.core.text import listing, shorten
+from kerneldoctor.hub.fetch import Reach, Remote, resolve
+from kerneldoctor.installer.alternatives import Request
+from kerneldoctor.probe.machine import AbsentMachine
+from kerneldoctor.rules import fixes, triton
 from kerneldoctor.rules.backends import served
 from kerneldoctor.workflow.replaying import read_saved
 
@@ -57,12 +56,12 @@ def hub_kernels(env: Environment, names: Sequence[str], request: Request) -> dic
 
 def _with_branch(env: Environment, ref: HubRef, finding: Finding) -> Finding:
     """A bare `trust` would take the branch that this machine's diffusers asks for, which may not be the target's."""
-    if finding.fix != advice.own(env, "trust", ref.repo):
+    if finding.fix != fixes.own(env, "trust", ref.repo):
         return finding
     is_known = any(known.repo == ref.repo for known in catalogue.builtin_dispatcher().hub.values())
     if not (is_known and re.fullmatch(r"v[0-9]{1,6}|main", ref.ref)):
         return finding._replace(fix="If you know that repository, consent to it here with `kerneldoctor trust`.")
-    return finding._replace(fix=advice.own(env, "trust", f"{ref.repo}@{ref.ref}"))
+    return finding._replace(fix=fixes.own(env, "trust", f"{ref.repo}@{ref.ref}"))
 
 
 def unchecked(env: Environment, names: Sequence[str], wheels: Sequence[Wheel]) -> list[Finding]:
@@ -75,8 +74,8 @@ def unchecked(env: Environment, names: Sequence[str], wheels: Sequence[Wheel]) -
             "`kerneldoctor install` leaves what is installed as it is, and pip would replace it"
         )
         found.append(warning("unknown", message, "Save the report again with this release of kerneldoctor."))
-    for lack in headers.lacking(env, names):
-        found.append(warning(lack.code, f"on that machine, {lack.message}", headers.by_hand(env)))
+    for lack in triton.headers_lacking(env, names):
+        found.append(warning(lack.code, f"on that machine, {lack.message}", triton.headers_by_hand(env)))
     return found
 
 
@@ -106,9 +105,7 @@ def told_apart(env: Environment, findings: Iterable[Finding], request: Request) 
 
     That machine cannot fetch another kernel by itself, so the advice to install one becomes a download.
     """
-    installs: dict[str, str] = {
-        advice.own(env, "install", advice.word_for(name)): name for name in catalogue.backends()
-    }
+    installs: dict[str, str] = {fixes.own(env, "install", fixes.word_for(name)): name for name in catalogue.backends()}
     told = []
     for finding in findings:
         fix = finding.fix
@@ -132,6 +129,6 @@ def on_target(
     """The commands that install from the folder there: a grant for each Hub kernel, and then `install` with `words`."""
     builds = [remote.build for chain in remotes.values() for remote in chain]
     commits = dict.fromkeys(f"{build.repo}@{build.commit}" for build in builds)
-    commands = [advice.own(env, "trust", commit, "--find-links", folder) for commit in commits]
-    commands.append(advice.own(env, "install", *words, "--no-index", "--find-links", folder))
+    commands = [fixes.own(env, "trust", commit, "--find-links", folder) for commit in commits]
+    commands.append(fixes.own(env, "install", *words, "--no-index", "--find-links", folder))
     return tuple(commands)

@@ -15,15 +15,15 @@ from typing import Any
 from kerneldoctor.cluster import job as jobs
 from kerneldoctor.cluster import wire
 from kerneldoctor.cluster.meeting import Meeting, Show
-from kerneldoctor.model.finding import error
-from kerneldoctor.model.report import GroupedReport
+from kerneldoctor.core import settings
+from kerneldoctor.core.child import Child, Result, check_can_spawn
+from kerneldoctor.core.finding import error
+from kerneldoctor.core.report import GroupedReport
 from kerneldoctor.rules import groups
 from kerneldoctor.rules.groups import Summary
-from kerneldoctor.system import host, settings
-from kerneldoctor.system.child import Child, Result
-from kerneldoctor.trial import boot
+from kerneldoctor.selftest import boot
 
-_TASK = "kerneldoctor.workflow.rank_check"
+_TASK = "workflow.rank_check:main"
 _STEPS = 10  # one backend's trial has fewer, each with a deadline of its own, which must come first
 
 
@@ -34,7 +34,7 @@ def check_job(
     job = jobs.find(os.environ)
     deadline = settings.seconds("KERNELDOCTOR_CLUSTER_TIMEOUT", 60)
     step = settings.child_timeout()
-    host.check_can_spawn()
+    check_can_spawn()
     payload = {
         "backends": list(backends),
         "run": run,

@@ -10,22 +10,21 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.core.environment import HubKernel
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.finding import Finding, Verdict
+from kerneldoctor.core.plan import Progress
 from kerneldoctor.hub.cache import Build
 from kerneldoctor.installer import transaction
-from kerneldoctor.installer.layout import writable_layout
+from kerneldoctor.installer.journal import writable_layout
 from kerneldoctor.installer.stage import Staged
-from kerneldoctor.model.environment import HubKernel
-from kerneldoctor.model.finding import Finding, Verdict
-from kerneldoctor.model.plan import Progress
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import record_rows
 from kerneldoctor.rules.backends import served
-from kerneldoctor.rules.neighbours import model_blockers
-from kerneldoctor.rules.readiness import verdict
-from kerneldoctor.rules.repairs import without
-from kerneldoctor.trial import launch, memory, runner
-from kerneldoctor.workflow import importing, trials
+from kerneldoctor.rules.conflicts import model_blockers
+from kerneldoctor.rules.status import verdict
+from kerneldoctor.rules.steps import without
+from kerneldoctor.selftest import results, runner, verdicts
 from kerneldoctor.workflow.looking import again
 from kerneldoctor.workflow.planning import Proposal
 
@@ -85,10 +84,10 @@ def carry_out(
                 models=unblocks and not model_blockers(future),
             )
         )
-        problems.extend(trials.remember(future, {memory.key(future, n): (n, o) for n, o in outcomes.items()}))
+        problems.extend(verdicts.remember(future, {results.key(future, n): (n, o) for n, o in outcomes.items()}))
         for name, outcome in outcomes.items():
             if outcome.failure:
-                code, _, message, fix = trials.with_fix(env, name, outcome.failure)
+                code, _, message, fix = verdicts.with_fix(env, name, outcome.failure)
                 failure = FailedTest(code, f"{name} failed its test, so nothing was installed: {message}", fix)
                 spec = catalogue.package_of(name)
                 stage = "run" if outcome.in_kernel else "load"
@@ -96,7 +95,7 @@ def carry_out(
                 failure.backend, failure.involved = name, _owners(staged, outcome.files)
                 raise failure
 
-    with launch.start(env.python.executable, "proof") if tested else contextlib.nullcontext() as child:
+    with runner.start(env.python.executable, "selftest.kernels:main") if tested else contextlib.nullcontext() as child:
         if proposal.steps:
             log.info("Staging %s", ", ".join(f"{step.name} {step.version}" for step in proposal.steps))
         if proposal.steps or removed:
@@ -116,13 +115,13 @@ def carry_out(
         problems.append(exc.finding)
     machine = again(machine)
     after = machine.env
-    if any(key in after.failed_trials for name in names for key in memory.load_keys(after, name)):
-        problems += trials.remember_loads(machine, after, outcomes)  # the same build, which has now passed
+    if any(key in after.failed_trials for name in names for key in results.load_keys(after, name)):
+        problems += verdicts.remember_loads(machine, after, outcomes)  # the same build, which has now passed
         after = again(machine).env
     for name in names:
         if outcomes[name].finding is None:
-            importing.note_pass(machine, name, builds.get(name, ()))
-    return [trials.after_trial(after, verdict(after, name), outcomes[name]) for name in names], problems
+            verdicts.note_pass(machine, name, builds.get(name, ()))
+    return [verdicts.after_trial(after, verdict(after, name), outcomes[name]) for name in names], problems
 
 
 def _owners(staged: Staged | None, files: Sequence[str]) -> tuple[str, ...]:

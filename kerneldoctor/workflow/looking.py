@@ -7,21 +7,19 @@ from collections.abc import Collection, Iterable, Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import backend_name
-from kerneldoctor.errors import bad_input
+from kerneldoctor.core import storage
+from kerneldoctor.core.environment import Environment, GpuState, Hardware
+from kerneldoctor.core.errors import bad_input
+from kerneldoctor.core.settings import Settings, load
+from kerneldoctor.core.watch import Watch
 from kerneldoctor.hub.local import survey
-from kerneldoctor.installer.layout import journal_paths
-from kerneldoctor.model.environment import Environment, GpuState
-from kerneldoctor.model.gpu import Hardware
-from kerneldoctor.model.settings import Settings
+from kerneldoctor.installer.journal import journal_paths
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.app import Asker
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import apps, auto, best, fleet, speed
-from kerneldoctor.system import storage
-from kerneldoctor.system.settings import load
-from kerneldoctor.system.watch import Watch
-from kerneldoctor.trial import memory
+from kerneldoctor.rules import apps, best, fleet, ranking
+from kerneldoctor.selftest import results
 
 
 def look(settings: Settings, app: str | None = None, *, needed: bool = True) -> Machine:
@@ -41,7 +39,7 @@ def examine(
     watch = Watch()
     # Before the packages are read: an install that starts meanwhile then shows as a change.
     interrupted = any(watch.exists(path) for path in journal_paths(python))
-    for name in (memory.TRIALS, memory.BENCH):
+    for name in (results.TRIALS, results.BENCH):
         watch.exists(storage.data_path(name))
     machine = Machine(python, hardware, focus, watch, asker)
     machine.options = options = options or load()
@@ -49,10 +47,10 @@ def examine(
     hub = survey(machine.env) if with_hub else {}
     env = machine.env._replace(interrupted_install=interrupted, hub=hub)
     machine.env = env._replace(
-        failed_trials=memory.failed_trials(env, machine.site),
-        damaged_stores=memory.damage(env),
-        passed_over=memory.passed_over(env, options),
-        bench=speed.by_shape(memory.timings(env)),
+        failed_trials=results.failed_trials(env, machine.site),
+        damaged_stores=results.damage(env),
+        passed_over=results.passed_over(env, options),
+        bench=ranking.by_shape(results.timings(env)),
     )
     if env.several_gpus:
         machine.env = _with_each_gpu(machine, with_hub=with_hub)
@@ -64,9 +62,9 @@ def _with_each_gpu(machine: Machine, *, with_hub: bool) -> Environment:
     for gpu in env.hardware.gpus:
         one = env.on(gpu)
         one = one._replace(hub=survey(one) if with_hub else {})
-        failed = memory.failed_trials(one, machine.site)
+        failed = results.failed_trials(one, machine.site)
         spared = tuple(key for key in env.failed_trials if key not in failed)
-        states[gpu.name] = GpuState(one.hub, spared, speed.by_shape(memory.timings(one)))
+        states[gpu.name] = GpuState(one.hub, spared, ranking.by_shape(results.timings(one)))
     return env._replace(by_gpu=states)
 
 
@@ -98,7 +96,7 @@ def resolve(env: Environment, typed: Iterable[str], *, to_fetch: bool = False) -
 
 def _meaning(env: Environment, name: str) -> str:
     if name == "auto":
-        return auto.choose(env, memory.timings(env))
+        return best.auto(env, results.timings(env))
     return best.current(env).backend if name == "best" else name
 
 

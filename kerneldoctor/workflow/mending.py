@@ -6,15 +6,15 @@ import copy
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from kerneldoctor.errors import KernelDoctorError, UsageError
-from kerneldoctor.model.finding import Finding, errors, note, outages, unique
-from kerneldoctor.model.report import InstallReport
-from kerneldoctor.planner.wants import Order
+from kerneldoctor.core.errors import KernelDoctorError, UsageError
+from kerneldoctor.core.finding import Finding, errors, note, outages, unique
+from kerneldoctor.core.report import InstallReport
+from kerneldoctor.installer import transaction
+from kerneldoctor.installer.finder import Sources
+from kerneldoctor.installer.planner import Order
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules.backends import is_absence
-from kerneldoctor.rules.repairs import Repair, repairs, without
-from kerneldoctor.sources.supply import Sources
-from kerneldoctor.workflow import removing
+from kerneldoctor.rules.steps import Repair, repairs, without
 from kerneldoctor.workflow.attempting import Manner, attempt
 
 _WAYS_BACK = ("source-consent", "source-build")
@@ -70,7 +70,7 @@ def _no_wheel(
     machine: Machine, repair: Repair, replaced: tuple[str, ...], supply: Sources, manner: Manner
 ) -> Sequence[Finding]:
     """The findings of a plan for this repair alone. An error among them means that there is none."""
-    conda = removing.by_conda(machine, repair.package) if replaced else None
+    conda = transaction.by_conda(machine, repair.package) if replaced else None
     if conda or not repair.replaceable:
         return [conda] if conda else []
     trial = manner._replace(dry_run=True, order=Order(replace=replaced, mending=True))
@@ -89,7 +89,7 @@ def _must_stay(machine: Machine, repair: Repair, why_not: Sequence[Finding]) -> 
     refused = any(fault.code == "install-refused" for fault in faults)
     if not repair.removable or refused or (outages(faults) and not repair.stops_models):
         return [*faults[:1], *(finding for finding in why_not if finding.code in _WAYS_BACK)]
-    refusal = removing.refusal(machine, repair.package)
+    refusal = transaction.refusal(machine, repair.package)
     return [refusal] if refusal else None
 
 
@@ -99,4 +99,4 @@ def _on_removal(machine: Machine, repair: Repair, why_not: Sequence[Finding]) ->
         for fault in errors(why_not)[:1]
     ]
     ways_back = [finding for finding in why_not if finding.code in _WAYS_BACK]
-    return [*removing.dependants(machine, [repair.package]), *reason, *ways_back]
+    return [*transaction.dependants(machine, [repair.package]), *reason, *ways_back]

@@ -15,13 +15,13 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import backend_name
-from kerneldoctor.errors import UsageError, bad_input
-from kerneldoctor.model.plan import Candidate
-from kerneldoctor.model.text import shorten
-from kerneldoctor.planner.names import parse_name
-from kerneldoctor.planner.wants import Order
+from kerneldoctor.core.errors import UsageError, bad_input
+from kerneldoctor.core.plan import Candidate
+from kerneldoctor.core.text import shorten
+from kerneldoctor.installer.candidates import parse_name
+from kerneldoctor.installer.finder import Sources
+from kerneldoctor.installer.planner import Order
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.sources.supply import Sources
 from kerneldoctor.workflow.looking import resolve
 
 _LONGEST_RANGE = 200

@@ -7,18 +7,18 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import SourceSpec
+from kerneldoctor.core.environment import Environment, Package
+from kerneldoctor.core.finding import Finding, errors, unique, warning
+from kerneldoctor.core.plan import Plan, Step
+from kerneldoctor.core.text import redact
+from kerneldoctor.core.versions import older
 from kerneldoctor.hub import cache
-from kerneldoctor.model.environment import Environment, Package
-from kerneldoctor.model.finding import Finding, errors, unique, warning
-from kerneldoctor.model.plan import Plan, Step
-from kerneldoctor.model.text import redact
-from kerneldoctor.model.versions import older
-from kerneldoctor.planner import rejections
-from kerneldoctor.planner.plan import Want, plan
-from kerneldoctor.planner.ways import Request, later_release, ways_out
+from kerneldoctor.installer import candidates
+from kerneldoctor.installer.alternatives import Request, later_release, ways_out
+from kerneldoctor.installer.finder import Sources
+from kerneldoctor.installer.planner import Want, plan
+from kerneldoctor.installer.sources import third_parties
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.sources import choice
-from kerneldoctor.sources.supply import Sources
 
 if TYPE_CHECKING:
     from kerneldoctor.hub.fetch import Remote
@@ -64,7 +64,7 @@ def make_plan(
     while True:
         result = plan(env, wants, sources, installed, failed_tests)
         lacking = result.failed or next(iter(result.second_best), None)
-        unasked = choice.third_parties(lacking, env, sources.indexes) if lacking and lacking not in sources.only else []
+        unasked = third_parties(lacking, env, sources.indexes) if lacking and lacking not in sources.only else []
         if result.failed and result.findings[0].code == "triton-missing":  # no publisher of kernels has that
             unasked = []
         if not (lacking and unasked and consent) or lacking in asked:
@@ -74,7 +74,7 @@ def make_plan(
             break
         asked.add(lacking)
         sources.indexes += allowed
-    found = [*result.findings, *rejections.reasons(env, result.rejected)]
+    found = [*result.findings, *candidates.reasons(env, result.rejected)]
     backend = next((name for want in wants if want.package == lacking for name in want.backends), None)
     if backend and result.failed:
         found += ways_out(env, backend, request, unasked, result.rejected, is_stocked)

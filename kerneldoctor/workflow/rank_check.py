@@ -8,16 +8,16 @@ import signal
 from collections.abc import MutableMapping, Sequence
 from typing import Any
 
-from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.model.finding import Finding, error, warning
-from kerneldoctor.model.gpu import Gpu
-from kerneldoctor.model.report import CheckReport
-from kerneldoctor.model.serial import to_json
+from kerneldoctor.core import settings
+from kerneldoctor.core.environment import Gpu
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.finding import Finding, error, warning
+from kerneldoctor.core.report import CheckReport
+from kerneldoctor.core.serial import to_json
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.rules import groups
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.system import settings
-from kerneldoctor.trial.launch import Emit
+from kerneldoctor.selftest.runner import Emit
 from kerneldoctor.workflow.looking import look, resolve
 
 
@@ -63,7 +63,7 @@ def _check(payload: dict[str, Any], emit: Emit) -> None:
     if remark and remark.severity == "error":  # all else that was found follows from it
         summary = groups.Summary(False, (remark,), summary.facts)
     elif payload["run"]:
-        from kerneldoctor.workflow.trials import run_checks
+        from kerneldoctor.selftest.verdicts import run_checks
 
         _tell(emit, summary, final=False)
         summary = summarise(run_checks(machine, names))

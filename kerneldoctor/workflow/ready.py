@@ -13,10 +13,10 @@ import zlib
 
 from kerneldoctor import __version__
 from kerneldoctor.backend import Backend
-from kerneldoctor.model.finding import Command, Finding, Severity
-from kerneldoctor.model.gpu import Gpu
-from kerneldoctor.system import storage
-from kerneldoctor.system.watch import Watch, real_paths
+from kerneldoctor.core import storage
+from kerneldoctor.core.environment import Gpu
+from kerneldoctor.core.finding import Command, Finding, Severity
+from kerneldoctor.core.watch import Watch, real_paths
 
 _PREFIXES = (
     "DIFFUSERS_",

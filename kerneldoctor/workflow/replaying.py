@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from kerneldoctor.catalogue.names import app_name
-from kerneldoctor.errors import UsageError, bad_input
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.errors import UsageError, bad_input
+from kerneldoctor.core.finding import errors, warning
+from kerneldoctor.core.report import GroupedReport
+from kerneldoctor.core.text import shorten
 from kerneldoctor.explainer import source
 from kerneldoctor.explainer.facts.saved import find_saved
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import errors, warning
-from kerneldoctor.model.report import GroupedReport
-from kerneldoctor.model.text import shorten
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.rules import apps, groups
 from kerneldoctor.rules.diagnosis import diagnose

@@ -8,16 +8,16 @@ import sys
 
 from kerneldoctor import catalogue
 from kerneldoctor.attention.importing import HubBuild, hub_builds
-from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.core import errors
+from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.hub.local import verified_builds
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.app import Asker
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import ranking
-from kerneldoctor.rules.readiness import verdict
-from kerneldoctor.system import interrupts
-from kerneldoctor.workflow.importing import try_import
+from kerneldoctor.rules.status import verdict
+from kerneldoctor.selftest.verdicts import try_import
 from kerneldoctor.workflow.looking import examine
 from kerneldoctor.workflow.selecting import load_verified
 
@@ -31,7 +31,7 @@ def ready_rivals(gpu: str | None, app: str | None, exact: bool) -> tuple[str, ..
         ready = [n for n in ranking.competitors(machine.env, exact=exact) if verdict(machine.env, n).status == "ready"]
         return tuple(name for name in ready if _is_safe_to_import(machine, name))
     except Exception as exc:  # the backend itself works, and must not be lost for the sake of its rivals
-        if interrupts.is_the_apps(exc):
+        if errors.is_the_apps(exc):
             raise
         log.warning("No other kernel competes, since looking for them failed: %s", exc)
         return ()

@@ -12,24 +12,24 @@ from collections.abc import Sequence
 from kerneldoctor import catalogue
 from kerneldoctor.backend import Backend
 from kerneldoctor.catalogue.names import app_name, backend_name
-from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.core import settings, storage
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.errors import KernelDoctorError, is_the_apps
+from kerneldoctor.core.finding import Finding, error, errors, note, unique, warning
+from kerneldoctor.core.text import shorten
 from kerneldoctor.hub.local import verified_builds
-from kerneldoctor.installer.recovery import recover
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, error, errors, note, unique, warning
-from kerneldoctor.model.text import shorten
+from kerneldoctor.installer.journal import recover
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.app import Asker
-from kerneldoctor.probe.dispatcher import probe_dispatcher
 from kerneldoctor.probe.gpus import probe_gpus
+from kerneldoctor.probe.machine import probe_dispatcher
 from kerneldoctor.probe.site import Site
-from kerneldoctor.rules import apps, best, builds, ranking, stores, use
-from kerneldoctor.rules.readiness import verdict
-from kerneldoctor.system import interrupts, settings, storage
-from kerneldoctor.trial import memory
+from kerneldoctor.rules import apps, best, builds, fixes, ranking, use
+from kerneldoctor.rules.status import verdict
+from kerneldoctor.selftest import results
+from kerneldoctor.selftest.verdicts import try_import
 from kerneldoctor.workflow import ready
 from kerneldoctor.workflow.activating import activate
-from kerneldoctor.workflow.importing import try_import
 from kerneldoctor.workflow.looking import examine, resolve
 from kerneldoctor.workflow.unattended import Terms, make_ready
 
@@ -83,7 +83,7 @@ def select(typed: Sequence[str], terms: Terms, app: str | None, key: str, *, str
         except KernelDoctorError as exc:
             findings += exc.findings
         except Exception as exc:  # an app must start even where kerneldoctor itself trips
-            if interrupts.is_the_apps(exc):
+            if is_the_apps(exc):
                 raise
             log.debug("ensure_backend() failed", exc_info=True)
             findings.append(error("unknown", f"kerneldoctor failed: {type(exc).__name__}: {shorten(str(exc))}"))
@@ -123,7 +123,7 @@ class _Search:
         except KernelDoctorError as exc:  # no reason to give up a backend that works
             self.settled = [exc.finding._replace(severity="warning")]
         # `auto` may stand for any package, but only by a stored bench.
-        benched = "auto" in names and os.path.exists(storage.data_path(memory.BENCH))
+        benched = "auto" in names and os.path.exists(storage.data_path(results.BENCH))
         focus = None if benched or "best" in names else _packages(names)
         self.machine = examine(python, hardware, asker, focus, terms.options)
 
@@ -214,7 +214,7 @@ class _Search:
             dispatched=apps.dispatches(env),
             attn_implementation=use.attn_implementation(env, name),
         )
-        for finding in stores.findings(env):
+        for finding in fixes.damaged_stores(env):
             self.repeatable = False  # it is said at every start
             log.warning("%s", _with_fixes([finding]))
         if self.repeatable and name not in env.dispatcher.hub and not (self.settled or env.interrupted_install):

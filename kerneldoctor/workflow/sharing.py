@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, errors, outages, unique
-from kerneldoctor.model.report import DownloadReport, GpuReport, InstallReport
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.finding import Finding, errors, outages, unique
+from kerneldoctor.core.report import DownloadReport, GpuReport, InstallReport
 from kerneldoctor.rules import fleet
 from kerneldoctor.workflow import walking
 

@@ -10,17 +10,17 @@ import time
 from typing import TYPE_CHECKING, NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import KernelDoctorError
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import USABLE, Finding, error, errors, note
-from kerneldoctor.model.plan import Progress
-from kerneldoctor.model.settings import Settings
+from kerneldoctor.core import child, settings, storage
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.finding import USABLE, Finding, error, errors, note
+from kerneldoctor.core.plan import Progress
+from kerneldoctor.core.settings import Settings
+from kerneldoctor.core.watch import Watch
+from kerneldoctor.installer import sources
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import advice, headers
-from kerneldoctor.rules.readiness import needs_replacing, obstacles, verdict
-from kerneldoctor.sources import choice
-from kerneldoctor.system import host, settings, storage
-from kerneldoctor.system.watch import Watch
+from kerneldoctor.rules import fixes, triton
+from kerneldoctor.rules.status import needs_replacing, obstacles, verdict
 from kerneldoctor.workflow import ready
 from kerneldoctor.workflow.looking import again
 
@@ -48,11 +48,11 @@ def make_ready(machine: Machine, name: str, terms: Terms) -> tuple[Machine, list
     if judged.status in (*USABLE, "unsupported") or catalogue.package_of(name) is None:
         return machine, list(judged.findings)
     try:
-        host.check_can_spawn()
+        child.check_can_spawn()
     except KernelDoctorError as exc:
         return machine, [*judged.findings, exc.finding._replace(severity="note")]
     env = machine.env
-    blocked = obstacles(env, [name]) or headers.lacking(env, [name])  # only a person can consent to adding those
+    blocked = obstacles(env, [name]) or triton.headers_lacking(env, [name])  # only a person can consent to adding those
     if blocked:
         return machine, [*blocked, *judged.findings]
     subject = env.dispatcher.hub[name].repo if name in env.dispatcher.hub else _package(name)
@@ -87,13 +87,13 @@ def _has_legacy(name: str) -> bool:
 def _why_not(env: Environment, name: str, terms: Terms) -> list[Finding]:
     who = "the argument install=" if terms.narrowed else "KERNELDOCTOR_INSTALL"
     why = "forbids installing" if terms.gate == "off" else "is not 1, so nothing that is installed gets replaced"
-    return [note("install-refused", f"{who} {why}", advice.install(env, name))]
+    return [note("install-refused", f"{who} {why}", fixes.install(env, name))]
 
 
 def _install(machine: Machine, name: str, asked: object, terms: Terms) -> list[Finding]:
     """One attempt, under the environment's lock. Returns why it failed, if it did."""
-    from kerneldoctor.planner.wants import Order
-    from kerneldoctor.sources.supply import Sources
+    from kerneldoctor.installer.finder import Sources
+    from kerneldoctor.installer.planner import Order
     from kerneldoctor.workflow import attempting
 
     try:
@@ -101,8 +101,8 @@ def _install(machine: Machine, name: str, asked: object, terms: Terms) -> list[F
             env = machine.env
             if verdict(env, name).status in USABLE:
                 return []
-            if headers.users(env, [name]):  # they went while this process waited for the lock
-                return headers.lacking(env, [name])
+            if triton.header_users(env, [name]):  # they went while this process waited for the lock
+                return triton.headers_lacking(env, [name])
             if needs_replacing(env, name) and terms.gate != "replace":
                 return _why_not(env, name, terms)
             entry = _failure_entry(machine, name, asked, terms.options)
@@ -144,14 +144,14 @@ def _veto(env: Environment, name: str, proposal: Proposal, terms: Terms) -> list
             message = (
                 f"{step.name} {step.replaces} is already imported, so it cannot be replaced; run this, then restart"
             )
-            return [error("restart-needed", message, advice.install(env, name))]
+            return [error("restart-needed", message, fixes.install(env, name))]
     return []
 
 
 def _failure_entry(machine: Machine, name: str, asked: object, options: Settings) -> str:
     """A failure holds only while nothing that could cure it has changed."""
     env = machine.env
-    houses = [source.url for source in choice.wheelhouses(options)]
+    houses = [source.url for source in sources.wheelhouses(options)]
     places = [machine.interpreter.site, storage.data_path("trust.json"), *houses]
     places += [entry.path for place in houses if os.path.isdir(place) for entry in os.scandir(place)]
     variables = sorted(

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from kerneldoctor.model.environment import Environment
-from kerneldoctor.model.finding import Finding, errors, unique
-from kerneldoctor.model.report import InstallReport
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.finding import Finding, errors, unique
+from kerneldoctor.core.report import InstallReport
 from kerneldoctor.rules import best
-from kerneldoctor.rules.readiness import verdict
+from kerneldoctor.rules.status import verdict
 
 # No other kernel would fare better, so ending at native after one of these is a failure.
 _OF_THE_ENVIRONMENT = ("install-refused", "install-failed")

@@ -3,7 +3,7 @@
 import pytest
 
 from kerneldoctor.backend import Backend
-from kerneldoctor.model.gpu import Gpu
+from kerneldoctor.core.environment import Gpu
 
 torch = pytest.importorskip("torch")
 diffusers = pytest.importorskip("diffusers")

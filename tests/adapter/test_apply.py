@@ -8,8 +8,8 @@ import weakref
 import pytest
 
 from kerneldoctor.backend import Backend
-from kerneldoctor.errors import KernelDoctorError, UsageError
-from kerneldoctor.model.finding import error
+from kerneldoctor.core.errors import KernelDoctorError, UsageError
+from kerneldoctor.core.finding import error
 from tests.adapter.helpers import (
     Layer,
     backend,

@@ -6,7 +6,7 @@ import pickle
 
 import pytest
 
-from kerneldoctor.errors import UsageError
+from kerneldoctor.core.errors import UsageError
 from tests.adapter.helpers import Layer, backend, codes, diffusers, models, pipeline, qkv, torch
 
 pytestmark = pytest.mark.torch

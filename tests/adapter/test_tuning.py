@@ -362,13 +362,13 @@ def test_torchs_kernels_compete_without_switching_any_off_for_other_threads(pace
 
 @pytest.mark.parametrize("name", ["_native_cudnn", "_native_flash", "_native_efficient"])
 def test_torchs_operators_take_these_arguments(name, monkeypatch):
-    from kerneldoctor.attention import operators
+    from kerneldoctor.attention import callers
     from kerneldoctor.attention.call import Call
 
     call = Call(*qkv(device="meta"), scale=0.5)
     torch.backends.cuda.SDPAParams(*call[:3], None, 0.0, False, False)
-    monkeypatch.setattr(operators, "_require", lambda check, *rest: getattr(torch.backends.cuda, check))
-    assert operators.BY_BACKEND[name].run(call).shape == call.query.shape
+    monkeypatch.setattr(callers, "_require", lambda check, *rest: getattr(torch.backends.cuda, check))
+    assert callers.BY_BACKEND[name].run(call).shape == call.query.shape
 
 
 def test_padding_that_takes_more_launches_or_keeps_more_keys_is_timed_again(pace):

@@ -214,7 +214,7 @@ def test_a_layer_in_which_a_kernel_fails_is_lost_alone(build, layer, fault, tune
 def test_the_memory_for_a_check_does_not_grow_with_the_length():
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    from kerneldoctor.attention import accuracy, kernels, masks
+    from kerneldoctor.attention import kernels, masks, verifier
     from kerneldoctor.attention.call import Call
 
     class Allocations(TorchDispatchMode):
@@ -228,9 +228,9 @@ def test_the_memory_for_a_check_does_not_grow_with_the_length():
 
     def largest(length, causal):
         query, key, value = qkv(1, length, length, 1)
-        exact = accuracy.Reference(kernels.load("native"), masks.NO_MASK, random.Random(0))
+        exact = verifier.Reference(kernels.load("native"), masks.NO_MASK, random.Random(0))
         with Allocations() as seen:
-            accuracy.measure(Call(query, key, value, causal=causal), value, exact)
+            verifier.measure(Call(query, key, value, causal=causal), value, exact)
         return seen.largest
 
     for causal in (False, True):

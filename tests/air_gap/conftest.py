@@ -3,7 +3,7 @@ import json
 import pytest
 
 from kerneldoctor import download
-from kerneldoctor.model.serial import to_json
+from kerneldoctor.core.serial import to_json
 from tests.support import wheels
 from tests.support.facts import environment
 

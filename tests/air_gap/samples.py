@@ -1,6 +1,6 @@
 """The kernels and the machine that these tests download."""
 
-from kerneldoctor.model.environment import HubRef
+from kerneldoctor.core.environment import HubRef
 from tests.support.facts import LINUX
 
 FLASH3, SAGE, HELPER = "kernels-community/flash-attn3", "SageAttention/sage-attention", "kernels-community/helper"

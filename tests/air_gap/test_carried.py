@@ -8,9 +8,9 @@ import shutil
 import pytest
 
 from kerneldoctor import UsageError, install, trust
+from kerneldoctor.core.environment import App, HubKernel, HubRef, Package
 from kerneldoctor.hub import fetch, grants, local
-from kerneldoctor.hub.resolving import Reach, resolve
-from kerneldoctor.model.environment import App, HubKernel, HubRef, Package
+from kerneldoctor.hub.fetch import Reach, resolve
 from kerneldoctor.rules import use
 from tests.air_gap.samples import CODE, FLASH3, HELPER, REF, SAGE
 from tests.support import wheels

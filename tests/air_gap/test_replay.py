@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from kerneldoctor import UsageError, check, document
-from kerneldoctor.model.environment import HubKernel, HubRef, Package
-from kerneldoctor.model.finding import error
+from kerneldoctor.core.environment import HubKernel, HubRef, Package
+from kerneldoctor.core.finding import error
 from tests.air_gap.samples import ARM, CODE, FLASH3, HELPER, SAGE
 from tests.support import wheels
 from tests.support.envs import cli

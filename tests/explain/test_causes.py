@@ -3,7 +3,7 @@
 import pytest
 
 from kerneldoctor.api.explaining import explain
-from kerneldoctor.model.finding import CODES
+from kerneldoctor.core.finding import CODES
 from tests.explain.samples import CASES, NEW_ABI, NO_IMAGE, NO_STRING, UNRELATED, traceback, undefined
 
 KNOWN = " ".join(CODES.values()).split()

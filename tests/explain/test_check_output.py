@@ -6,9 +6,8 @@ import textwrap
 import pytest
 
 from kerneldoctor.api.explaining import explain
-from kerneldoctor.model.environment import Torch
-from kerneldoctor.model.gpu import Gpu, Hardware
-from kerneldoctor.model.report import document
+from kerneldoctor.core.environment import Gpu, Hardware, Torch
+from kerneldoctor.core.report import document
 from kerneldoctor.rules.diagnosis import diagnose
 from tests.explain.test_facts import BROKEN, HEALTHY
 from tests.support.envs import cli

@@ -7,10 +7,9 @@ import pytest
 
 from kerneldoctor import catalogue
 from kerneldoctor.api.explaining import explain
-from kerneldoctor.errors import UsageError
-from kerneldoctor.model.environment import Environment, Extension, Package, Python, Torch
-from kerneldoctor.model.gpu import Gpu, Hardware
-from kerneldoctor.model.report import document
+from kerneldoctor.core.environment import Environment, Extension, Gpu, Hardware, Package, Python, Torch
+from kerneldoctor.core.errors import UsageError
+from kerneldoctor.core.report import document
 from kerneldoctor.rules.diagnosis import diagnose
 from tests.explain import samples
 

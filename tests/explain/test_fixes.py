@@ -8,8 +8,8 @@ import pytest
 from kerneldoctor import catalogue
 from kerneldoctor.api.explaining import explain
 from kerneldoctor.catalogue.names import backend_name
+from kerneldoctor.core.versions import minor
 from kerneldoctor.explainer import data
-from kerneldoctor.model.versions import minor
 from kerneldoctor.rules import apps
 from kerneldoctor.rules.hardware import accepts
 from tests.explain.samples import NO_IMAGE

@@ -5,9 +5,9 @@ import json
 import pytest
 
 from kerneldoctor import check, document, explain
-from kerneldoctor.model.environment import App, HubKernel, HubRef, Libraries, Package, UvProject
-from kerneldoctor.model.finding import error, warning
-from kerneldoctor.rules import model_trials
+from kerneldoctor.core.environment import App, HubKernel, HubRef, Libraries, Package, UvProject
+from kerneldoctor.core.finding import error, warning
+from kerneldoctor.rules import conflicts
 from kerneldoctor.rules.diagnosis import diagnose
 from tests.support.facts import LINUX, WINDOWS, environment
 
@@ -15,7 +15,7 @@ BAD = "pip install pwned"
 SAGE = Package("sageattention", "2.2.0")
 ENV = environment("8.6", SAGE, Package("kernels", "0.19.3"))
 HUB = ENV.dispatcher.hub["sage_hub"]
-FAILED_IMPORT = model_trials.failure_key(ENV, None, stored=False)
+FAILED_IMPORT = conflicts.failure_key(ENV, None, stored=False)
 COMFY = App("comfyui", kind="portable", launcher="run.bat", start=f"python.exe main.py & {BAD}")
 
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kerneldoctor.api.explaining import explain
-from kerneldoctor.errors import UsageError
-from kerneldoctor.model.text import printable
+from kerneldoctor.core.errors import UsageError
+from kerneldoctor.core.text import printable
 from tests.explain.samples import CASES, UNRELATED
 
 TEXTS = [text for _, text in CASES] + UNRELATED

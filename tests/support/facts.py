@@ -4,8 +4,7 @@ from functools import cache
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import find_gpu
-from kerneldoctor.model.environment import Environment, Package, Python, Torch
-from kerneldoctor.model.gpu import Hardware
+from kerneldoctor.core.environment import Environment, Hardware, Package, Python, Torch
 from tests.support.envs import ON_WINDOWS
 from tests.support.wheels import REAL_SYMBOL, compile_c
 

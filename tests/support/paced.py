@@ -12,7 +12,7 @@ class Pace:
         from diffusers.models import attention_dispatch
 
         from kerneldoctor.adapter import binding, dispatcher
-        from kerneldoctor.attention import accuracy, callers, clock
+        from kerneldoctor.attention import callers, clock, verifier
 
         self.ms = collections.defaultdict(lambda: lambda keys: 1, native=lambda keys: 10)
         self.calls = collections.defaultdict(list)  # the number of keys in each
@@ -26,10 +26,10 @@ class Pace:
             binding.bind(name)
             put(attention_dispatch, function, self._kernel(name, getattr(attention_dispatch, function)))
         put(clock, "time", types.SimpleNamespace(perf_counter=self._now))
-        native, math, measure = dispatcher.Native.run, callers.sdpa_math, accuracy.measure
+        native, math, measure = dispatcher.Native.run, callers.sdpa_math, verifier.measure
         put(dispatcher.Native, "run", lambda own, call: self._spend("native", call.key) or native(own, call))
         put(callers, "sdpa_math", lambda function, call: self._spend("_native_math", call.key) or math(function, call))
-        put(accuracy, "measure", lambda *given: self._check(measure, *given))
+        put(verifier, "measure", lambda *given: self._check(measure, *given))
 
     def _now(self):
         self.timed += 1

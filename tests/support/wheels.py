@@ -11,7 +11,7 @@ from functools import cache
 from pathlib import Path
 
 from kerneldoctor import catalogue
-from kerneldoctor.binary.symbols import is_torch_symbol
+from kerneldoctor.rules.binaries import is_torch_symbol
 from tests.support.envs import ON_WINDOWS
 from tests.support.windows import compile_dll
 

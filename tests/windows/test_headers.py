@@ -190,7 +190,7 @@ def test_only_tinycc_does_without_the_import_library(comfy, tmp_path):
 def test_a_python_in_the_registry_is_found(tmp_path):
     import winreg
 
-    from kerneldoctor.probe import pythons
+    from kerneldoctor.probe import libraries
 
     company = rf"Software\Python\kerneldoctor-tests-{os.getpid()}"
     with contextlib.ExitStack() as cleanup:
@@ -198,7 +198,7 @@ def test_a_python_in_the_registry_is_found(tmp_path):
             winreg.CreateKey(winreg.HKEY_CURRENT_USER, key).Close()
             cleanup.callback(winreg.DeleteKey, winreg.HKEY_CURRENT_USER, key)
         winreg.SetValue(winreg.HKEY_CURRENT_USER, key, winreg.REG_SZ, str(tmp_path))
-        assert os.path.realpath(tmp_path) in pythons.folders()
+        assert os.path.realpath(tmp_path) in libraries.python_folders()
 
 
 def test_a_venv_is_told_to_mend_its_base(comfy, house, tmp_path):

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import pytest
 
-from kerneldoctor.errors import KernelDoctorError
+from kerneldoctor.core import settings, storage
+from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.plan import Step
 from kerneldoctor.installer import transaction
-from kerneldoctor.installer.layout import writable_layout
-from kerneldoctor.model.plan import Step
+from kerneldoctor.installer.journal import writable_layout
 from kerneldoctor.probe.site import record_rows
-from kerneldoctor.system import settings, storage
-from kerneldoctor.trial import runner
+from kerneldoctor.selftest import runner
 from kerneldoctor.workflow.looking import look
 from tests.support import killing, wheels
 from tests.support.envs import ROOT, cli, registry_wheel, run

@@ -7,8 +7,8 @@ import time
 
 import pytest
 
+from kerneldoctor.core import child
 from kerneldoctor.probe.site import local_path
-from kerneldoctor.system import child
 from tests.support import killing, wheels
 from tests.support.envs import ROOT, Venv, run, shell
 from tests.support.facts import paper_torch
@@ -92,7 +92,7 @@ def test_a_deadline_ends_the_child_and_what_it_started():
 def test_children_end_when_kerneldoctor_is_killed():
     program = f"""if True:
         import os, sys
-        from kerneldoctor.system.child import Child
+        from kerneldoctor.core.child import Child
         def die(line):
             print(line, flush=True)
             os.kill(os.getpid(), 9)

@@ -6,11 +6,11 @@ import re
 from typing import Any
 
 from kerneldoctor import catalogue
+from kerneldoctor.core.environment import App, Environment, HubKernel, Python
+from kerneldoctor.core.finding import Finding
 from kerneldoctor.explainer.facts.interpreter import is_python
 from kerneldoctor.hub import local, trust
-from kerneldoctor.model.environment import App, Environment, HubKernel, Python
-from kerneldoctor.model.finding import Finding
-from kerneldoctor.rules import advice
+from kerneldoctor.rules import fixes
 
 _PACKAGER = r"conda|uv|(?:sudo )?(?:apt-get|dnf|zypper)"
 # Where no quotes guard them.
@@ -66,7 +66,7 @@ def _trial(env: Environment, key: str, outcome: Finding) -> Finding:
     if outcome.severity != "error":
         return outcome
     tried = [name for name in catalogue.backends() if key.startswith(f"{name}:")]
-    return outcome._replace(fix=advice.own(env, "check", *tried, "--run"))
+    return outcome._replace(fix=fixes.own(env, "check", *tried, "--run"))
 
 
 def _kernel(env: Environment, kernel: HubKernel) -> HubKernel:

@@ -7,12 +7,12 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from kerneldoctor import catalogue
+from kerneldoctor.core.environment import App, Environment, Python
+from kerneldoctor.core.finding import Finding
 from kerneldoctor.explainer.facts import machine, software
 from kerneldoctor.explainer.facts.printed import find_printed
 from kerneldoctor.explainer.facts.statements import statements
 from kerneldoctor.explainer.search import Text
-from kerneldoctor.model.environment import App, Environment, Python
-from kerneldoctor.model.finding import Finding
 
 _ORIGIN = {"facts": "pasted text; whatever it leaves out is unknown"}
 

@@ -8,11 +8,10 @@ from itertools import islice
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import find_gpu
+from kerneldoctor.core.environment import Gpu, Hardware, Python
 from kerneldoctor.explainer import data
 from kerneldoctor.explainer.facts.interpreter import Interpreter, read_interpreter
 from kerneldoctor.explainer.search import Text
-from kerneldoctor.model.environment import Python
-from kerneldoctor.model.gpu import Gpu, Hardware
 
 Said = Mapping[str, list[str]]
 

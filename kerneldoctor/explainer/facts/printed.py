@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 from typing import NamedTuple
 
+from kerneldoctor.core.finding import CODES, Finding, error, unique, warning
 from kerneldoctor.explainer.search import Text
-from kerneldoctor.model.finding import CODES, Finding, error, unique, warning
 
 _CODE = "|".join(" ".join(CODES.values()).split())
 _STATUS = "ready|missing|broken|untrusted|unsupported"

@@ -8,13 +8,13 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.errors import bad_input
+from kerneldoctor.core.environment import App, Environment
+from kerneldoctor.core.errors import bad_input
+from kerneldoctor.core.report import SCHEMA, CheckReport
+from kerneldoctor.core.serial import from_json
+from kerneldoctor.core.text import shorten
 from kerneldoctor.explainer.cleaning import without_prefixes
 from kerneldoctor.explainer.facts.disarming import disarmed, without_fix
-from kerneldoctor.model.environment import App, Environment
-from kerneldoctor.model.report import SCHEMA, CheckReport
-from kerneldoctor.model.serial import from_json
-from kerneldoctor.model.text import shorten
 from kerneldoctor.rules import apps
 from kerneldoctor.rules.machine import with_rocm_gpu
 

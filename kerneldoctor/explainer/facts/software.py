@@ -6,12 +6,12 @@ import re
 from collections.abc import Mapping
 
 from kerneldoctor import catalogue
+from kerneldoctor.core.environment import Package, Python, Torch
+from kerneldoctor.core.versions import minor, older
 from kerneldoctor.explainer import data
 from kerneldoctor.explainer.facts.machine import Said, stated
 from kerneldoctor.explainer.facts.statements import PACKAGES, VERSION, reported_installs, version_in
 from kerneldoctor.explainer.search import Text
-from kerneldoctor.model.environment import Package, Python, Torch
-from kerneldoctor.model.versions import minor, older
 
 _RELEASE = r"(\d\d?\.\d\d?)"
 # A row of `conda list`, also in collect_env. It calls pip's copy torch, and gives that the build pypi_0.

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from functools import cache
 
 from kerneldoctor import catalogue
+from kerneldoctor.core.versions import canonical
 from kerneldoctor.explainer.cleaning import pieces
-from kerneldoctor.model.versions import canonical
 
 VERSION = r"\d{1,9}(?:\.\d{1,9}){1,4}(?:\.?(?:a|b|rc|post|dev)\d{0,12}){0,3}(?:\+[a-z0-9](?:[a-z0-9.]{0,60}[a-z0-9])?)?"
 PACKAGES = (

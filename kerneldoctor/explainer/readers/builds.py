@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from kerneldoctor import catalogue
+from kerneldoctor.core.versions import canonical, older
 from kerneldoctor.explainer.case import Case, package_in
 from kerneldoctor.explainer.facts.machine import in_group
 from kerneldoctor.explainer.search import within
 from kerneldoctor.explainer.sighting import Clue, Sighting, Weight
-from kerneldoctor.model.versions import canonical, older
-from kerneldoctor.rules import builds, dependencies
+from kerneldoctor.rules import builds, requirements
 from kerneldoctor.rules.hardware import code_runs
 
 
@@ -62,7 +62,7 @@ def _torch_has_code(case: Case) -> bool | None:
 
 def kernels_conflict(seen: Sighting) -> Iterator[Clue]:
     """The rules already object to this `kernels`, and say more than the error does."""
-    finding = dependencies.kernels_conflict(seen.case.env)
+    finding = requirements.kernels_conflict(seen.case.env)
     if finding:
         yield Clue(finding, Weight.SURE, seen.hit.at, None, "")
 

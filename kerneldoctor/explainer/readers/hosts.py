@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from kerneldoctor.explainer import callers, data
 from kerneldoctor.explainer.sighting import Clue, Sighting, Weight
-from kerneldoctor.rules import advice
+from kerneldoctor.rules import fixes
 
 _OF_ATTENTION = r"(?i)attention|attn|sdpa|flash|sage(?!s\b)|xformers"
 
@@ -50,4 +50,4 @@ def missing_in_host(seen: Sighting, module: str, name: str) -> Iterator[Clue]:
     message = f"{user} was written for another release of transformers: {lacks}"
     dropped = [release for ending, release in data.history().transformers_dropped.items() if name.endswith(ending)]
     words = [f"transformers<{dropped[0]}"] if dropped else ["--upgrade", "transformers"]
-    yield seen.about(None).clue(Weight.SURE, "api-drift", message, advice.pip(case.env, "install", *words))
+    yield seen.about(None).clue(Weight.SURE, "api-drift", message, fixes.pip(case.env, "install", *words))

@@ -6,9 +6,9 @@ import re
 from collections.abc import Iterator
 
 from kerneldoctor import catalogue
+from kerneldoctor.core.versions import numbers, older
 from kerneldoctor.explainer import callers
 from kerneldoctor.explainer.sighting import Clue, Sighting, Weight
-from kerneldoctor.model.versions import numbers, older
 
 _FILE = r"lib[a-z][\w+-]{0,40}\.so(?:\.\d{1,2}){0,3}"
 # These carry CUDA's major version in their file names; cuFFT, cuSPARSE and the rest count on their own.

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator
 
 from kerneldoctor import catalogue
+from kerneldoctor.core.versions import older
 from kerneldoctor.explainer import data
 from kerneldoctor.explainer.case import ATTENTION, CHECK, package_in
 from kerneldoctor.explainer.search import within
 from kerneldoctor.explainer.sighting import Clue, Sighting, Weight
-from kerneldoctor.model.versions import older
-from kerneldoctor.rules import advice, triton
+from kerneldoctor.rules import fixes, triton
 
 _MODULE = r"(?<=['\"`])[\w.\s-]{1,80}(?=['\"`])|[\w.-]{1,80}"  # between quotes, it may have been wrapped
 _HARMLESS = r"warning|fall(?:ing)? ?back|proceeding without|will not be enabled|caught was|optional|skipping"
@@ -37,7 +37,7 @@ def no_distributed(seen: Sighting) -> Clue:
 
 def remove_copy(seen: Sighting, module: str) -> str:
     """The step for a module that a file or folder of its name hides."""
-    check = advice.own(seen.case.env, "check")
+    check = fixes.own(seen.case.env, "check")
     return f"Rename the other file or folder called {module}, or run from another folder; `{check}` shows its path."
 
 
@@ -95,10 +95,10 @@ def _dependency(seen: Sighting, name: str) -> Iterator[Clue]:
         yield seen.clue(Weight.SURE, "wrong-vendor", message, seen.value("to_native"))
     elif provider and inner:
         message = f"the installed {provider} has no {name}: it is not the release that the kernel expects"
-        fix = seen.value("for_cute") if top in CUTE else advice.pip(case.env, "install", "--upgrade", provider)
+        fix = seen.value("for_cute") if top in CUTE else fixes.pip(case.env, "install", "--upgrade", provider)
         yield seen.clue(Weight.SURE, "dependency-conflict", message, fix if top in history.safe_to_install else "")
     elif version:
-        fix = advice.pip(case.env, "install", "--force-reinstall", "--no-deps", f"{provider}=={version}")
+        fix = fixes.pip(case.env, "install", "--force-reinstall", "--no-deps", f"{provider}=={version}")
         yield seen.clue(
             Weight.LIKELY, "package-damaged", f"{provider} {version} is listed, and its files are gone", fix
         )
@@ -110,7 +110,7 @@ def _dependency(seen: Sighting, name: str) -> Iterator[Clue]:
         if provider == top:  # flash-attn's source has these, and no index
             fix = seen.value("without_fused_layers")
         if top in history.safe_to_install:  # the name comes from the text
-            fix = advice.pip(case.env, "install", provider or top)
+            fix = fixes.pip(case.env, "install", provider or top)
         message = f"{case.named(seen.package, 'the kernel')} imports {name}, which is absent"
         yield seen.clue(Weight.SURE, "dependency-missing", message, fix)
 

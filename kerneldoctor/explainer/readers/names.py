@@ -6,13 +6,13 @@ import re
 from collections.abc import Iterator
 
 from kerneldoctor import catalogue
+from kerneldoctor.core.versions import numbers, older
 from kerneldoctor.explainer import data, fixes
 from kerneldoctor.explainer.case import ATTENTION, CHECK, backend_of, package_in
 from kerneldoctor.explainer.readers import hosts
 from kerneldoctor.explainer.readers.modules import CUTE, no_distributed, remove_copy
 from kerneldoctor.explainer.search import within
 from kerneldoctor.explainer.sighting import Clue, Sighting, Weight
-from kerneldoctor.model.versions import numbers, older
 from kerneldoctor.rules import builds
 
 # The parts of torch that grow with each release. A name that they lack is rarely a typo.

@@ -5,10 +5,10 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from kerneldoctor.binary.symbols import is_torch_symbol, string_abi
 from kerneldoctor.explainer.case import in_stack, package_in
 from kerneldoctor.explainer.search import within
 from kerneldoctor.explainer.sighting import Clue, Sighting, Weight
+from kerneldoctor.rules.binaries import is_torch_symbol, string_abi
 
 # A line that holds nothing but more of a name continues it.
 _SYMBOL = r"_Z\w{0,900}(?:\n\w{1,300}(?=\n)){0,12}|\w[\w:]{0,200}(?<!:)(?![\w:])(?:\([\w:<>, &*]{0,400})?"

@@ -1,0 +1,186 @@
+"""The ways out when a backend that was named has no wheel, best first. It is never swapped for one of them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeVar, cast
+
+from kerneldoctor import catalogue
+from kerneldoctor.catalogue.types import PackageSpec, SourceSpec
+from kerneldoctor.core.environment import Environment, Python
+from kerneldoctor.core.finding import Command, Finding, note
+from kerneldoctor.core.plan import Rejection
+from kerneldoctor.core.settings import Settings
+from kerneldoctor.core.text import redact
+from kerneldoctor.rules import apps, best, fixes, steps, triton
+from kerneldoctor.rules.status import verdict
+
+Fix = TypeVar("Fix", bound=str | None)
+
+
+class Request(NamedTuple):
+    """The command that found no wheel, to be repeated with changes."""
+
+    verb: str
+    words: tuple[str, ...]  # options of that verb
+    options: Settings
+    here: Python | None = None  # the one that runs the command, where the environment is another machine's
+    typed: Mapping[str, str] = {}  # by package: the argument that named its version or its file
+
+    def spelled(self, env: Environment) -> Environment:
+        """The same, with kerneldoctor's own commands spelled for where this one runs."""
+        if self.here is None:
+            return env
+        launch = {name: getattr(self.here, name) for name in ("shell", "launcher", "launcher_flags", "foreign")}
+        return env._replace(python=env.python._replace(**launch))
+
+    def command(self, env: Environment, backend: str, publishers: Sequence[SourceSpec] = ()) -> str:
+        """The same command for this backend, with these further publishers."""
+        # A publisher needs --source, which replaces the variable's sources; so the others are named beside it.
+        sources = _showable(self.options) if not publishers else _without_masked(self.options.sources, self.options)
+        if sources or publishers:
+            named = {source.partition("=")[0].lower() for source in sources}
+            if "pip" not in named:  # dependencies come from there
+                sources.append("pip")
+            further = list(publishers)
+            if self.verb == "install" and triton.header_users(env, [backend]) and triton.headers_addable(env):
+                further.append(headers_source())
+            sources += dict.fromkeys(item.name for item in further if named.isdisjoint([item.name, *item.aliases]))
+        options = self.options._replace(sources=tuple(sources), no_index=self.options.no_index and not publishers)
+        spec = catalogue.package_of(backend)
+        word = self.typed.get(spec.name if spec else "") or fixes.word_among(env, backend)
+        return fixes.own(self.spelled(env), self.verb, word, *self.words, *_source_words(options))
+
+
+def _source_words(options: Settings) -> list[str]:
+    words = [word for source in _showable(options) for word in ("--source", source)]
+    words += [word for place in _without_masked(options.find_links, options) for word in ("--find-links", place)]
+    return [*words, "--no-index"] if options.no_index else words
+
+
+def _without_masked(words: Sequence[str], options: Settings) -> list[str]:
+    """With **** in it an option would not work, and the variable that gave it still does."""
+    return [word for word in words if word not in options.inherited or redact(word) == word]
+
+
+def _showable(options: Settings) -> list[str]:
+    """All the sources or none, since any --source replaces the whole variable."""
+    kept = _without_masked(options.sources, options)
+    return kept if len(kept) == len(options.sources) else []
+
+
+def _with_somewhere(fix: str, options: Settings) -> str:
+    """Under --no-index with no wheelhouse, a command for a kernel has nowhere to look."""
+    if not options.no_index or options.find_links or not isinstance(fix, Command):
+        return fix
+    if fix.verb not in ("install", "download") or not {"--source", "--find-links"}.isdisjoint(fix.argv):
+        return fix
+    return f"Without --no-index or KERNELDOCTOR_NO_INDEX, or with a wheelhouse after --find-links, run `{fix}`."
+
+
+def with_sources(env: Environment, findings: Iterable[Finding], options: Settings) -> tuple[Finding, ...]:
+    """Each fix that fetches wheels, with the source options of the command that gives it."""
+    return tuple(
+        finding._replace(fix=repeating(env, _with_somewhere(finding.fix, options), options)) for finding in findings
+    )
+
+
+def repeating(env: Environment, fix: Fix, options: Settings) -> Fix:
+    """The same for one fix."""
+    if not isinstance(fix, Command) or fix.verb not in steps.MENDING:
+        return fix
+    if not {"--source", "--find-links", "--no-index"}.isdisjoint(fix.argv):
+        return fix
+    longer = fixes.command(env.python, *fix.argv, *_source_words(options))
+    longer.verb = fix.verb
+    return cast(Fix, longer)
+
+
+def headers_source() -> SourceSpec:
+    """The source that has Python's headers."""
+    return next(source for source in catalogue.sources() if source.reader == "nuget")
+
+
+def ways_out(
+    env: Environment,
+    backend: str,
+    request: Request,
+    unasked: Sequence[SourceSpec],
+    rejected: Iterable[Rejection],
+    is_stocked: Callable[[str], bool],
+) -> list[Finding]:
+    """A publisher to consent to, the Hub twin, a kernel that fits any torch, another torch, and compiling it."""
+    spec = catalogue.package_of(backend)
+    if spec is None or not spec.guide:
+        return []
+    if unasked:
+        publishers = ", ".join(source.publisher for source in unasked)
+        message = f"{spec.name}: {spec.advice}. Not contacted without your consent: {publishers}"
+        found = [note("source-consent", message, request.command(env, backend, unasked))]
+    else:
+        found = [note("advice", f"{spec.name}: {spec.advice}")]
+        if request.options.no_index:
+            fix = f"Leave it out, or save {spec.name} there with `download` on a machine that has a network."
+            found.append(note("advice", "--no-index allows only the wheelhouses", fix))
+    found += other_kernels(env, backend, request, is_stocked)
+    found += _other_torch(env, spec, rejected)
+    return [*found, note("source-build", f"or compile {spec.name} yourself", fixes.build_guide(env, spec.name))]
+
+
+def later_release(env: Environment, backend: str, request: Request, unasked: Sequence[SourceSpec]) -> Finding:
+    """For a plan that makes do with an older release than a third party may have."""
+    if request.verb == "install":
+        request = request._replace(words=("--upgrade",))
+    publishers = ", ".join(source.publisher for source in unasked)
+    message = f"third parties may have a later {backend}. Not contacted without your consent: {publishers}"
+    return note("source-consent", message, request.command(env, backend, unasked))
+
+
+def other_kernels(
+    env: Environment, backend: str, request: Request, is_stocked: Callable[[str], bool] = lambda name: True
+) -> list[Finding]:
+    """The same kernel from the Hub, and those that fit any torch, where this machine could run them.
+
+    `is_stocked` tells whether the wheelhouses hold a backend's kernel, which decides under --no-index.
+    """
+    packages = {name: catalogue.package_of(name) for name, spec in catalogue.backends().items() if not spec.sparse}
+    reasons = {name: "fits any torch" for name, package in packages.items() if package and package.any_torch}
+    twin = getattr(catalogue.backends().get(backend), "twin", None)
+    if twin:
+        reasons = {twin: "is the same kernel from the Hub", **reasons}
+    found = []
+    for name, reason in reasons.items():
+        judged = verdict(env, name)
+        if name == backend or judged.status == "unsupported" or name in env.passed_over or not apps.can_call(env, name):
+            continue
+        message = f"{name} ({best.precision(name)}) {reason}"
+        if judged.status == "ready" and request.verb == "install":
+            found.append(note("advice", f"{message}, and is ready here"))
+        elif judged.status == "untrusted" and request.verb == "download":
+            found.append(note("hub-untrusted", f"{message}, and needs your consent", request.command(env, name)))
+        elif judged.status == "untrusted":
+            found.append(
+                note("hub-untrusted", f"{message}; install it once you have consented", judged.findings[0].fix)
+            )
+        elif request.options.no_index and not is_stocked(name):
+            fix = f"Save it for --find-links with `download {name}` on a machine that has a network."
+            found.append(note("advice", f"{message}, and runs on this GPU, but no wheelhouse holds it", fix))
+        else:
+            plain = request._replace(options=Settings()).command(env, name)
+            fix = _with_somewhere(plain, request.options)
+            fix = request.command(env, name) if fix == plain else fix
+            found.append(note("advice", f"{message}, and runs on this GPU", fix))
+    return found
+
+
+def _other_torch(env: Environment, spec: PackageSpec, rejected: Iterable[Rejection]) -> list[Finding]:
+    offers = []
+    for item in rejected:
+        codes = {reason.code for reason in item.reasons}
+        if item.built_for and codes <= {"torch-mismatch", "cuda-mismatch"}:
+            offers.append(item.built_for)
+    newest = fixes.newest_torch(env, offers)
+    if newest is None:
+        return []
+    label, command = newest
+    return [note("advice", f"the newest torch that has a wheel of {spec.name} is {label}", command)]

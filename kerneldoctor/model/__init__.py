@@ -1,1 +1,0 @@
-"""Plain, frozen data. Named tuples rather than dataclasses, which would double the cost of starting up."""

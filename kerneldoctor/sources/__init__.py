@@ -1,1 +1,0 @@
-"""Lists and downloads wheels: pip, simple indexes, GitHub releases and wheelhouses."""

@@ -1,1 +1,0 @@
-"""Plumbing that touches the machine: child processes, storage, settings, locks, HTTP."""
