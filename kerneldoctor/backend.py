@@ -59,7 +59,7 @@ class Backend:
         """
         from kerneldoctor.adapter import apply
 
-        return apply.to_models(self, target, components, patch=False, tune=tune, verify=verify)
+        return apply.to_models(self, target, components, patch_sdpa=False, tune=tune, verify=verify)
 
     def patch_sdpa(
         self,
@@ -77,7 +77,7 @@ class Backend:
 
         if target is _BLOCK and components is None:
             return apply.to_block(self, tune, verify)
-        return apply.to_models(self, target, components, patch=True, tune=tune, verify=verify)
+        return apply.to_models(self, target, components, patch_sdpa=True, tune=tune, verify=verify)
 
     def schedule(
         self,

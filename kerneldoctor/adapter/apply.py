@@ -22,31 +22,29 @@ from kerneldoctor.core.finding import Finding, error, warning
 if TYPE_CHECKING:
     from kerneldoctor.backend import Backend
 
-# Finds where an app has since taken an applied backend out of its pipeline, by replacing a part.
-
 _AGAIN = "Apply the backend again, after that change."
 
 
-class Lapses(NamedTuple):
-    """What an application reached when it was made."""
+class Reach(NamedTuple):
+    """What an application reached when it was made. An app may since have replaced a part of it."""
 
     backend: str
     pipeline: weakref.ref[Any] | None
-    fittings: Mapping[str, Patch]
+    patches: Mapping[str, Patch]
     schedule: Schedule | None
 
     def findings(self) -> list[Finding]:
         """An error for each model that has lost it altogether, and a warning for one that has in part."""
         pipeline = self.pipeline() if self.pipeline else None
-        standing = {name: fitting for name, fitting in self.fittings.items() if fitting.in_force}
+        standing = {name: patch for name, patch in self.patches.items() if patch.in_force}
         found = []
-        for name, fitting in standing.items():
-            model, present = fitting.model(), targets.unwrap(getattr(pipeline, name, None))
+        for name, patch in standing.items():
+            model, present = patch.model(), targets.unwrap(getattr(pipeline, name, None))
             if present is not None and present is not model:
                 message = f"{name} was replaced by a model that {self.backend} was not applied to"
                 found.append(error("no-effect", message, _AGAIN))
-            elif model is not None and (reached := fitting.reached()) < fitting.layers:
-                lost = f"{fitting.layers - reached} of {fitting.layers} attention layers of {name}"
+            elif model is not None and (reached := patch.reached()) < patch.layers:
+                lost = f"{patch.layers - reached} of {patch.layers} attention layers of {name}"
                 message = f"{self.backend} is gone from {lost}: their processors, or their backend, were replaced"
                 fix = f"{_AGAIN} Processors that call torch's SDPA themselves need backend.patch_sdpa()."
                 found.append((warning if reached else error)("no-effect", message, fix))
@@ -57,29 +55,35 @@ class Lapses(NamedTuple):
 
 
 def to_models(
-    backend: Backend, target: Any, components: Iterable[str] | None, patch: bool, tune: bool | None, verify: bool
+    backend: Backend, target: Any, components: Iterable[str] | None, patch_sdpa: bool, tune: bool | None, verify: bool
 ) -> Report:
-    """Switch a model, or a pipeline's denoisers. `patch` also serves their own SDPA calls."""
-    return _Application([backend], target, targets.models(target, components), patch, tune, verify).run()
+    """Switch a model, or a pipeline's denoisers. `patch_sdpa` also serves their own SDPA calls."""
+    return _Application([backend], target, targets.models(target, components), patch_sdpa, tune, verify).run()
 
 
 def to_block(backend: Backend, tune: bool | None, verify: bool) -> Report:
     """Serve every SDPA call on this thread."""
-    return _Application([backend], None, {"": local.state}, patch=True, tune=tune, verify=verify).run()
+    return _Application([backend], None, {"": local.state}, patch_sdpa=True, tune=tune, verify=verify).run()
 
 
 def by_step(
-    ends: Backend, middle: Backend, pipeline: Any, first: int, last: int, components: Iterable[str] | None, patch: bool
+    ends: Backend,
+    middle: Backend,
+    pipeline: Any,
+    first: int,
+    last: int,
+    components: Iterable[str] | None,
+    patch_sdpa: bool,
 ) -> Report:
     """Use `ends` for the first and last steps of each run, and `middle` between them."""
     if not all(isinstance(count, int) and count >= 0 for count in (first, last)):
         raise bad_input(f"first and last count steps, so they cannot be {first!r} and {last!r}")
     models = targets.models(pipeline, components)
     schedule.scheduler_of(pipeline)
-    return _Application([ends, middle], pipeline, models, patch, tune=False, verify=True).run((first, last))
+    return _Application([ends, middle], pipeline, models, patch_sdpa, tune=False, verify=True).run((first, last))
 
 
-def _wish(backend: Backend, tune: bool | None, verify: bool) -> Config:
+def _config(backend: Backend, tune: bool | None, verify: bool) -> Config:
     if tune not in (None, True, False):
         raise TypeError(f"tune is True, False or None, not {tune!r}")
     if verify not in (True, False):
@@ -97,16 +101,18 @@ class _Application:
         backends: Sequence[Backend],
         target: Any,
         models: Mapping[str, Any],
-        patch: bool,
+        patch_sdpa: bool,
         tune: bool | None,
         verify: bool,
     ) -> None:
         self.backends, self.target, self.models = backends, target, models
         self.strict = any(backend.strict for backend in backends)
         if_needed = any(backend.best or catalogue.is_ours(backend.name) for backend in backends)
-        self.terms = Policy([_wish(backend, tune, verify) for backend in backends], patch, if_needed, Counters())
+        self.policy = Policy(
+            [_config(backend, tune, verify) for backend in backends], patch_sdpa, if_needed, Counters()
+        )
         self.changes = Changes()
-        self.fittings = {name: Patch(name, model, self.terms) for name, model in models.items()}
+        self.patches = {name: Patch(name, model, self.policy) for name, model in models.items()}
 
     def run(self, steps: tuple[int, int] | None = None) -> Report:
         earlier = [finding for backend in self.backends for finding in backend.findings]
@@ -114,7 +120,7 @@ class _Application:
             found = self._set_all()
             planned = None
             if steps:
-                planned = schedule.Schedule(self.fittings.values(), self.terms, *steps, self.changes)
+                planned = schedule.Schedule(self.patches.values(), self.policy, *steps, self.changes)
                 planned.attach(self.target)
         except Exception as exc:  # this walks through diffusers' objects, and whatever they raise means a fallback
             self.changes.undo()
@@ -127,10 +133,10 @@ class _Application:
         for finding in found:
             log.warning("%s", finding.message)
         ok = all(backend.ok for backend in self.backends)
-        layers = {name: fitting.layers for name, fitting in self.fittings.items() if self.target is not None}
-        lapses = Lapses(self.backends[0].name, self._pipeline(), self.fittings, planned)
+        layers = {name: patch.layers for name, patch in self.patches.items() if self.target is not None}
+        losses = Reach(self.backends[0].name, self._pipeline(), self.patches, planned)
         names = [backend.name for backend in self.backends]
-        return Report(names, ok, earlier + found, layers, self.changes, self.terms.tally, lapses.findings)
+        return Report(names, ok, earlier + found, layers, self.changes, self.policy.counters, losses.findings)
 
     def _pipeline(self) -> weakref.ref[Any] | None:
         if targets.is_pipeline(self.target) and hasattr(self.target, "__weakref__"):
@@ -139,26 +145,26 @@ class _Application:
 
     def _fall_back(self, failure: KernelDoctorError, earlier: list[Finding]) -> Report:
         log.warning("using native attention instead of %s: %s", self.backends[0].name, failure.message)
-        for fitting in self.fittings.values():
+        for patch in self.patches.values():
             # The finding already says that it is not as expected.
             with contextlib.suppress(AttributeError, TypeError):
-                fitting.clear(self.changes)
+                patch.clear(self.changes)
         return Report(
             ["native"], False, [*earlier, *failure.findings], dict.fromkeys(self.models, 0), self.changes, Counters()
         )
 
     def _set_all(self) -> list[Finding]:
         """Raises if the backend would reach nothing; else returns a warning for each model that it does not reach."""
-        if not any(wish.has_guard for wish in self.terms.wishes):
-            for fitting in self.fittings.values():
-                fitting.clear(self.changes)
+        if not any(config.has_guard for config in self.policy.configs):
+            for patch in self.patches.values():
+                patch.clear(self.changes)
             return []
         missed, unsure = [], []
-        for name, fitting in self.fittings.items():
+        for name, patch in self.patches.items():
             model = self.models[name]
-            if not fitting.put(self.changes):
+            if not patch.put(self.changes):
                 missed.append(name)
-            elif not fitting.layers and not isinstance(model, State):
+            elif not patch.layers and not isinstance(model, State):
                 message = f"no layer of {name} was seen to call torch.nn.functional.scaled_dot_product_attention"
                 fix = "Run it, and see whether report.kernel_calls grows."
                 if targets.implementation(model) not in (None, "sdpa"):

@@ -14,11 +14,9 @@ from kerneldoctor.attention.call import Call, Kernel
 from kerneldoctor.attention.context import needs_gradients
 from kerneldoctor.core.errors import KernelDoctorError
 
-# The ranks that share a call under diffusers' context parallelism.
 
-
-class Ranks:
-    """Read from the call's configuration."""
+class ParallelRanks:
+    """The ranks that share a call under diffusers' context parallelism."""
 
     def __init__(self, call: Call) -> None:
         self._parallel = call.parallel  # a guard knows it by its id, so it must outlive the route that holds this
@@ -174,8 +172,10 @@ class Native:
         ring = call.parallel is not None and call.parallel.context_parallel_config.ring_degree > 1
         if ring and call.query.is_cuda:
             return self.ring.run(call)
-        if ring and not needs_gradients(*call[:3]) and Ranks(call).even:  # there is no cuDNN to do it piece by piece
-            call = Ranks(call).with_all_keys(call)
+        if (
+            ring and not needs_gradients(*call[:3]) and ParallelRanks(call).even
+        ):  # there is no cuDNN to do it piece by piece
+            call = ParallelRanks(call).with_all_keys(call)
         return self.plain.run(call)
 
 

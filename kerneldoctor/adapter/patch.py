@@ -36,10 +36,10 @@ class Config(NamedTuple):
 class Policy(NamedTuple):
     """What one application asks of each of its models."""
 
-    wishes: Sequence[Config]  # one; or for a step schedule, that of the ends and that of the middle
-    patch: bool  # serve the model's own SDPA calls
+    configs: Sequence[Config]  # one; or for a step schedule, that of the ends and that of the middle
+    patch_sdpa: bool  # serve the model's own SDPA calls
     patch_if_needed: bool  # the same, where the dispatcher does not reach every layer
-    tally: Counters
+    counters: Counters
 
 
 class _Slot(NamedTuple):
@@ -56,18 +56,18 @@ class _Record:
     def __init__(self) -> None:
         # A compiled model recompiles for each new mark, so applying a backend to it again uses the same one.
         self.marks: dict[tuple[Config, bool], Any] = {}
-        self.fitting: Patch | None = None  # the one in force
+        self.patch: Patch | None = None  # the one in force
         self.layers: weakref.WeakSet[Any] = weakref.WeakSet()  # those that have a processor
-        self.replaced: weakref.WeakSet[Any] = weakref.WeakSet()  # those that got another under a fitting
+        self.replaced: weakref.WeakSet[Any] = weakref.WeakSet()  # those that got another under a patch
         self.late = Changes()  # what was done for them
 
-    def settle(self) -> None:
-        """Hand the new processors over to the fitting that is now in force."""
+    def hand_over(self) -> None:
+        """Hand the new processors over to the patch that is now in force."""
         self.late.undo()
         self.late = Changes()
-        if self.fitting:
+        if self.patch:
             for layer in list(self.replaced):
-                self.fitting.follow(layer)
+                self.patch.follow(layer)
 
 
 _records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
@@ -76,12 +76,12 @@ _records: weakref.WeakKeyDictionary[Any, _Record] = weakref.WeakKeyDictionary()
 class Patch:
     """One application's hold on one model. It must not keep the model in memory."""
 
-    def __init__(self, name: str, model: Any, terms: Policy) -> None:
+    def __init__(self, name: str, model: Any, policy: Policy) -> None:
         self.name, self.model = name, weakref.ref(model)
         self.layers = 0  # how many it reached
-        self._terms = terms
+        self._policy = policy
         self._record = _records.setdefault(model, _Record())
-        self._values: list[Any] = []  # a mark for each wish
+        self._values: list[Any] = []  # a mark for each config
         self._routed = False
         self._phase = 0  # which of them is in its slots
         self._filled: dict[tuple[int, str], weakref.ref[Any]] = {}
@@ -89,7 +89,7 @@ class Patch:
     @property
     def in_force(self) -> bool:
         """Not once it is undone, or another has been applied."""
-        return self._record.fitting is self
+        return self._record.patch is self
 
     def put(self, changes: Changes) -> bool:
         """Switch the model. False if it has no place for a backend."""
@@ -100,12 +100,12 @@ class Patch:
         slots = self._dispatcher_slots(model, layers)
         self.layers = layers.passing + layers.silent
         # transformers has no other way in, and a text encoder is here only because it was named.
-        if self._patches(layers) or (self._terms.patch_if_needed and not slots):
+        if self._needs_sdpa(layers) or (self._policy.patch_if_needed and not slots):
             slots += _scopes(model, scope.SDPA)
             self.layers += layers.direct
         if not slots:
             return False
-        changes.set(self._record, "fitting", self, _Record.settle)
+        changes.set(self._record, "patch", self, _Record.hand_over)
         for module in model.modules():
             if hasattr(type(module), "set_processor"):
                 around(type(module), "set_processor", _set_processor)
@@ -116,34 +116,34 @@ class Patch:
         slots = [_Slot(holder, _BACKEND) for holder in layers.holders] if layers.passing or layers.silent else []
         return slots + _scopes(model, scope.DISPATCH) if layers.silent else slots
 
-    def _patches(self, layers: targets.Layers) -> bool:
-        return self._terms.patch or layers.by_config or (self._terms.patch_if_needed and layers.direct > 0)
+    def _needs_sdpa(self, layers: targets.Layers) -> bool:
+        return self._policy.patch_sdpa or layers.by_config or (self._policy.patch_if_needed and layers.direct > 0)
 
     def _put_slots(self, model: Any, slots: list[_Slot], changes: Changes) -> bool:
-        wishes = self._terms.wishes
+        configs = self._policy.configs
         # Where nothing has imported diffusers' dispatcher, it need not be installed.
         self._routed = (
-            (binding.DISPATCH in sys.modules and all(wish.dispatched for wish in wishes))
+            (binding.DISPATCH in sys.modules and all(config.dispatched for config in configs))
             or any(slot.name != sdpa.ATTRIBUTE for slot in slots)
-            or not all(kernels.has_caller(wish.name) for wish in wishes)
+            or not all(kernels.has_caller(config.name) for config in configs)
         )
-        self._values = [self._mark(wish, changes) for wish in wishes]
+        self._values = [self._mark(config, changes) for config in configs]
         # An earlier report knows nothing of these processors, and undoing it must clear them all the same.
         for layer in list(self._record.replaced):
             self.follow(layer)
         self._fill([slot for slot in slots if (id(slot.holder), slot.name) not in self._filled], changes)
         return True
 
-    def _mark(self, wish: Config, changes: Changes) -> Any:
-        if not wish.has_guard:
+    def _mark(self, config: Config, changes: Changes) -> Any:
+        if not config.has_guard:
             return routing.native() if self._routed else marks.Mark()
-        setup = Setup(wish.name, wish.assumed, wish.rivals, wish.verify)
+        setup = Setup(config.name, config.assumed, config.rivals, config.verify)
         fresh = routing.marked(setup) if self._routed else marks.marked(setup)
-        known, key = self._record.marks, (wish, self._routed)
+        known, key = self._record.marks, (config, self._routed)
         if key not in known or not known[key]._kerneldoctor.calls_like(fresh._kerneldoctor):
             known[key] = fresh
         guard = known[key]._kerneldoctor
-        changes.set(guard, "memory", guard.new_memory(self._terms.tally, self.name, self.model()))
+        changes.set(guard, "memory", guard.new_memory(self._policy.counters, self.name, self.model()))
         return known[key]
 
     def _fill(self, slots: list[_Slot], changes: Changes) -> None:
@@ -161,7 +161,7 @@ class Patch:
             return
         model, layers = self.model(), targets.layers(layer)
         slots = self._dispatcher_slots(model, layers) if self._routed else []
-        if self._patches(layers):
+        if self._needs_sdpa(layers):
             slots += _scopes(model, scope.SDPA)
         with contextlib.suppress(AttributeError, TypeError):
             self._fill([slot for slot in slots if not self.holds(slot.holder, slot.name)], self._record.late)
@@ -189,7 +189,7 @@ class Patch:
         if isinstance(model, State):
             changes.set(model, sdpa.ATTRIBUTE, None, sdpa.sync)
             return
-        changes.set(self._record, "fitting", None, _Record.settle)
+        changes.set(self._record, "patch", None, _Record.hand_over)
         layers, native = targets.layers(model), None
         with contextlib.suppress(KernelDoctorError, AttributeError):
             # With no backend of its own a layer follows the process-wide one, which is not ours to change.
@@ -224,7 +224,7 @@ def _set_processor(method: Callable[..., Any], layer: Any, *args: Any, **kwargs:
     for record in list(_records.values()):
         if _chosen_by_app(before) or _chosen_by_app(layer.processor):
             record.replaced.discard(layer)
-        elif record.fitting and layer in record.layers:
+        elif record.patch and layer in record.layers:
             record.replaced.add(layer)
-            record.fitting.follow(layer)
+            record.patch.follow(layer)
     return result

@@ -6,10 +6,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kerneldoctor.adapter.changes import Changes
-from kerneldoctor.attention.counters import Choice, Counters, Decision
+from kerneldoctor.attention.counters import Choice, Counters, Selection
 from kerneldoctor.core.finding import Finding, errors, unique
-
-# The text of a report.
 
 _HEADINGS = ("batch x queries x keys", "kernel", "kernel ms", "native ms", "error", "calls")
 _MAX_ROWS = 12
@@ -76,23 +74,23 @@ class Report:
         findings: Iterable[Finding],
         layers: Mapping[str, int],
         changes: Changes,
-        tally: Counters,
-        lapses: Callable[[], list[Finding]] = list,
+        counters: Counters,
+        losses: Callable[[], list[Finding]] = list,
     ) -> None:
         self.name = backends[0]  # the backend in effect; "native" after a fallback
         self.layers = dict(layers)  # attention layers changed, by component
-        self._findings, self._changes, self._tally = tuple(findings), changes, tally
-        self._backends, self._ok, self._lapses = tuple(backends), ok, lapses
+        self._findings, self._changes, self._counters = tuple(findings), changes, counters
+        self._backends, self._ok, self._losses = tuple(backends), ok, losses
 
     @property
     def ok(self) -> bool:
         """False after a fallback, when nothing could be changed, and once a model has lost the backend."""
-        return self._ok and not errors(self._lapses())
+        return self._ok and not errors(self._losses())
 
     @property
     def findings(self) -> tuple[Finding, ...]:
         """Those of the backend, those of applying it, and one for each reason that sent calls to native attention."""
-        return unique([*self._findings, *self._lapses(), *self._tally.findings])
+        return unique([*self._findings, *self._losses(), *self._counters.findings])
 
     @property
     def kernel_calls(self) -> int:
@@ -103,23 +101,25 @@ class Report:
     def calls_by_backend(self) -> dict[str, int]:
         """`kernel_calls` by backend. A step schedule has two, and a tuned `best` may have more."""
         counts = Counter(dict.fromkeys(self._backends, 0))
-        for made in self._decisions():
+        for made in self._selections():
             counts.update({name: calls for name, calls in made.calls.copy().items() if calls})
         return {name: calls for name, calls in counts.items() if name != "native"}
 
     @property
     def native_calls(self) -> dict[str, int]:
         """Attention calls that the guard sent to native attention, by reason."""
-        counts = [Counter({made.reason: made.calls["native"]}) for made in self._decisions() if made.kernel == "native"]
-        return dict(sum(counts, Counter(self._tally.native.copy())))
+        counts = [
+            Counter({made.reason: made.calls["native"]}) for made in self._selections() if made.kernel == "native"
+        ]
+        return dict(sum(counts, Counter(self._counters.native.copy())))
 
     @property
     def choices(self) -> tuple[Choice, ...]:
         """What tuning chose for each kind of call, in the order in which they came."""
-        return tuple(made.choice() for made in self._decisions() if made.tuned)
+        return tuple(made.choice() for made in self._selections() if made.tuned)
 
-    def _decisions(self) -> list[Decision]:
-        return list(self._tally.decisions.copy().values())
+    def _selections(self) -> list[Selection]:
+        return list(self._counters.selections.copy().values())
 
     def undo(self) -> None:
         """Restore the state from before. A second call does nothing."""
@@ -138,7 +138,7 @@ class Report:
 
     def __str__(self) -> str:
         faults = [f"{finding.severity}: {finding.message}" for finding in self.findings if finding.severity != "note"]
-        choices = [made.choice() for made in self._decisions()]
+        choices = [made.choice() for made in self._selections()]
         return "\n".join([*faults, *table(choices, self.calls_by_backend, self.native_calls)])
 
     def __repr__(self) -> str:

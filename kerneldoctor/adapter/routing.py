@@ -17,7 +17,7 @@ from torch.compiler import is_compiling
 from kerneldoctor import catalogue
 from kerneldoctor.adapter import dispatcher
 from kerneldoctor.adapter.binding import drift
-from kerneldoctor.adapter.dispatcher import Ranks
+from kerneldoctor.adapter.dispatcher import ParallelRanks
 from kerneldoctor.attention import compiled, marks
 from kerneldoctor.attention.call import Call
 from kerneldoctor.attention.candidate import Refusal
@@ -38,7 +38,7 @@ _later: dict[str, object] = {}  # parameters that a later diffusers added, with 
 
 def marked(setup: Setup) -> Any:
     """The backend's enum member, with a new guard. A copy or a pickle of it gets a guard of its own."""
-    guard = Guard(setup, dispatcher.ready_kernels, dispatcher.Native(), Ranks)
+    guard = Guard(setup, dispatcher.ready_kernels, dispatcher.Native(), ParallelRanks)
     member = dispatcher.member("native" if catalogue.is_ours(setup.name) else setup.name)
     install()
     mark = str.__new__(type(member), member.value)
@@ -130,7 +130,7 @@ def _route(
         guard = backend._kerneldoctor if isinstance(backend, _names) else None
     if guard is not None and _later and any(rest[name] is not default for name, default in _later.items()):
         if not is_compiling():
-            guard.memory.tally.refused(guard.setup.name, _UNKNOWN_ARGUMENT, query)
+            guard.memory.counters.refused(guard.setup.name, _UNKNOWN_ARGUMENT, query)
         backend, guard = _names.NATIVE, None
     if guard is None:
         return _original(query, key, value, mask, dropout, causal, scale, gqa, extras, backend=backend, **rest)
@@ -143,8 +143,8 @@ def _route(
     outlined = outline(query, key, mask, causal, False) if guard.tuned and parallel is None else None
     busy, state.busy = state.busy, True
     try:
-        if outlined and (decision := guard.memory.native_won.get(outlined)):
-            decision.calls["native"] += 1
+        if outlined and (selection := guard.memory.native_won.get(outlined)):
+            selection.calls["native"] += 1
             return _native(guard, call)
         out = guard.attend(call, outlined)
         return _native(guard, call) if out is None else out

@@ -95,8 +95,8 @@ class _Steps:
 class Schedule:
     """Kept on the pipeline, so that it passes to a new scheduler, and to a copy or a pickle."""
 
-    def __init__(self, fittings: Iterable[Patch], terms: Policy, first: int, last: int, changes: Changes) -> None:
-        self._fittings, self._terms, self._counts = list(fittings), terms, (first, last)
+    def __init__(self, patches: Iterable[Patch], policy: Policy, first: int, last: int, changes: Changes) -> None:
+        self._patches, self._policy, self._counts = list(patches), policy, (first, last)
         self._changes = weakref.ref(changes)  # they last as long as the report, which alone can undo them
         self._scheduler: Any = None
 
@@ -117,30 +117,34 @@ class Schedule:
         return getattr(pipeline, "scheduler", None) is self._scheduler
 
     def _switch(self, middle: bool) -> None:
-        for fitting in self._fittings:
-            fitting.switch(middle)
+        for patch in self._patches:
+            patch.switch(middle)
 
     def __reduce__(self) -> tuple[object, ...]:
-        models = [fitting.model() for fitting in self._fittings if fitting.in_force and fitting.model() is not None]
-        terms = [tuple(wish) for wish in self._terms.wishes], self._terms.patch, self._terms.patch_if_needed
-        return _revive, (models, self._scheduler, *terms, *self._counts)
+        models = [patch.model() for patch in self._patches if patch.in_force and patch.model() is not None]
+        policy = (
+            [tuple(config) for config in self._policy.configs],
+            self._policy.patch_sdpa,
+            self._policy.patch_if_needed,
+        )
+        return _revive, (models, self._scheduler, *policy, *self._counts)
 
 
 def _revive(
-    models: Sequence[Any], scheduler: Any, wishes: Sequence[Any], patch: bool, if_needed: bool, first: int, last: int
+    models: Sequence[Any], scheduler: Any, configs: Sequence[Any], sdpa: bool, if_needed: bool, first: int, last: int
 ) -> Schedule | None:
     """Pickles name this function."""
-    terms, changes = Policy([Config(*wish) for wish in wishes], patch, if_needed, Counters()), Changes()
-    fittings = [Patch(type(model).__name__, model, terms) for model in models]
+    policy, changes = Policy([Config(*config) for config in configs], sdpa, if_needed, Counters()), Changes()
+    patches = [Patch(type(model).__name__, model, policy) for model in models]
     try:
-        for fitting in fittings:
-            fitting.put(changes)
+        for patch in patches:
+            patch.put(changes)
     except KernelDoctorError as exc:
-        for fitting in fittings:
-            fitting.clear(changes)
+        for patch in patches:
+            patch.clear(changes)
         marks.log_loss("a step schedule", exc)
         return None
-    schedule = Schedule(fittings, terms, first, last, changes)
+    schedule = Schedule(patches, policy, first, last, changes)
     schedule.follow(scheduler)
     return schedule
 

@@ -181,8 +181,6 @@ class Failures:
         self.pauses.pop(kind, None)
 
 
-# One kernel that a guard may call: what it takes, and how a call reaches it.
-
 # Imports a backend. Returns its kernel, and that inside a library's function, if there is one.
 Loader = Callable[[str], tuple[Kernel, Kernel | None]]
 
@@ -191,7 +189,7 @@ _EMPTY = Refusal("mask", "the mask leaves a query with no key")
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
-class Candidate:
+class KernelCandidate:
     """Raises KernelDoctorError if it does not import. A `lazy` one is imported for its first call instead."""
 
     def __init__(self, name: str, assumed: str | None, loader: Loader, *, tuned: bool, lazy: bool = False) -> None:

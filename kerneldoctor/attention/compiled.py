@@ -12,7 +12,7 @@ import torch
 
 from kerneldoctor.attention import context
 from kerneldoctor.attention.call import Call
-from kerneldoctor.attention.candidate import Candidate, refusal, runs_on
+from kerneldoctor.attention.candidate import KernelCandidate, refusal, runs_on
 from kerneldoctor.attention.context import autocast, local, needs_gradients, transformed
 from kerneldoctor.attention.guard import BY_TOKEN, Guard
 
@@ -90,7 +90,7 @@ def _trace(guard: Guard, call: Call) -> Any:
     return kernel.wrapped.run(call)
 
 
-def _is_worth_a_call(candidate: Candidate, call: Call) -> bool:
+def _is_worth_a_call(candidate: KernelCandidate, call: Call) -> bool:
     if refusal(candidate.limits, candidate.takes, call) is not None:
         return False
     if call.mask is None:

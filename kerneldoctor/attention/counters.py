@@ -17,8 +17,6 @@ if TYPE_CHECKING:  # a Report's class loads without torch
 if TYPE_CHECKING:  # a Report's class loads without torch
     from kerneldoctor.attention.candidate import Refusal
 
-# What was asked of a guard, the kinds of call that it meets, and what it chose for each.
-
 
 class Setup(NamedTuple):
     """What a guard is made from. Pickles hold these fields, in this order."""
@@ -53,7 +51,7 @@ class Kind(NamedTuple):
         return Kind(dtype, batch, queries, keys, heads, key_heads, size, mask, plan.kept, len(plan.groups))
 
     def rounded(self) -> Kind:
-        """Sizes go up to a power of two, so that each new prompt shares a decision with earlier ones."""
+        """Sizes go up to a power of two, so that each new prompt shares a selection with earlier ones."""
         batch, queries, keys, kept, runs = map(_round, (self.batch, self.queries, self.keys, self.kept, self.runs))
         return self._replace(batch=batch, queries=queries, keys=keys, kept=kept, runs=runs)
 
@@ -93,7 +91,7 @@ class Choice(NamedTuple):
 
 
 @dataclass(eq=False)
-class Decision:
+class Selection:
     """A choice while the model runs. Without tuning it has no times."""
 
     kind: Kind
@@ -130,8 +128,6 @@ class Decision:
         )
 
 
-# Counts the calls of one application: those that each kernel served, and those that went to native attention.
-
 log = logging.getLogger("kerneldoctor")
 _CODES = {
     "mask": "mask-unsupported",
@@ -142,10 +138,10 @@ _CODES = {
 
 
 class Counters:
-    """With a finding for each reason that kept calls from a kernel."""
+    """The calls of one application, with a finding for each reason that kept some from a kernel."""
 
     def __init__(self) -> None:
-        self.decisions: dict[object, Decision] = {}  # by kind of call; each counts the calls that it decided
+        self.selections: dict[object, Selection] = {}  # by kind of call; each counts the calls that it decided
         self.native: defaultdict[str, int] = defaultdict(int)  # the others that went native, by reason
         self.findings: list[Finding] = []
         self._explained: dict[tuple[str, str], object] = {}

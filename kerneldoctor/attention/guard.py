@@ -12,8 +12,8 @@ import torch
 from kerneldoctor.attention import context, masks, verifier
 from kerneldoctor.attention.call import Call, Ranks, Runner
 from kerneldoctor.attention.candidate import (
-    Candidate,
     Failures,
+    KernelCandidate,
     Loader,
     Refusal,
     is_the_kernels,
@@ -22,7 +22,7 @@ from kerneldoctor.attention.candidate import (
     recoverable,
 )
 from kerneldoctor.attention.context import autocast, training, transformed
-from kerneldoctor.attention.counters import Counters, Decision, Setup
+from kerneldoctor.attention.counters import Counters, Selection, Setup
 from kerneldoctor.attention.router import CAPTURED, Route, Router
 from kerneldoctor.attention.verifier import Layer, Verifier
 from kerneldoctor.rules import ranking
@@ -40,12 +40,12 @@ _OUT_OF_SCOPE = Refusal("gradients", "this model reaches it only in a forward pa
 class _Memory(NamedTuple):
     """What one application has learnt."""
 
-    tally: Counters
+    counters: Counters
     router: Router
     verifier: Verifier
     failures: Failures
     routes: dict[object, Route]
-    native_won: dict[object, Decision]  # by `outline`
+    native_won: dict[object, Selection]  # by `outline`
 
 
 def outline(query: Any, key: Any, mask: Any, causal: bool, heads_first: bool) -> object:
@@ -63,8 +63,8 @@ class Guard:
         name, assumed, rivals, _ = setup
         self.tuned = rivals is not None
         # The one that was asked for, which alone may serve calls that cannot be timed.
-        self.applied = None if name == "native" and rivals else Candidate(name, assumed, loader, tuned=self.tuned)
-        others = [Candidate(rival, assumed, loader, tuned=True, lazy=True) for rival in rivals or ()]
+        self.applied = None if name == "native" and rivals else KernelCandidate(name, assumed, loader, tuned=self.tuned)
+        others = [KernelCandidate(rival, assumed, loader, tuned=True, lazy=True) for rival in rivals or ()]
         self.candidates = (*filter(None, [self.applied]), *others)
         self._needs_default_stream = not all(each.follows_stream for each in self.candidates)
         self._may_wait = self.tuned or not self.candidates[0].part_of_torch
@@ -72,10 +72,12 @@ class Guard:
         self.token = f"{name}:{next(_serial)}"  # how a compiled graph names this guard
         BY_TOKEN[self.token] = self
 
-    def new_memory(self, tally: Counters, name: str = "", model: Any = None) -> _Memory:
+    def new_memory(self, counters: Counters, name: str = "", model: Any = None) -> _Memory:
         """For a new report on the model of this name."""
         verifier = Verifier(self.native, None if model is None else (name, weakref.ref(model)))
-        return _Memory(tally, Router(self.setup, self.candidates, self.native, tally), verifier, Failures(), {}, {})
+        return _Memory(
+            counters, Router(self.setup, self.candidates, self.native, counters), verifier, Failures(), {}, {}
+        )
 
     def calls_like(self, other: Guard) -> bool:
         """Would another guard of the same setup reach the same functions?"""
@@ -85,7 +87,7 @@ class Guard:
     def refuse_gradients(self, query: Any) -> None:
         """Gradient checkpointing replays a layer after its model's scope has ended, and the replay must match."""
         if not torch.compiler.is_compiling():
-            self.memory.tally.refused(self.setup.name, _OUT_OF_SCOPE, query)
+            self.memory.counters.refused(self.setup.name, _OUT_OF_SCOPE, query)
 
     def attend(self, call: Call, outlined: object = None, site: str = "") -> Any:
         """The output, or None if the caller must run native attention. `site` is the call's place in a graph.
@@ -136,20 +138,20 @@ class Guard:
                 keep(memory.routes, place, route)
         if route.order:
             return self._serve(route, call, plan, site, captured)
-        decision = route.decision
-        if decision is None or decision.kernel != "native":
+        selection = route.selection
+        if selection is None or selection.kernel != "native":
             return self._leave_to_native(route, call, route.refused)
-        decision.calls["native"] += 1
+        selection.calls["native"] += 1
         # Another stream or mask may change the result, unless the call is too short for any kernel.
-        if outlined and (ranking.is_short(decision.times) or (mask is None and not off_stream)):
-            keep(memory.native_won, outlined, decision)
+        if outlined and (ranking.is_short(selection.times) or (mask is None and not off_stream)):
+            keep(memory.native_won, outlined, selection)
         return None
 
     def _serve(self, route: Route, call: Call, plan: masks.MaskPlan, site: str, captured: bool) -> Any:
         """Try each kernel in turn. After one has failed a check, only exact ones compute the call again."""
         verifier, refused = self.memory.verifier, route.refused
         layer = (context.calling_layer(site) if route.checked else None, site)
-        faults: dict[Candidate, str] = {}
+        faults: dict[KernelCandidate, str] = {}
         for candidate in route.order:
             if candidate not in route.checked:
                 out = self._run(candidate, route, call, plan)
@@ -164,8 +166,8 @@ class Guard:
             if type(out) is not Refusal:
                 if faults:
                     self._blame(faults, route, call, layer, out)
-                assert route.decision
-                route.decision.calls[candidate.name] += 1
+                assert route.selection
+                route.selection.calls[candidate.name] += 1
                 return out
             refused = refused if refused and out is not _WRONG else (candidate.name, out)
         if not faults:
@@ -175,7 +177,7 @@ class Guard:
         self._leave_to_native(route, call, (next(iter(faults)).name, why))
         return out
 
-    def _run(self, candidate: Candidate, route: Route, call: Call, plan: masks.MaskPlan) -> Any:
+    def _run(self, candidate: KernelCandidate, route: Route, call: Call, plan: masks.MaskPlan) -> Any:
         """The kernel's output, or a Refusal if it raised."""
         failed = self.memory.failures
         if failed.pauses and (paused := failed.pause((candidate, route.shape))):
@@ -187,7 +189,7 @@ class Guard:
             if route.ranks or not recoverable(exc):
                 raise
             why = failed.add((candidate, route.shape), exc)
-            self.memory.tally.explain(candidate.name, why, call.query)
+            self.memory.counters.explain(candidate.name, why, call.query)
             return why
         if failed.pauses:
             failed.clear((candidate, route.shape))
@@ -195,12 +197,12 @@ class Guard:
 
     def _run_checked(
         self,
-        candidate: Candidate,
+        candidate: KernelCandidate,
         route: Route,
         call: Call,
         plan: masks.MaskPlan,
         layer: Layer,
-        faults: dict[Candidate, str],
+        faults: dict[KernelCandidate, str],
     ) -> Any:
         """The same, and a Refusal if the output must not be returned. What was wrong with it goes into `faults`."""
         out = self._run(candidate, route, call, plan)
@@ -217,22 +219,22 @@ class Guard:
         if fault:
             faults[candidate] = fault
             return _WRONG
-        if error is not None and route.decision:
-            route.decision.error = max(error, route.decision.error or 0.0)
+        if error is not None and route.selection:
+            route.selection.error = max(error, route.selection.error or 0.0)
         return out
 
-    def _blame(self, faults: dict[Candidate, str], route: Route, call: Call, layer: Layer, exact: Any) -> bool:
+    def _blame(self, faults: dict[KernelCandidate, str], route: Route, call: Call, layer: Layer, exact: Any) -> bool:
         """Take the layer from these kernels, unless the exact output fails too."""
         if verifier.measure(call, exact, None, route.ranks).fault():
             return False
         for candidate, fault in faults.items():
             where = self.memory.verifier.blame(candidate, layer)
             message = f"{candidate.name} returned {fault} in {where}, which exact attention now serves"
-            self.memory.tally.blame(candidate.name, message)
+            self.memory.counters.blame(candidate.name, message)
         return True
 
     def _leave_to_native(self, route: Route, call: Call, refused: tuple[str, Refusal] | None) -> None:
         assert refused
-        self.memory.tally.refused(*refused, call.query)
-        if route.decision:
-            route.decision.calls["native"] += 1
+        self.memory.counters.refused(*refused, call.query)
+        if route.selection:
+            route.selection.calls["native"] += 1

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 from kerneldoctor.attention import masks, tuning
 from kerneldoctor.attention.call import Call, Ranks, Runner
-from kerneldoctor.attention.candidate import Candidate, Refusal, keep
+from kerneldoctor.attention.candidate import KernelCandidate, Refusal, keep
 from kerneldoctor.attention.context import training, transformed
-from kerneldoctor.attention.counters import Counters, Decision, Kind, Setup, log
+from kerneldoctor.attention.counters import Counters, Kind, Selection, Setup, log
 from kerneldoctor.rules import ranking
 
 CAPTURED = Refusal("unchecked", "nothing is measured while a CUDA graph is captured; run the model once before")
@@ -22,10 +22,10 @@ _UNTIMED = Refusal("unchecked", "such calls cannot be timed; tune=False uses it 
 class Route(NamedTuple):
     """The way of all calls with the same shapes and options."""
 
-    order: tuple[Candidate, ...]  # to try in turn, before native attention
-    decision: Decision | None  # there is one wherever `order` is not empty
+    order: tuple[KernelCandidate, ...]  # to try in turn, before native attention
+    selection: Selection | None  # there is one wherever `order` is not empty
     refused: tuple[str, Refusal] | None  # the kernel that would come first, and why it does not
-    checked: tuple[Candidate, ...] = ()  # those whose outputs go to the verifier
+    checked: tuple[KernelCandidate, ...] = ()  # those whose outputs go to the verifier
     shape: object = None  # as the verifier tells shapes apart
     ranks: Ranks | None = None
 
@@ -33,9 +33,9 @@ class Route(NamedTuple):
 class Router:
     """For one application. `candidates` begin with the applied backend, unless that is native attention."""
 
-    def __init__(self, setup: Setup, candidates: Sequence[Candidate], native: Runner, tally: Counters) -> None:
-        self._setup, self._candidates, self._tally = setup, candidates, tally
-        self._tuner = None if setup.rivals is None else tuning.Tuner(setup, native, tally)
+    def __init__(self, setup: Setup, candidates: Sequence[KernelCandidate], native: Runner, counters: Counters) -> None:
+        self._setup, self._candidates, self._counters = setup, candidates, counters
+        self._tuner = None if setup.rivals is None else tuning.Tuner(setup, native, counters)
         self._refusals: dict[object, list[Refusal | None]] = {}
 
     def refusals(self, call: Call, signature: object) -> list[Refusal | None]:
@@ -68,28 +68,28 @@ class Router:
         for each in fitting:
             if off_stream and not each.follows_stream:
                 refusals[each] = _STREAM
-                self._tally.explain(each.name, _STREAM, call.query)
+                self._counters.explain(each.name, _STREAM, call.query)
         order = [each for each in fitting if not refusals[each]]
         why = refusals[self._candidates[0]]
         refused = (name, why) if why else None
         # Even if none takes this mask: other ranks may be waiting, and a short call need not have it read again.
         if self._tuner and timeable and (ranks or not all(by_limits)):
-            decision = self._timed(self._tuner, call, plan, ranks, fitting, order, captured=captured)
-            if decision is None:
+            selection = self._timed(self._tuner, call, plan, ranks, fitting, order, captured=captured)
+            if selection is None:
                 return Route((), None, refused or (name, CAPTURED))
-            self._note_refusals(decision, refusals, call)
+            self._note_refusals(selection, refusals, call)
             able = {each.name: each for each in order}
-            order = [able[winner] for winner in ranking.fastest_first(decision.times) if winner in able]
-            if decision.kernel not in (*able, "native"):
-                refused = (decision.kernel, _STREAM)
+            order = [able[winner] for winner in ranking.fastest_first(selection.times) if winner in able]
+            if selection.kernel not in (*able, "native"):
+                refused = (selection.kernel, _STREAM)
         elif order:
-            decision = self._untimed(call, plan)
+            selection = self._untimed(call, plan)
         else:
             return Route((), None, refused)
         checked = [each for each in order if self._setup.verify and checkable and not each.part_of_torch]
-        return Route(tuple(order), decision, refused, tuple(checked), _shape(call, plan, ranks), ranks)
+        return Route(tuple(order), selection, refused, tuple(checked), _shape(call, plan, ranks), ranks)
 
-    def _unmeasured(self, candidate: Candidate, checkable: bool, timeable: bool) -> Refusal | None:
+    def _unmeasured(self, candidate: KernelCandidate, checkable: bool, timeable: bool) -> Refusal | None:
         """What cannot be checked needs an exact kernel, and what cannot be timed the one that was applied."""
         if self._setup.verify and not checkable and not candidate.exact:
             return _UNCHECKABLE
@@ -97,11 +97,11 @@ class Router:
             return _UNTIMED
         return None
 
-    def _untimed(self, call: Call, plan: masks.MaskPlan) -> Decision:
+    def _untimed(self, call: Call, plan: masks.MaskPlan) -> Selection:
         name, kind = self._setup.name, Kind.of(call, plan)
-        if (kind.rounded(), name) not in self._tally.decisions:
+        if (kind.rounded(), name) not in self._counters.selections:
             log.info("%s serves %s, untimed", name, kind)
-        return self._tally.decisions.setdefault((kind.rounded(), name), Decision(kind, name, tuned=False))
+        return self._counters.selections.setdefault((kind.rounded(), name), Selection(kind, name, tuned=False))
 
     def _timed(
         self,
@@ -109,11 +109,11 @@ class Router:
         call: Call,
         plan: masks.MaskPlan,
         ranks: Ranks | None,
-        fitting: Sequence[Candidate],
-        able: Sequence[Candidate],
+        fitting: Sequence[KernelCandidate],
+        able: Sequence[KernelCandidate],
         *,
         captured: bool,
-    ) -> Decision | None:
+    ) -> Selection | None:
         """Only `able` can race on this stream, but an earlier race of all that fit will do. None inside a graph."""
         kind = Kind.of(call, plan).rounded()
         if ranks and not ranks.even:  # every rank must meet a new kind in the same call
@@ -122,21 +122,21 @@ class Router:
             (kind, call.query.device, call.scale if ranks else tuple(each.name for each in racing))
             for racing in (fitting, able)
         )
-        decisions = self._tally.decisions
+        selections = self._counters.selections
         with contextlib.nullcontext() if ranks else tuning.turn:  # other ranks must not be waited for under a lock
-            if whole not in decisions and key not in decisions and not captured:
-                decisions[key] = tuner.decide(able, call, plan, ranks)
-        return decisions.get(whole) or decisions.get(key)
+            if whole not in selections and key not in selections and not captured:
+                selections[key] = tuner.decide(able, call, plan, ranks)
+        return selections.get(whole) or selections.get(key)
 
-    def _note_refusals(self, decision: Decision, refusals: dict[Candidate, Refusal | None], call: Call) -> None:
+    def _note_refusals(self, selection: Selection, refusals: dict[KernelCandidate, Refusal | None], call: Call) -> None:
         for each, refusal in refusals.items():
-            if refusal and each.name != decision.kernel:
-                decision.lost.setdefault(each.name, refusal.detail)
+            if refusal and each.name != selection.kernel:
+                selection.lost.setdefault(each.name, refusal.detail)
         why = refusals[self._candidates[0]]
         # The applied backend's own reason says more than that a rival lost.
-        if decision.kernel == "native" and why and (self._setup.name != "native" or all(refusals.values())):
-            decision.reason = why.reason
-            self._tally.explain(self._setup.name, why, call.query)
+        if selection.kernel == "native" and why and (self._setup.name != "native" or all(refusals.values())):
+            selection.reason = why.reason
+            self._counters.explain(self._setup.name, why, call.query)
 
 
 def _shape(call: Call, plan: masks.MaskPlan, ranks: Ranks | None) -> tuple[Any, ...]:

@@ -66,9 +66,9 @@ def _patched(
         # Half the cost of is_compiling(). Where dynamo is not the tracer, the tensors are fake ones.
         traced = is_dynamo_compiling() or type(query) is not Tensor
         outlined = None if traced else outline(query, key, attn_mask, is_causal, True)
-        decision = outlined and guard and guard.memory.native_won.get(outlined)
-        if decision:  # a UNet makes 140 such calls in a step, and its GPU waits for Python
-            decision.calls["native"] += 1
+        selection = outlined and guard and guard.memory.native_won.get(outlined)
+        if selection:  # a UNet makes 140 such calls in a step, and its GPU waits for Python
+            selection.calls["native"] += 1
         else:
             out = _serve(Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa), outlined)
             if out is not None:

@@ -14,8 +14,8 @@ import torch
 
 from kerneldoctor.attention import candidate, clock, masks, speeds, verifier
 from kerneldoctor.attention.call import Call, Ranks, Runner
-from kerneldoctor.attention.candidate import Candidate, gpu_of, is_the_kernels, out_of_memory
-from kerneldoctor.attention.counters import Counters, Decision, Kind, Setup, log
+from kerneldoctor.attention.candidate import KernelCandidate, gpu_of, is_the_kernels, out_of_memory
+from kerneldoctor.attention.counters import Counters, Kind, Selection, Setup, log
 from kerneldoctor.attention.verifier import INTERVAL
 from kerneldoctor.core.environment import Time
 from kerneldoctor.core.errors import KernelDoctorError
@@ -32,44 +32,48 @@ class Tuner(NamedTuple):
 
     setup: Setup
     native: Runner
-    tally: Counters
+    counters: Counters
 
-    def decide(self, able: Sequence[Candidate], call: Call, plan: masks.MaskPlan, ranks: Ranks | None) -> Decision:
+    def decide(
+        self, able: Sequence[KernelCandidate], call: Call, plan: masks.MaskPlan, ranks: Ranks | None
+    ) -> Selection:
         """From stored times, or else from new ones."""
         call = ranks.share(call) if ranks else call
-        decision = Decision(Kind.of(call, plan), "native", tuned=True)
-        behind = ranking.far_behind(gpu_of(call.query.device, self.setup.assumed), decision.kind.queries)
+        selection = Selection(Kind.of(call, plan), "native", tuned=True)
+        behind = ranking.far_behind(gpu_of(call.query.device, self.setup.assumed), selection.kind.queries)
         if plan.kind != "dense":  # that slows native attention, and was not measured
             left_out = [each.name for each in able if each.name in behind and each.name != self.setup.name]
-            decision.lost = dict.fromkeys(left_out, "it is known to be far slower on this GPU")
-        racing = [each for each in able if each.name not in decision.lost]
+            selection.lost = dict.fromkeys(left_out, "it is known to be far slower on this GPU")
+        racing = [each for each in able if each.name not in selection.lost]
         try:
             with turn, torch.no_grad(), warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # torch warns at length before it refuses a kernel
-                self._find_times(decision, racing, call, plan)
+                self._find_times(selection, racing, call, plan)
         except Exception as exc:
             if not is_the_kernels(exc):
                 raise
             log.debug("Timing failed", exc_info=True)
-            decision.reason = "error"  # the call itself is at fault, and native attention is about to say how
+            selection.reason = "error"  # the call itself is at fault, and native attention is about to say how
             if out_of_memory(exc):
-                decision.reason = "unchecked"
-                message = f"memory ran out while kernels were timed, so native attention serves {decision.kind}"
-                self.tally.add(warning("call-unsupported", message, "Free some memory, or pass tune=False."))
+                selection.reason = "unchecked"
+                message = f"memory ran out while kernels were timed, so native attention serves {selection.kind}"
+                self.counters.add(warning("call-unsupported", message, "Free some memory, or pass tune=False."))
         if ranks:
-            decision.times = _slowest(ranks.gather(dict(decision.times)))
-        decision.kernel = next(iter(ranking.fastest_first(decision.times)), "native")
+            selection.times = _slowest(ranks.gather(dict(selection.times)))
+        selection.kernel = next(iter(ranking.fastest_first(selection.times)), "native")
         for each in racing:
-            if each.name != decision.kernel:
-                decision.lost.setdefault(each.name, _why_lost(decision, each.name))
-        reasons = "".join(f"; not {name}: {why}" for name, why in decision.lost.items())
-        log.info("%s serves %s%s", decision.kernel, decision.kind, reasons)
-        return decision
+            if each.name != selection.kernel:
+                selection.lost.setdefault(each.name, _why_lost(selection, each.name))
+        reasons = "".join(f"; not {name}: {why}" for name, why in selection.lost.items())
+        log.info("%s serves %s%s", selection.kernel, selection.kind, reasons)
+        return selection
 
-    def _find_times(self, decision: Decision, racing: Sequence[Candidate], call: Call, plan: masks.MaskPlan) -> None:
+    def _find_times(
+        self, selection: Selection, racing: Sequence[KernelCandidate], call: Call, plan: masks.MaskPlan
+    ) -> None:
         def entry_of(names: Iterable[str]) -> speeds.Entry:
             return speeds.Entry.of(
-                call.query.device, self.setup.assumed, decision.kind, names, verify=self.setup.verify
+                call.query.device, self.setup.assumed, selection.kind, names, verify=self.setup.verify
             )
 
         names = [candidate.name for candidate in racing]
@@ -79,31 +83,33 @@ class Tuner(NamedTuple):
         except KernelDoctorError:
             stored = None  # storing fails likewise, and says so
         if stored and "native" in stored and stored.keys() <= {"native", *names}:
-            decision.times, decision.remembered = stored, True
+            selection.times, selection.remembered = stored, True
             return
         # cuDNN makes its plan in this first call. The model would pay for the plan too, but not for the call.
         clock.seconds(functools.partial(self.native.run, call), call.query.device)
         began = clock.now_ms()
-        decision.times, lost = self._race(racing, call, plan)
-        decision.measuring_ms = clock.now_ms() - began + decision.times["native"].median_ms
-        decision.lost.update({name: why.detail for name, why in lost.items()})
+        selection.times, lost = self._race(racing, call, plan)
+        selection.measuring_ms = clock.now_ms() - began + selection.times["native"].median_ms
+        selection.lost.update({name: why.detail for name, why in lost.items()})
         if self.setup.name in lost:  # an error may pass, so it is not stored against the kernel that was asked for
-            decision.reason = lost[self.setup.name].reason
-            self.tally.explain(self.setup.name, lost[self.setup.name], call.query)
+            selection.reason = lost[self.setup.name].reason
+            self.counters.explain(self.setup.name, lost[self.setup.name], call.query)
             return
         # Nor against a rival, which then races again at the next start. Torch's own kernels refuse for good.
         entry = entry_of(each.name for each in racing if each.part_of_torch or each.name not in lost)
-        if not ranking.is_clear(decision.times):
-            log.info("The times for %s are too noisy to store; the next start measures again", decision.kind)
-            speeds.keep_for_now(entry, decision.times)
+        if not ranking.is_clear(selection.times):
+            log.info("The times for %s are too noisy to store; the next start measures again", selection.kind)
+            speeds.keep_for_now(entry, selection.times)
         else:
             try:
-                decision.times = speeds.remember(entry, decision.times)
+                selection.times = speeds.remember(entry, selection.times)
             except KernelDoctorError as exc:
-                self.tally.add(warning(exc.code, f"the next start will time the kernels again: {exc.message}", exc.fix))
+                self.counters.add(
+                    warning(exc.code, f"the next start will time the kernels again: {exc.message}", exc.fix)
+                )
 
     def _race(
-        self, racing: Sequence[Candidate], call: Call, plan: masks.MaskPlan
+        self, racing: Sequence[KernelCandidate], call: Call, plan: masks.MaskPlan
     ) -> tuple[dict[str, Time], dict[str, candidate.Refusal]]:
         """The time of one whole call with its checks, for each that did not raise."""
         device, native = call.query.device, functools.partial(self.native.run, call)
@@ -125,7 +131,7 @@ class Tuner(NamedTuple):
             for name, (median, spread) in times.items()
         }, lost
 
-    def _checked(self, candidate: Candidate, call: Call, plan: masks.MaskPlan) -> None:
+    def _checked(self, candidate: KernelCandidate, call: Call, plan: masks.MaskPlan) -> None:
         output = candidate.run(call, plan)
         if self.setup.verify and not candidate.exact:
             verifier.measure(call, output)
@@ -157,12 +163,12 @@ def _slowest(by_rank: list[dict[str, Time]]) -> dict[str, Time]:
     return {name: max(times[name] for times in by_rank) for name in shared}
 
 
-def _why_lost(decision: Decision, name: str) -> str:
-    times = decision.times
+def _why_lost(selection: Selection, name: str) -> str:
+    times = selection.times
     if ranking.is_short(times):
         return f"native attention takes under {ranking.SHORT_MS} ms, too little to gain from"
     if name not in times:
         return "it could not be timed"
-    own, best = times[name], times[decision.kernel]
+    own, best = times[name], times[selection.kernel]
     verdict = "it is slower" if best.leads(own) else "it is not clearly faster"
     return f"{verdict}, at {own.median_ms:.2f} ms against {best.median_ms:.2f} ms"

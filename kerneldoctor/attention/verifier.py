@@ -14,9 +14,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from kerneldoctor import catalogue
 from kerneldoctor.attention import callers, context, masks
 from kerneldoctor.attention.call import Call, Ranks, Runner
-from kerneldoctor.attention.candidate import Candidate, keep
-
-# How far a kernel's output may be from the exact one, and how far it is.
+from kerneldoctor.attention.candidate import KernelCandidate, keep
 
 # Relative error, as the norm of the difference over the norm of the reference.
 EXACT = {"float16": 0.003, "bfloat16": 0.02}
@@ -159,19 +157,19 @@ class Verifier:
         self._watches: dict[tuple[Layer, str], _Watch] = {}
         self._wrong: dict[Layer, set[str]] = {}  # the kernels that have failed there
 
-    def has_lost(self, candidate: Candidate, layer: Layer) -> bool:
+    def has_lost(self, candidate: KernelCandidate, layer: Layer) -> bool:
         """Once any kernel has failed in a layer, only the other exact ones serve it."""
         wrong = self._wrong.get(layer)
         return wrong is not None and (candidate.name in wrong or not candidate.exact)
 
-    def has_passed(self, candidate: Candidate, layer: Layer, shape: object) -> bool:
+    def has_passed(self, candidate: KernelCandidate, layer: Layer, shape: object) -> bool:
         """Has it been compared there, on this shape?"""
         watch = self._watches.get((layer, candidate.name))
         return watch is not None and shape in watch.shapes
 
     def check(
         self,
-        candidate: Candidate,
+        candidate: KernelCandidate,
         layer: Layer,
         shape: object,
         call: Call,
@@ -196,7 +194,7 @@ class Verifier:
             keep(watch.shapes, shape, countdown)
         return fault, figures.error
 
-    def blame(self, candidate: Candidate, layer: Layer) -> str:
+    def blame(self, candidate: KernelCandidate, layer: Layer) -> str:
         """Take this layer from the kernel, which is then compared at once in all others. Returns the layer's name."""
         self._wrong.setdefault(layer, set()).add(candidate.name)
         for (_, name), watch in self._watches.copy().items():
