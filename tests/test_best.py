@@ -60,7 +60,7 @@ def walk(env, *, exact=False):
             return [] if env.python.os in HUB_SYSTEMS else [error("hub-no-variant", "no build for Windows")]
         return make(env, name, Shelf(KITCHEN)).findings
 
-    return best.walk(env, obtain, exact=exact)
+    return best.first_available(env, obtain, exact=exact)
 
 
 def expected(gpu, env):
@@ -247,5 +247,5 @@ def test_a_backend_that_this_gpu_cannot_run_points_to_one_that_it_can(light, hou
 
 def test_a_b200_goes_on_to_the_package_when_the_hub_kernel_fails():
     env = environment("B200")
-    pick = best.walk(env, lambda name: [error("import-failed", "cutlass")] if name == "flash_4_hub" else [])
+    pick = best.first_available(env, lambda name: [error("import-failed", "cutlass")] if name == "flash_4_hub" else [])
     assert pick.backend == "flash4_local"

@@ -144,7 +144,7 @@ def environments(draw):
         torch=env.torch._replace(conda=draw(st.booleans())),
     )
     if draw(st.booleans()):  # `fix` has just failed
-        env = env._replace(passed_over=(*env.passed_over, *steps.unmended(env)))
+        env = env._replace(passed_over=(*env.passed_over, *steps.unfixed(env)))
     return apps.with_app(env, App(draw(st.sampled_from(sorted(catalogue.apps())))))
 
 

@@ -51,7 +51,7 @@ def test_the_two_backends_of_comfy_kitchen(light, tmp_path, gpu, version, expect
 
 
 def test_sparse_is_used_only_by_name(light):
-    assert backend_name("sol", ()) == "sparse" and "sparse" not in ranking.competitors(environment())
+    assert backend_name("sol", ()) == "sparse" and "sparse" not in ranking.candidates(environment())
     assert light.cli("install", "sol", "--exact", "--no-index", "--json").codes == ["bad-input"]
 
 

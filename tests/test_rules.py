@@ -198,10 +198,10 @@ def test_the_winner_of_a_bench_is_best(gpu, measured, chosen, exact):
 
 
 def test_every_ready_family_competes_but_none_that_is_4_bit():
-    names = ranking.competitors(environment("9.0", sage()))
+    names = ranking.candidates(environment("9.0", sage()))
     assert {"sage", "kitchen", "_native_cudnn", "_flash_3_hub", "xformers"} <= set(names)
     assert not {"native", "_native_math", "flex", "sage_varlen", "sage_blackwell_hub", "sage3_local"} & set(names)
-    assert not {"sage", "kitchen"} & set(ranking.competitors(environment("9.0", sage()), exact=True))
+    assert not {"sage", "kitchen"} & set(ranking.candidates(environment("9.0", sage()), exact=True))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

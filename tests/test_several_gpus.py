@@ -14,7 +14,7 @@ from kerneldoctor.core.finding import error
 from kerneldoctor.core.report import InstallReport
 from kerneldoctor.core.settings import load
 from kerneldoctor.installer.alternatives import Request
-from kerneldoctor.rules import best, fixes, fleet, steps
+from kerneldoctor.rules import best, fixes, multigpu, steps
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.rules.status import obstacles, verdict
 from kerneldoctor.workflow import sharing
@@ -96,8 +96,8 @@ def test_the_chosen_wheel_is_the_newest_that_fits_every_gpu(gpus, builds):
 def test_a_named_backend_must_run_on_every_gpu_but_best_spares_those_that_cannot():
     env, shelf = on("A100,T4,H100"), Shelf(sage("2.2.0", "sm_80"), sage("2.1.1", "sm_80", "sm_90"))
     assert codes(obstacles(env, ["sage"])) == ["gpu-unsupported"]
-    assert not obstacles(fleet.shared_out(env), ["sage"])
-    assert chosen(make(fleet.shared_out(env), "sage", shelf)) == ["sageattention 2.1.1"]
+    assert not obstacles(multigpu.shared_out(env), ["sage"])
+    assert chosen(make(multigpu.shared_out(env), "sage", shelf)) == ["sageattention 2.1.1"]
 
 
 def test_check_gives_each_status_and_fails_if_any_does():

@@ -85,7 +85,9 @@ def download(
     if machine.is_here and machine.env.torch is None and not report.ok:
         fix = "Save `kerneldoctor check --json` on that machine, and give the file to --replay."
         findings = (*findings, note("advice", "a download for another machine needs no torch here", fix))
-    return report._replace(findings=findings, next=None if report.ok else steps.words(steps.way_out(findings)))
+    return report._replace(
+        findings=findings, next=None if report.ok else steps.words(steps.first_alternative(findings))
+    )
 
 
 def _one_report(replay: settings.Many, python: settings.StrPath | None) -> str:
@@ -180,8 +182,8 @@ def _best(env: Environment, save: Callable[[str], DownloadReport], exact: bool) 
             return reports[name].findings
         return verdict(env, name).findings
 
-    pick = best.walk(env, obtain, exact=exact)
-    if unanswered := best.unanswered(pick):
+    pick = best.first_available(env, obtain, exact=exact)
+    if unanswered := best.outage_errors(pick):
         return DownloadReport(False, unanswered)
     if pick.backend not in reports:
         return DownloadReport(True, (warning("no-wheel", "no kernel for this GPU can be downloaded"), *pick.findings))

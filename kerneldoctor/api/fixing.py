@@ -68,8 +68,8 @@ def fix(
         return report
     env = again(machine).env
     if not dry_run and not outages(report.findings):
-        results.record_attempt(env, options, steps.unmended(env), failed=True)
-    env = env._replace(passed_over=(*env.passed_over, *steps.unmended(env)))
+        results.record_attempt(env, options, steps.unfixed(env), failed=True)
+    env = env._replace(passed_over=(*env.passed_over, *steps.unfixed(env)))
     after = diagnose(env)
     remaining = [finding for finding in after.findings if finding.severity != "note" or finding.code == "no-gpu"]
     findings = unique(

@@ -18,7 +18,7 @@ from kerneldoctor.installer.finder import Sources
 from kerneldoctor.installer.journal import recover
 from kerneldoctor.installer.planner import Order
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import best, diagnosis, fleet, steps, use
+from kerneldoctor.rules import best, diagnosis, multigpu, steps, use
 from kerneldoctor.rules.diagnosis import better_releases, upgrade_key
 from kerneldoctor.selftest import results
 from kerneldoctor.workflow import ordering, sharing, walking
@@ -112,7 +112,7 @@ def _with_upgrade(env: Environment, report: InstallReport, options: Settings) ->
     """A kernel that works is not replaced unasked, so its later release is the next step."""
     offers = alternatives.with_sources(env, better_releases(env), options)
     others = (finding for finding in report.findings if finding.identity not in {offer.identity for offer in offers})
-    return report._replace(findings=(*others, *offers), next=steps.words(steps.way_out(offers)))
+    return report._replace(findings=(*others, *offers), next=steps.words(steps.first_alternative(offers)))
 
 
 def _tells_of_backend(names: Sequence[str], order: Order) -> bool:
@@ -140,7 +140,7 @@ def _with_each_use(env: Environment, report: InstallReport, *, exact: bool) -> I
         rows.append(row._replace(use=own.use))
         findings += own.findings
         needs = needs or own.use_needs
-    line = fleet.common(row.use for row in rows)
+    line = multigpu.common(row.use for row in rows)
     return report._replace(findings=unique(findings), use=line, use_needs=needs, gpus=tuple(rows))
 
 

@@ -9,18 +9,18 @@ from functools import cache
 from typing import Any, TypeVar
 
 from kerneldoctor.catalogue.types import (
+    Addon,
     AppSpec,
     Architecture,
     BackendSpec,
     BadBuild,
+    BuildMark,
     CallLimits,
-    Choice,
     ComfyLayout,
-    Companion,
     HardwareSpec,
     Import,
     Legacy,
-    Mark,
+    LibraryChoice,
     Models,
     PackageSpec,
     Ranking,
@@ -41,14 +41,14 @@ _KEYS = {
         "backends",
         "retired",
         "tritons",
-        "neighbours",
+        "related_packages",
         "aliases",
         "floors",
         "hub",
         "hardware",
         "packages",
     ),
-    "builds": ("marks", "choices", "bad_builds", "companions", "imports", "models"),
+    "builds": ("marks", "choices", "bad_builds", "addons", "imports", "models"),
     "calls": ("limits",),
     "gpus": ("source", "architectures"),
     "ranking": ("rankings",),
@@ -161,9 +161,9 @@ def comfy_layout() -> ComfyLayout:
 
 
 @cache
-def marks() -> list[Mark]:
+def marks() -> list[BuildMark]:
     """What to look for in the files of a build."""
-    return _rows(Mark, "builds", "marks")
+    return _rows(BuildMark, "builds", "marks")
 
 
 @cache
@@ -173,15 +173,15 @@ def bad_builds() -> list[BadBuild]:
 
 
 @cache
-def choices() -> list[Choice]:
+def choices() -> list[LibraryChoice]:
     """The libraries that packages choose among at run time."""
-    return _rows(Choice, "builds", "choices")
+    return _rows(LibraryChoice, "builds", "choices")
 
 
 @cache
-def companions() -> Mapping[str, Companion]:
+def addons() -> Mapping[str, Addon]:
     """By the name of the distribution."""
-    return {spec.name: spec for spec in _rows(Companion, "builds", "companions")}
+    return {spec.name: spec for spec in _rows(Addon, "builds", "addons")}
 
 
 @cache
@@ -232,9 +232,9 @@ def triton_names() -> tuple[str, ...]:
 
 
 @cache
-def neighbours() -> tuple[str, ...]:
+def related_packages() -> tuple[str, ...]:
     """The distributions that are no kernel packages, and whose versions bear on them."""
-    return (*_rows(str, "backends", "neighbours"), *triton_names())
+    return (*_rows(str, "backends", "related_packages"), *triton_names())
 
 
 @cache

@@ -61,7 +61,7 @@ class BackendSpec(NamedTuple):
     ours: bool = False  # kerneldoctor calls it without diffusers' dispatcher, which may have no name for it
     diffusers_name: str | None = None  # what later releases of diffusers call one of ours
     sparse: bool = False  # it may skip keys, so it is used only by name
-    twin: str | None = None  # the same kernel from the Hub
+    hub_equivalent: str | None = None  # the same kernel from the Hub
     install_as: str | None = None  # the better-known name by which `install` takes it
 
     @property
@@ -146,7 +146,7 @@ class PackageSpec(NamedTuple):
     legacy: Legacy | None = None
 
 
-class Choice(NamedTuple):
+class LibraryChoice(NamedTuple):
     """Libraries among which a package chooses at run time. The first entry that matches a path decides."""
 
     package: str
@@ -159,7 +159,7 @@ class Choice(NamedTuple):
     by_release: bool = False  # the group is torch's release instead, without its dot, and only that one is loaded
 
 
-class Companion(NamedTuple):
+class Addon(NamedTuple):
     """A package that holds no attention kernel, fits only some releases of torch, and may be imported unasked."""
 
     name: str
@@ -189,7 +189,7 @@ class Models(NamedTuple):
     source: str
 
 
-class Mark(NamedTuple):
+class BuildMark(NamedTuple):
     """Something to recognise in a file's text."""
 
     name: str

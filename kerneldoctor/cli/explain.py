@@ -8,7 +8,7 @@ import click
 
 from kerneldoctor.cli import options, output
 from kerneldoctor.core.environment import Environment
-from kerneldoctor.rules import apps, fleet
+from kerneldoctor.rules import apps, multigpu
 
 
 @click.command("explain")
@@ -45,7 +45,7 @@ def _facts(env: Environment) -> list[str]:
         None if apps.dispatches(env) else apps.spec(env).title,
         python.os,
         python.version and f"Python {python.version}",
-        env.gpu and fleet.label(env),
+        env.gpu and multigpu.label(env),
         driver and f"driver {driver}",
     ]
     packages = (f"{name} {package.version}" for name, package in env.packages.items() if not name.startswith("nvidia"))

@@ -40,7 +40,7 @@ def reinstall(case: Case, package: str | None, code: str = "") -> str:
     """The step that gets a build of this package that fits, after an error with this code."""
     if package is None:
         return _for_unnamed(case, code)
-    if package.startswith("torch") and package in catalogue.neighbours():
+    if package.startswith("torch") and package in catalogue.related_packages():
         return same_torch(case)
     if package == "triton":
         return install_triton(case, "--force-reinstall", "--no-deps")
@@ -99,7 +99,7 @@ def _for_unnamed(case: Case, code: str) -> str:
 
 def _backend(case: Case, package: str) -> str | None:
     backend = backend_of(package)
-    twin = catalogue.backends()[backend].twin if backend else None
+    twin = catalogue.backends()[backend].hub_equivalent if backend else None
     if backend and twin and catalogue.is_ours(backend) and case.text.first(_FROM_THE_HUB):
         return twin
     return backend

@@ -27,7 +27,7 @@ from kerneldoctor.explainer.fixes import (
     to_native,
 )
 from kerneldoctor.explainer.search import Hit
-from kerneldoctor.rules import addons, builds, fixes, requirements, triton
+from kerneldoctor.rules import addons, builds, fixes, triton
 from kerneldoctor.rules.hardware import accepts
 
 _REPO = r"[a-z0-9][\w.-]{0,60}/[\w.-]{1,80}"
@@ -142,7 +142,7 @@ def _kernels_without_versions(case: Case) -> str:
     """Below the release that demands versions, and within what `check` allows beside this transformers."""
     caps = [catalogue.floor("kernels-demands-version")]
     if case.version("transformers"):
-        caps += [limit[1:] for limit, _ in requirements.kernels_limits(case.env) if re.fullmatch(r"<[\d.]+", limit)]
+        caps += [limit[1:] for limit, _ in builds.kernels_limits(case.env) if re.fullmatch(r"<[\d.]+", limit)]
     else:
         caps += catalogue.version_table("kernels_below").values()
     return fixes.pip(case.env, "install", f"kernels<{min(caps, key=numbers)}")
@@ -177,7 +177,7 @@ ABOUT_CASE: dict[str, Callable[[Case, str], object]] = {
     "backend_floor": lambda case, backend: builds.floor(case.env._replace(app=App()), backend),
     "torch_with": lambda case, name: data.history().torch_names[name],
     "other_build_failed": lambda case, _: _other_build_failed(case),
-    "kernels_conflict": lambda case, _: requirements.kernels_conflict(case.env) is not None,
+    "kernels_conflict": lambda case, _: builds.kernels_conflict(case.env) is not None,
     "anywhere": lambda case, pattern: case.text.first(pattern) is not None,
     "excerpt": lambda case, _: case.excerpt,
     "unowned": lambda case, _: case.unowned,

@@ -21,7 +21,7 @@ from kerneldoctor.hub.cache import Build, File, Metadata
 from kerneldoctor.hub.client import Entry, Hub, Revision
 from kerneldoctor.hub.saved import Saved
 from kerneldoctor.hub.trust import Offer
-from kerneldoctor.rules import fixes, fleet
+from kerneldoctor.rules import fixes, multigpu
 
 # Finds the build of a Hub kernel that fits, and downloads it into the Hub's cache. Nothing here imports it.
 
@@ -71,7 +71,7 @@ def _by_variant(files: list[Entry]) -> dict[str, list[Entry]]:
 
 def _no_variant(ref: HubRef, env: Environment, names: list[str], lacks_gpu: str) -> KernelDoctorError:
     torch = env.torch.version if env.torch else ""
-    gpu = fleet.label(env) if env.gpu else "CPU"
+    gpu = multigpu.label(env) if env.gpu else "CPU"
     why = lacks_gpu or f"it has builds for: {variants.on_offer(names, env)}"
     message = f"{ref.repo} {ref.ref} has no build for torch {torch} on the {gpu}; {why}"
     ways = []
@@ -330,7 +330,7 @@ def _not_saved(ref: HubRef, env: Environment, items: list[Saved]) -> KernelDocto
     message = f"--no-index allows only the wheelhouses, and they hold no {ref.repo}"
     if items:
         torch = env.torch.version if env.torch else ""
-        gpu = fleet.label(env) if env.gpu else "CPU"
+        gpu = multigpu.label(env) if env.gpu else "CPU"
         others = listing(f"{item.manifest.ref} as {item.manifest.variant}" for item in items)
         message += f" {ref.ref} for torch {torch} on the {gpu}; they hold {others}"
     return KernelDoctorError("hub-no-variant", message, _SAVE_IT)

@@ -87,7 +87,7 @@ def with_sources(env: Environment, findings: Iterable[Finding], options: Setting
 
 def repeating(env: Environment, fix: Fix, options: Settings) -> Fix:
     """The same for one fix."""
-    if not isinstance(fix, Command) or fix.verb not in steps.MENDING:
+    if not isinstance(fix, Command) or fix.verb not in steps.FIXING:
         return fix
     if not {"--source", "--find-links", "--no-index"}.isdisjoint(fix.argv):
         return fix
@@ -145,7 +145,7 @@ def other_kernels(
     """
     packages = {name: catalogue.package_of(name) for name, spec in catalogue.backends().items() if not spec.sparse}
     reasons = {name: "fits any torch" for name, package in packages.items() if package and package.any_torch}
-    twin = getattr(catalogue.backends().get(backend), "twin", None)
+    twin = getattr(catalogue.backends().get(backend), "hub_equivalent", None)
     if twin:
         reasons = {twin: "is the same kernel from the Hub", **reasons}
     found = []

@@ -17,7 +17,7 @@ from kerneldoctor.core.finding import Finding, error, note, unique
 from kerneldoctor.core.plan import Candidate, Plan, Rejection, Wheel
 from kerneldoctor.core.versions import canonical, minor
 from kerneldoctor.installer.candidates import best_first, built_for, listed_faults, no_wheel
-from kerneldoctor.rules import builds, requirements, steps, triton
+from kerneldoctor.rules import builds, steps, triton
 from kerneldoctor.rules.backends import served
 from kerneldoctor.rules.binaries import load_findings
 from kerneldoctor.rules.fixes import Subject
@@ -132,8 +132,8 @@ class _Planner:
     def _replace(self, want: Want) -> Package:
         limits, prefer = list(want.limits), ""
         if want.package == "kernels":
-            limits += requirements.kernels_limits(self.env)
-            prefer = requirements.kernels_preference(self.env)
+            limits += builds.kernels_limits(self.env)
+            prefer = builds.kernels_preference(self.env)
         package = self._choose(want.package, limits, want.backends, prefer=prefer, above=want.newer_than).package
         self.env = self.env._replace(packages={**self.env.packages, want.package: package})
         if any(catalogue.legacy_of(backend, package.version) for backend in want.backends):
@@ -144,13 +144,13 @@ class _Planner:
         return self.chosen[name].package.version if name in self.chosen else self.installed(name)
 
     def _add_dependencies(self, package: Package, extras: Iterable[str] = ()) -> None:
-        unmet = requirements.unmet(self.env, package, self._version, extras)
+        unmet = builds.unmet(self.env, package, self._version, extras)
         if package.location:  # installed: what is there stays, whatever it asks for
             unmet = [item for item in unmet if item.addable]
         # Conflicts first: they cost nothing to find.
         for item in sorted(unmet, key=lambda item: item.addable):
             # Judged again, since a wheel that was added for an earlier one may have brought it.
-            still = requirements.judge(self.env, package, item.requirement, self._version)
+            still = builds.judge(self.env, package, item.requirement, self._version)
             if still and not still.addable:
                 raise _Unmet(still.finding)
             if still:

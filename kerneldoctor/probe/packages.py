@@ -10,7 +10,7 @@ import re
 from collections.abc import Collection, Iterable
 
 from kerneldoctor import catalogue
-from kerneldoctor.catalogue.types import Companion, PackageSpec
+from kerneldoctor.catalogue.types import Addon, PackageSpec
 from kerneldoctor.core.environment import Package, Python
 from kerneldoctor.core.versions import canonical, numbers
 from kerneldoctor.probe import contents, torch_build
@@ -91,11 +91,11 @@ _SELF_DECLARED = ("diffusers", "transformers", "huggingface-hub")
 def probe_packages(python: Python, site: Site, loader: Loader, focus: Collection[str] | None) -> dict[str, Package]:
     """Kernel packages are read file by file; `focus` spares those that no model imports unasked."""
     packages = {}
-    for name in catalogue.neighbours():
+    for name in catalogue.related_packages():
         package = _neighbour(name, site)
         if package:
             packages[name] = _with_access(package, site)
-    for companion in catalogue.companions().values():
+    for companion in catalogue.addons().values():
         dist = site.dist(companion.name)
         if dist:
             packages[companion.name] = _companion(companion, dist, site, loader)
@@ -180,7 +180,7 @@ def _is_same_checkout(one: Dist, other: Dist, site: Site) -> bool:
     return any(is_within(inner.info, linked_folders(outer, site)) for inner, outer in pairs)
 
 
-def _companion(spec: Companion, dist: Dist, site: Site, loader: Loader) -> Package:
+def _companion(spec: Addon, dist: Dist, site: Site, loader: Loader) -> Package:
     """Only the few files that decide whether it imports are read, since every start of an app looks at them again."""
     for name in ("RECORD", "INSTALLER"):
         site.watch.exists(os.path.join(dist.info, name))
@@ -245,7 +245,7 @@ def _linked_dependencies(
     kernels = [package for package in packages.values() if package.build and package.name in catalogue.packages()]
     names = _required_names(python, kernels) | set(catalogue.version_table("placeholders"))
     found = {}
-    for name in sorted(names - {"torch", *catalogue.triton_names(), *catalogue.packages(), *catalogue.companions()}):
+    for name in sorted(names - {"torch", *catalogue.triton_names(), *catalogue.packages(), *catalogue.addons()}):
         dist = site.dist(name)
         if dist is None:
             continue

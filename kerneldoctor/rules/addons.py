@@ -14,6 +14,7 @@ from kerneldoctor.core.versions import minor, numbers, older
 from kerneldoctor.rules import apps, binaries, fixes
 from kerneldoctor.rules.binaries import is_released, load_findings, source_findings
 from kerneldoctor.rules.fixes import Subject
+from kerneldoctor.rules.requirements import applying, bound
 
 # Who imports one of torch's companions here, although nobody asked for it.
 
@@ -63,7 +64,7 @@ def addon_fix(env: Environment, package: Package) -> str:
         return command
     if package.missing_files:
         return reinstallation(env, package)
-    if not catalogue.companions()[package.name].with_torch:
+    if not catalogue.addons()[package.name].with_torch:
         return removal(env, package)
     version = env.torch.version if env.torch else ""
     other = f"Install another build of {package.name} than this {package.version}, made for torch {version}"
@@ -77,7 +78,7 @@ def replacement(env: Environment, package: Package) -> str | None:
     torch = env.torch
     if torch is None:
         return None
-    if not catalogue.companions()[package.name].with_torch:
+    if not catalogue.addons()[package.name].with_torch:
         return _another_release(env, package, torch)
     wanted = _series(package.name, torch)
     if wanted is None:
@@ -97,14 +98,14 @@ def _series(name: str, torch: Torch) -> str | None:
     series = paired_release(name, torch)
     if series:
         return f"{name}=={series}.*"
-    floor = catalogue.companions()[name].any_torch_from
+    floor = catalogue.addons()[name].any_torch_from
     is_later = older([*catalogue.version_table(name)][-1], torch.version)
     return f"{name}>={floor}" if floor and is_later else None
 
 
 def _in_place_of(env: Environment, package: Package, torch: Torch, wanted: str, build: str) -> list[str]:
     """pip's arguments. It does nothing where the installed release already meets them."""
-    floor = catalogue.companions()[package.name].any_torch_from
+    floor = catalogue.addons()[package.name].any_torch_from
     series = paired_release(package.name, torch)
     if minor(package.version) != (series or minor(floor or "")):
         return ["--no-deps", wanted]
@@ -154,7 +155,7 @@ def reinstallation(env: Environment, package: Package) -> str:
     if package.name == "torch" and (rebuild := fixes.rebuild_torch(env)):
         return rebuild
     release, _, build = package.version.partition("+")
-    is_pytorchs = package.name in catalogue.companions() and re.fullmatch(_INDEX_BUILD, build)
+    is_pytorchs = package.name in catalogue.addons() and re.fullmatch(_INDEX_BUILD, build)
     index = _index(build) if is_pytorchs else []
     if "dev" in release or (build and not index):
         return f"Install {package.name} {package.version} again, from where it came."
@@ -195,8 +196,6 @@ def declares(env: Environment, package: Package, torch: Torch) -> bool | None:
 
 def _declared_torch(env: Environment, package: Package) -> tuple[str, str] | None:
     """The operator and the version. A range with an upper end says nothing of one series."""
-    from kerneldoctor.rules.requirements import applying, bound
-
     for item in applying(package.requires, env.python):
         if item.name == "torch" and not bound(item, "<", "<="):
             return bound(item, "==", ">=")
@@ -252,7 +251,7 @@ def doubts(env: Environment) -> list[Finding]:
 
 def of_wheel(env: Environment, package: Package, found: list[Finding]) -> list[Finding]:
     """What was found in a companion's wheel, weighed as it would be once that is installed."""
-    if catalogue.companions()[package.name].loads is None:  # it goes on without a library that does not load
+    if catalogue.addons()[package.name].loads is None:  # it goes on without a library that does not load
         weighed = []
         for finding in found:
             survived = finding.severity == "error" and finding.facts.path is not None
@@ -263,7 +262,7 @@ def of_wheel(env: Environment, package: Package, found: list[Finding]) -> list[F
 
 
 def _installed(env: Environment) -> list[Package]:
-    return [env.packages[name] for name in catalogue.companions() if env.torch and name in env.packages]
+    return [env.packages[name] for name in catalogue.addons() if env.torch and name in env.packages]
 
 
 def _sure_fault(env: Environment, package: Package) -> Finding | None:
@@ -301,7 +300,7 @@ def _conflict(env: Environment, package: Package) -> Finding | None:
 def _declared_mismatch(env: Environment, package: Package) -> Finding | None:
     """By its own metadata, or else by the table of the releases that were made together."""
     torch = env.torch
-    if torch is None or not catalogue.companions()[package.name].with_torch:
+    if torch is None or not catalogue.addons()[package.name].with_torch:
         return None
     if _fits(env, package, torch):
         return None

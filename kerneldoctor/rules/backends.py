@@ -8,7 +8,7 @@ from kerneldoctor.core.environment import Environment, Gpu, Package
 from kerneldoctor.core.finding import Finding, Status, Verdict, error, errors, note, unique
 from kerneldoctor.core.text import listing
 from kerneldoctor.core.versions import older
-from kerneldoctor.rules import addons, apps, builds, fixes, fleet, machine, ranking, requirements, triton
+from kerneldoctor.rules import addons, apps, builds, fixes, machine, multigpu, ranking, triton
 from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.hardware import accepts, least_cuda
 
@@ -67,7 +67,7 @@ _ADDABLE = ("package-missing", "dependency-missing", "triton-missing", "triton-t
 def own_verdict(env: Environment, name: str) -> Verdict:
     """By the backend's hardware and packages alone. `readiness.verdict` adds the rest of the environment."""
     if env.several_gpus:
-        return fleet.verdict([(gpu, own_verdict(env.on(gpu), name)) for gpu in served(env, name).hardware.gpus])
+        return multigpu.verdict([(gpu, own_verdict(env.on(gpu), name)) for gpu in served(env, name).hardware.gpus])
     barriers = _diffusers_findings(env, name) or hardware_findings(env, name)
     software = _software_findings(env, name)
     status = _status(errors(barriers), errors(software))
@@ -158,7 +158,7 @@ def _diffusers_findings(env: Environment, name: str) -> list[Finding]:
 def hardware_findings(env: Environment, name: str) -> list[Finding]:
     """What the GPU, its driver and this torch have against the backend, whichever build of it is used."""
     if env.several_gpus:
-        return fleet.on_each(env, lambda one: hardware_findings(one, name))
+        return multigpu.on_each(env, lambda one: hardware_findings(one, name))
     spec = catalogue.backends().get(name)
     if spec is None:
         return [note("unknown", f"{name} is newer than this kerneldoctor, so what it needs is unknown")]
@@ -276,12 +276,12 @@ def installed_findings(env: Environment, spec: PackageSpec, package: Package, ba
     if not errors(found):  # else the files already tell why it does not load
         found += builds.failed_load(env, package, backend)
     codes = {finding.code for finding in errors(found)}
-    found += [item for item in requirements.of_installed(env, package) if item.code not in codes]
+    found += [item for item in builds.of_installed(env, package) if item.code not in codes]
     if spec.needs_triton:
         found += triton.for_kernel(env, package.name)
-    if spec.name == "kernels" and (conflict := requirements.kernels_conflict(env)):
+    if spec.name == "kernels" and (conflict := builds.kernels_conflict(env)):
         found.append(conflict._replace(fix=""))
-    if spec.name == "kernels" and env.app.name == "transformers" and (unused := requirements.kernels_out_of_range(env)):
+    if spec.name == "kernels" and env.app.name == "transformers" and (unused := builds.kernels_out_of_range(env)):
         found.append(unused)
     if package.hides:
         predicate = f"in {package.location} hides another copy: {listing(package.hides)}"

@@ -9,8 +9,8 @@ from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Environment
 from kerneldoctor.core.finding import Finding, errors, outages, unique
 from kerneldoctor.core.report import Timing
-from kerneldoctor.rules import apps, fleet, machine, ranking
-from kerneldoctor.rules.ranking import competitors, listed, ranked, row_for
+from kerneldoctor.rules import apps, machine, multigpu, ranking
+from kerneldoctor.rules.ranking import candidates, listed, ranked, row_for
 from kerneldoctor.rules.status import obstacles, verdict
 
 # What `auto` stands for.
@@ -39,7 +39,7 @@ class Pick(NamedTuple):
     findings: tuple[Finding, ...] = ()  # about the kernels that were passed over
 
 
-def settled(env: Environment, *, exact: bool = False) -> str | None:
+def first_ready(env: Environment, *, exact: bool = False) -> str | None:
     """The first listed kernel that is ready and is not torch's own. With one here, only `install` looks higher."""
     for name in listed(env, exact=exact):
         if catalogue.package_of(name) and verdict(env, name).status == "ready":
@@ -68,7 +68,7 @@ def better_than(env: Environment, backend: str) -> str | None:
     return _for_any_torch(env) if verdict(env, backend).status == "ready" else None
 
 
-def unanswered(pick: Pick) -> tuple[Finding, ...]:
+def outage_errors(pick: Pick) -> tuple[Finding, ...]:
     """The errors of a walk that got no kernel while a source was down. Torch's own is then not known to be best."""
     found = [] if catalogue.package_of(pick.backend) else outages(pick.findings)
     return unique(finding._replace(severity="error") for finding in found)
@@ -81,7 +81,7 @@ def to_install(env: Environment) -> list[str]:
 
 
 def _absent(env: Environment) -> list[str]:
-    if settled(env):
+    if first_ready(env):
         return []
     return [name for name in listed(env) if verdict(env, name).status != "ready" and _may_be_had(env, name)]
 
@@ -108,7 +108,7 @@ def _for_long_calls(env: Environment, *, exact: bool) -> Pick | None:
     if exact or row is None or apps.spec(env).switched_by == "flag":
         return None
     for name in row.for_long_calls:
-        if name in competitors(env) and verdict(env, name).status == "ready":
+        if name in candidates(env) and verdict(env, name).status == "ready":
             return Pick(name, f"{name} ({precision(name)}) serves long calls, as in video, and native the short ones")
     return None
 
@@ -117,17 +117,17 @@ def measured(env: Environment, instead_of: str, *, exact: bool = False) -> Pick 
     """The ready backend that `bench` found fastest, if it beat this one on every shape."""
     if not env.bench:
         return None
-    for name in ranking.ahead(env.bench, ["native", *competitors(env, exact=exact)], instead_of):
+    for name in ranking.ahead(env.bench, ["native", *candidates(env, exact=exact)], instead_of):
         if apps.can_call(env, name) and verdict(env, name).status == "ready":
             return Pick(name, f"{name} ({precision(name)}) beat {instead_of} on every shape that bench has timed")
     return None
 
 
 def _by_catalogue(env: Environment) -> Pick:
-    name = settled(env)
+    name = first_ready(env)
     if name:
         return Pick(name, _why(env, name, "that is ready", exact=False))
-    pick = walk(env, lambda name: verdict(env, name).findings)
+    pick = first_available(env, lambda name: verdict(env, name).findings)
     absent, wanted = _absent(env), to_install(env)
     if not absent:
         return pick
@@ -140,7 +140,7 @@ def _by_catalogue(env: Environment) -> Pick:
     return Pick(pick.backend, "; ".join([f"{pick.backend} for now", outlook, *_held_back(env)]))
 
 
-def walk(env: Environment, obtain: Obtain, *, exact: bool = False, first: str | None = None) -> Pick:
+def first_available(env: Environment, obtain: Obtain, *, exact: bool = False, first: str | None = None) -> Pick:
     """Go down the list until `obtain` succeeds. `first` is tried out of its turn. It ends at native, never in error."""
     passed: dict[str, Sequence[Finding]] = {}
     for name in sorted(listed(env, exact=exact), key=lambda name: name != first):
@@ -177,14 +177,14 @@ def why(env: Environment, backend: str, *, exact: bool) -> str:
     """Why the walk has come to this kernel."""
     old = next((name for name in listed(env) if better_than(env, name) == backend), None)
     if old:
-        return f"{backend} ({precision(backend)}) comes before the old release of {old}, for the {fleet.label(env)}"
+        return f"{backend} ({precision(backend)}) comes before the old release of {old}, for the {multigpu.label(env)}"
     return _why(env, backend, "that can be had", exact=exact)
 
 
 def _why(env: Environment, backend: str, condition: str, *, exact: bool) -> str:
     names = listed(env, exact=exact)
     kind = "exact choice" if exact else "choice"
-    gpu = fleet.label(env)
+    gpu = multigpu.label(env)
     if backend == names[0]:
         return f"{backend} ({precision(backend)}) is the first {kind} for the {gpu}"
     return f"{backend} ({precision(backend)}) is the first {condition} of {', '.join(names)}, for the {gpu}"
@@ -202,7 +202,7 @@ def _obstacle(env: Environment) -> Finding | None:
 
 
 def _why_native(env: Environment, passed: dict[str, Sequence[Finding]], *, exact: bool) -> str:
-    gpu, partly = fleet.label(env), _for_long_calls(env, exact=exact)
+    gpu, partly = multigpu.label(env), _for_long_calls(env, exact=exact)
     if partly:
         return partly.why
     if not passed:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from kerneldoctor import catalogue
-from kerneldoctor.catalogue.types import Choice, ExtensionUse
+from kerneldoctor.catalogue.types import ExtensionUse, LibraryChoice
 from kerneldoctor.core.environment import Environment, Extension, Gpu, Package, Torch
 from kerneldoctor.core.finding import Finding, note
 from kerneldoctor.core.text import listing, shorten
@@ -13,6 +13,7 @@ from kerneldoctor.core.versions import minor, numbers, older
 from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.hardware import code_runs
 from kerneldoctor.rules.machine import can_jit, needs_of
+from kerneldoctor.rules.requirements import applying
 
 # What the name of a symbol says.
 
@@ -63,7 +64,7 @@ def loaded(env: Environment, package: Package, backend: str | None) -> list[Exte
     # A checkout that was built for several Pythons or systems holds a module once for each.
     served = {_module_of(extension) for extension in extensions if not _is_foreign(env, extension)}
     extensions = [e for e in extensions if not (_is_foreign(env, e) and _module_of(e) in served)]
-    companion = catalogue.companions().get(package.name)
+    companion = catalogue.addons().get(package.name)
     if companion and companion.loads:
         return [extension for extension in extensions if re.match(companion.loads, extension.path)]
     spec = catalogue.packages().get(package.name)
@@ -131,7 +132,7 @@ def is_specialised(package: Package, extension: Extension) -> bool:
     return any(use.name in extension.path for use in _special(package))
 
 
-def absent_choice(env: Environment, package: Package) -> Choice | None:
+def absent_choice(env: Environment, package: Package) -> LibraryChoice | None:
     """The library that it needs for this build of torch, if it has none."""
     present = [_choice_of(package, e) for e in package.extensions if _is_chosen(env, package, e)]
     for choice in catalogue.choices():
@@ -156,7 +157,7 @@ def _serves(use: ExtensionUse, gpu: Gpu, package: Package) -> bool:
     return in_version and any(span.holds(gpu.sm) for span in use.gpus)
 
 
-def _choice_of(package: Package, extension: Extension) -> Choice | None:
+def _choice_of(package: Package, extension: Extension) -> LibraryChoice | None:
     for choice in catalogue.choices():
         if choice.package == package.name and re.search(choice.path, extension.path):
             return choice
@@ -191,7 +192,7 @@ def _is_chosen(env: Environment, package: Package, extension: Extension) -> bool
     return toolkit is None or ours is None or toolkit == _nearest_toolkit(package, choice, numbers(ours, 2))
 
 
-def _toolkit(choice: Choice, extension: Extension) -> tuple[int, ...] | None:
+def _toolkit(choice: LibraryChoice, extension: Extension) -> tuple[int, ...] | None:
     """The CUDA or ROCm in a library's name: cuda128 is 12.8, and rocm714 is 7.14."""
     match = re.search(choice.path, extension.path)
     if match is None or not match.groups():
@@ -200,7 +201,7 @@ def _toolkit(choice: Choice, extension: Extension) -> tuple[int, ...] | None:
     return int(match[1][:cut]), int(match[1][cut:])
 
 
-def _nearest_toolkit(package: Package, choice: Choice, ours: tuple[int, ...]) -> tuple[int, ...] | None:
+def _nearest_toolkit(package: Package, choice: LibraryChoice, ours: tuple[int, ...]) -> tuple[int, ...] | None:
     """Within the same major version: the newest that is not newer than torch's, else the oldest."""
     offered = (_toolkit(choice, extension) for extension in package.extensions)
     same_major = [toolkit for toolkit in offered if toolkit and toolkit[0] == ours[0]]
@@ -289,8 +290,6 @@ def _one(env: Environment, package: Package, extension: Extension) -> list[Findi
         found.append(file.error("runtime-too-old", predicate, "" if version.startswith("GLIBC_") else conda))
     absent = [name for name in extension.missing_libraries if not re.match(_JUDGED_ELSEWHERE, name)]
     if absent:
-        from kerneldoctor.rules.requirements import applying
-
         # One of its dependencies may load the library first.
         sure = all(item.name in _NO_LIBRARIES for item in applying(package.requires, env.python))
         say = file.error if sure else file.note

@@ -10,10 +10,11 @@ from kerneldoctor.core.environment import Environment, Package
 from kerneldoctor.core.finding import Finding, error, errors, note, warning
 from kerneldoctor.core.settings import is_true
 from kerneldoctor.core.versions import older
-from kerneldoctor.rules import addons, apps, backends, builds, fixes, requirements, triton
+from kerneldoctor.rules import addons, apps, backends, builds, fixes, triton
 from kerneldoctor.rules.backends import own_verdict
 from kerneldoctor.rules.binaries import load_findings
 from kerneldoctor.rules.fixes import Subject
+from kerneldoctor.rules.requirements import applying, too_old_for
 
 # What a real import of the app's models showed. It overrules the files, for as long as the same builds are there.
 #
@@ -56,12 +57,12 @@ def passing_culprit(env: Environment) -> str | None:
 def is_read(name: str) -> bool:
     """Does every look read this package's files? Only then can an outcome be tied to its build."""
     spec = catalogue.packages().get(name)
-    return name in catalogue.companions() or bool(spec and spec.imported_with_models)
+    return name in catalogue.addons() or bool(spec and spec.imported_with_models)
 
 
 def fix_for(env: Environment, package: Package) -> str:
     """For a package that `is_read`. Models import a kernel package only if it is there."""
-    if package.name in catalogue.companions():
+    if package.name in catalogue.addons():
         return addons.addon_fix(env, package)
     return addons.removal(env, package)
 
@@ -139,7 +140,7 @@ def _digest(*facts: object) -> str:
 _DEFAULT_BACKEND = "DIFFUSERS_ATTN_BACKEND"
 
 
-def neighbour_findings(env: Environment) -> list[Finding]:
+def conflict_findings(env: Environment) -> list[Finding]:
     """What stops every model comes first."""
     found: list[Finding | None] = [*model_blockers(env)]
     blamed = {finding.facts.package for finding in found if finding}
@@ -147,7 +148,7 @@ def neighbour_findings(env: Environment) -> list[Finding]:
     found += [finding for finding in addons.doubts(env) if finding.facts.package not in blamed]
     if apps.dispatches(env):
         found += [_crippled_xformers(env), _default_backend(env), _xfuser(env), _absent_diffusers(env)]
-    conflict = requirements.kernels_conflict(env)
+    conflict = builds.kernels_conflict(env)
     if conflict and conflict not in found:  # the app starts, but any part of it may load one of those models
         found.append(conflict._replace(severity="warning"))
     if any(apps.can_call(env, name) for name in env.dispatcher.hub):
@@ -165,9 +166,9 @@ def guessed_blockers(env: Environment) -> list[Finding]:
     libraries = apps.spec(env).imports
     found: list[Finding | None] = [*_hidden(env), *_closed(env), *addons.blockers(env)]
     if "transformers" in libraries:
-        found.append(requirements.kernels_conflict(env))
+        found.append(builds.kernels_conflict(env))
     if "diffusers" in libraries:
-        found.append(requirements.flash_attn_clash(env, env.packages.get("xformers"), env.packages.get("flash-attn")))
+        found.append(builds.flash_attn_clash(env, env.packages.get("xformers"), env.packages.get("flash-attn")))
         found += [*_failing_imports(env), _misspelt_default(env)]
     return [finding for finding in found if finding]
 
@@ -183,7 +184,7 @@ def _hidden(env: Environment) -> list[Finding]:
 def _closed(env: Environment) -> list[Finding]:
     """torch or a library of the app's, where this user may not read it or it was never built."""
     packages = [env.packages[name] for name in ("torch", *apps.spec(env).imports) if name in env.packages]
-    faults = (backends.of_library(env, package) for package in packages if package.name not in catalogue.companions())
+    faults = (backends.of_library(env, package) for package in packages if package.name not in catalogue.addons())
     return [fault.about(stage="models") for fault in faults if fault]
 
 
@@ -224,7 +225,7 @@ def _is_unguarded(env: Environment, package: Package) -> bool:
         bundles_flash = any("flash" in extension.path for extension in package.extensions)
         guarded = older(package.version, catalogue.floor("xformers-unguarded-flash"))
         return (bundles_flash and not guarded) or _needs_newer_torch(env, package)
-    if package.name == "flash-attn" and xformers and requirements.uses_outside_flash(xformers):
+    if package.name == "flash-attn" and xformers and builds.uses_outside_flash(xformers):
         return True
     ignored = builds.too_old(env, catalogue.usual_backend(package.name) or "", package.name, package.version)
     return older(env.versions.get("diffusers"), catalogue.floor("diffusers-guards-imports")) and not ignored
@@ -232,7 +233,7 @@ def _is_unguarded(env: Environment, package: Package) -> bool:
 
 def _needs_newer_torch(env: Environment, package: Package) -> bool:
     """Then its Python code imports names that this torch lacks, whatever its binaries do."""
-    unmet = requirements.unmet(env, package, env.versions.get)
+    unmet = builds.unmet(env, package, env.versions.get)
     about_torch = [item.requirement.specifier for item in unmet if env.torch and item.requirement.name == "torch"]
     return any(rule.operator == ">=" for specifier in about_torch for rule in specifier)
 
@@ -290,8 +291,6 @@ def _xfuser(env: Environment) -> Finding | None:
     xfuser, diffusers = env.packages.get("xfuser"), env.versions.get("diffusers")
     if xfuser is None or diffusers is None:
         return None
-    from kerneldoctor.rules.requirements import applying, too_old_for
-
     for item in applying(xfuser.requires, env.python, ["diffusers"]):
         if item.name == "diffusers" and too_old_for(item.specifier, diffusers):
             message = f"xfuser {xfuser.version} (xDiT) needs {item}, and {diffusers} is installed"

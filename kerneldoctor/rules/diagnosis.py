@@ -8,9 +8,9 @@ from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Environment, Package, UvProject
 from kerneldoctor.core.finding import Command, Finding, Verdict, errors, note, warning
 from kerneldoctor.core.report import CheckReport, GpuReport
-from kerneldoctor.rules import addons, apps, best, builds, fixes, fleet, requirements, steps, triton, use
+from kerneldoctor.rules import addons, apps, best, builds, fixes, multigpu, steps, triton, use
 from kerneldoctor.rules.backends import hardware_findings, own_verdict
-from kerneldoctor.rules.conflicts import neighbour_findings
+from kerneldoctor.rules.conflicts import conflict_findings
 from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.machine import gpu_blocker, machine_findings, torch_missing
 from kerneldoctor.rules.status import all_verdicts, concerns_app, is_fault, verdict
@@ -73,11 +73,11 @@ def _pin(project: UvProject, package: Package) -> str:
 # Would this wheel work here? The judgement of `inspect`, from the same rules as a backend's verdict.
 
 
-def wheel_findings(env: Environment, package: Package, versions: requirements.Versions) -> list[Finding]:
+def wheel_findings(env: Environment, package: Package, versions: builds.Versions) -> list[Finding]:
     """About the machine, the build and its requirements."""
     backend = catalogue.usual_backend(package.name)
     found = _machine_findings(env, package, backend) + builds.build_findings(env, package, backend)
-    if package.name in catalogue.companions():
+    if package.name in catalogue.addons():
         found = addons.of_wheel(env, package, found)
     if (
         package.name in catalogue.packages()
@@ -86,7 +86,7 @@ def wheel_findings(env: Environment, package: Package, versions: requirements.Ve
     ):
         found.append(triton.missing(env, package.name)._replace(severity="note"))
     codes = {finding.code for finding in found}
-    for finding in requirements.of_wheel(env, package, versions):
+    for finding in builds.of_wheel(env, package, versions):
         if finding.code != "torch-mismatch" or finding.code not in codes:
             found.append(finding)
     return found
@@ -95,7 +95,7 @@ def wheel_findings(env: Environment, package: Package, versions: requirements.Ve
 def another_build(env: Environment, package: Package) -> str:
     """The fix for a wheel that does not fit."""
     backend = catalogue.usual_backend(package.name)
-    if package.name in catalogue.companions() and (command := addons.replacement(env, package)):
+    if package.name in catalogue.addons() and (command := addons.replacement(env, package)):
         return command
     if backend is None:
         return "Use a build for this torch, CUDA and GPU."
@@ -133,8 +133,8 @@ _GRAVEST_FIRST = ("error", "warning", "note")
 def general_findings(env: Environment) -> list[Finding]:
     """What does not belong to one backend, root causes first."""
     if env.several_gpus:
-        return fleet.on_each(env, general_findings)
-    faults = machine_findings(env) + triton_findings(env) + neighbour_findings(env) + dead_flags(env)
+        return multigpu.on_each(env, general_findings)
+    faults = machine_findings(env) + triton_findings(env) + conflict_findings(env) + dead_flags(env)
     return faults + fixes.damaged_stores(env) + better_releases(env) + uv_unlocked(env)
 
 
@@ -183,22 +183,22 @@ def diagnose(env: Environment, names: Sequence[str] = ()) -> CheckReport:
 def combine(env: Environment, reports: Sequence[CheckReport], names: Sequence[str]) -> CheckReport:
     """One report from those of each GPU, in the list's order. It fails if any of them does."""
     gpus = env.hardware.gpus
-    order = fleet.WORST_FIRST if names else fleet.FAULT_FIRST
+    order = multigpu.WORST_FIRST if names else multigpu.FAULT_FIRST
     by_backend = zip(*(report.backends for report in reports), strict=True)
-    verdicts = [fleet.verdict(list(zip(gpus, row, strict=True)), order) for row in by_backend]
+    verdicts = [multigpu.verdict(list(zip(gpus, row, strict=True)), order) for row in by_backend]
     rows, found = [], []
     for gpu, report in zip(gpus, reports, strict=True):
         rows.append(GpuReport(gpu.name, gpu.arch, report.ok, report.best, report.why, report.use, report.backends))
         found.append((gpu, report.findings))
-    findings = sorted(fleet.findings(found), key=lambda finding: _GRAVEST_FIRST.index(finding.severity))
+    findings = sorted(multigpu.findings(found), key=lambda finding: _GRAVEST_FIRST.index(finding.severity))
     return CheckReport(
         all(row.ok for row in rows),
         tuple(findings),
         tuple(verdicts),
         env,
-        best=fleet.common(row.best for row in rows),
-        why=fleet.reasons(rows),
-        use=fleet.common(row.use for row in rows),
+        best=multigpu.common(row.best for row in rows),
+        why=multigpu.reasons(rows),
+        use=multigpu.common(row.use for row in rows),
         use_needs=next(filter(None, (report.use_needs for report in reports)), None),
         next=steps.words(steps.after_check(env, findings, names)),
         gpus=tuple(rows),

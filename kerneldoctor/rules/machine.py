@@ -10,6 +10,7 @@ from kerneldoctor.core.text import listing
 from kerneldoctor.core.versions import minor, numbers, older
 from kerneldoctor.rules import apps, fixes
 from kerneldoctor.rules.hardware import code_runs, driver_floor, driver_lacks
+from kerneldoctor.rules.requirements import applying, bound
 
 _ASSUME = "To judge for another machine, name its GPU with --gpu or KERNELDOCTOR_GPU."
 
@@ -102,8 +103,6 @@ def _lacks_arch(env: Environment, torch: Torch, gpu: Gpu) -> Finding | None:
 
 def cudnn_findings(env: Environment) -> list[Finding]:
     """Will torch load the cuDNN that it was built with?"""
-    from kerneldoctor.rules.requirements import applying, bound
-
     torch, libraries = env.torch, env.libraries
     if torch is None or not torch.cuda:
         return []

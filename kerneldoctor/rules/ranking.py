@@ -68,7 +68,7 @@ def _legacy_last(env: Environment, names: list[str]) -> list[str]:
     return [*rest[:place], *legacy, *rest[place:]]
 
 
-def competitors(env: Environment, *, exact: bool = False) -> list[str]:
+def candidates(env: Environment, *, exact: bool = False) -> list[str]:
     """What `best` may use where it measures faster, listed or not: one kernel of each family, none 4-bit or sparse."""
     known = (*env.dispatcher.names, *catalogue.builtin_dispatcher().names)
     names = []

@@ -11,7 +11,7 @@ from kerneldoctor.core.environment import Environment
 from kerneldoctor.core.finding import Command, Finding, errors, outages
 from kerneldoctor.core.report import CheckReport
 from kerneldoctor.core.versions import numbers
-from kerneldoctor.rules import apps, backends, best, builds, fixes, fleet, machine, requirements, triton
+from kerneldoctor.rules import apps, backends, best, builds, fixes, machine, multigpu, triton
 from kerneldoctor.rules.backends import installed_findings, is_absence, own_verdict
 from kerneldoctor.rules.conflicts import model_blockers
 from kerneldoctor.rules.status import is_fault, obstacles
@@ -43,7 +43,7 @@ def repairs(env: Environment) -> list[Repair]:
     """Those that stop every model come first. While torch cannot use the GPU, the kernels may be right and it wrong."""
     if env.torch is None or backends.torch_fault(env) or machine.gpu_blocker(env) or env.hardware.driver_fault:
         return []
-    env = fleet.shared_out(env)
+    env = multigpu.shared_out(env)
     blockers = {finding.facts.package: finding for finding in model_blockers(env)}
     found = []
     for spec in catalogue.packages().values():
@@ -72,7 +72,7 @@ def can_help(env: Environment, package: str | None = None) -> bool:
     return False
 
 
-def unmended(env: Environment) -> list[str]:
+def unfixed(env: Environment) -> list[str]:
     """What to remember as failed once `fix` has left things like this. An install would try the same wheels."""
     names = [name for repair in repairs(env) for name in (repair.key(env), *repair.backends)]
     return [*names, INTERRUPTED] if env.interrupted_install else names
@@ -111,7 +111,7 @@ def _can_be_added(env: Environment, fault: Finding) -> bool:
 
 
 def _of_kernels(env: Environment) -> Repair | None:
-    conflict = requirements.kernels_conflict(env)
+    conflict = builds.kernels_conflict(env)
     if conflict:
         return Repair("kernels", conflict, removable=True, stops_models=True)
     for name in env.dispatcher.hub:
@@ -140,7 +140,7 @@ def _of_hub(env: Environment) -> list[Repair | None]:
 
 # What to do after a command: the next one to run, and never the one that has just failed.
 
-MENDING = ("install", "fix", "download")
+FIXING = ("install", "fix", "download")
 
 
 def without_failed(env: Environment, findings: Iterable[Finding]) -> tuple[Finding, ...]:
@@ -203,15 +203,15 @@ def after_failure(env: Environment, findings: Sequence[Finding], named: Sequence
     packages = [spec.name for spec in map(catalogue.package_of, named) if spec]
     if any(can_help(env, package) for package in packages or ["torch"]):
         return fixes.own(env, "fix")
-    return way_out(findings)
+    return first_alternative(findings)
 
 
 def after_fix(env: Environment, attempt: Sequence[Finding], remaining: Sequence[Finding]) -> Command | None:
     """Nothing while an outage keeps a repair back: that is not remembered, so the steps could go round in a circle."""
-    return None if outages(attempt) and unmended(env) else after_check(env, remaining)
+    return None if outages(attempt) and unfixed(env) else after_check(env, remaining)
 
 
-def way_out(findings: Iterable[Finding]) -> Command | None:
+def first_alternative(findings: Iterable[Finding]) -> Command | None:
     """The first that needs no consent."""
     ways = (unattended(finding) for finding in findings if finding.code == "advice")
     return next(filter(None, ways), None)
@@ -225,7 +225,7 @@ def words(step: Command | None) -> tuple[str, ...] | None:
 def unattended(finding: Finding) -> Command | None:
     """Its fix, if that mends or adds something and a script may run it. To give consent is for the user alone."""
     fix = finding.fix
-    return fix if isinstance(fix, Command) and fix.verb in MENDING and finding.code != "source-consent" else None
+    return fix if isinstance(fix, Command) and fix.verb in FIXING and finding.code != "source-consent" else None
 
 
 def next_step(report: CheckReport) -> str | None:

@@ -9,7 +9,8 @@ from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Environment, Package
 from kerneldoctor.core.finding import Finding, error, warning
 from kerneldoctor.core.versions import minor, numbers, older
-from kerneldoctor.rules import fixes, fleet
+from kerneldoctor.rules import fixes, multigpu
+from kerneldoctor.rules.requirements import applying, bound
 
 # triton compiles C against Python's headers. Are they there, and if not, how does one get them?
 
@@ -71,8 +72,6 @@ def installed(env: Environment) -> list[Package]:
 
 def _declared(env: Environment) -> tuple[str, str, str] | None:
     """The name, operator and version of the triton that torch asks for on Linux."""
-    from kerneldoctor.rules.requirements import applying, bound
-
     lines = env.packages["torch"].requires if "torch" in env.packages and env.python.os == "linux" else ()
     for item in applying(lines, env.python):
         if "triton" in item.name and (pin := bound(item, "==", "~=")):
@@ -131,7 +130,7 @@ def missing(env: Environment, user: str) -> Finding:
 def for_kernel(env: Environment, package: str) -> list[Finding]:
     """What stops a package whose kernels are written in triton."""
     if env.several_gpus:
-        return fleet.on_each(env, lambda one: for_kernel(one, package))
+        return multigpu.on_each(env, lambda one: for_kernel(one, package))
     copies = installed(env)
     if not copies:
         return [missing(env, package)]

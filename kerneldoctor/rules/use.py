@@ -12,7 +12,7 @@ from kerneldoctor.catalogue.types import Switch
 from kerneldoctor.core.environment import App, Environment
 from kerneldoctor.core.finding import Finding, warning
 from kerneldoctor.core.text import printable, redact
-from kerneldoctor.rules import apps, builds, fixes, requirements
+from kerneldoctor.rules import apps, builds, fixes
 
 
 class Use(NamedTuple):
@@ -61,7 +61,7 @@ def attn_implementation(env: Environment, backend: str) -> str:
     own, spec = apps.switch(env, backend), catalogue.package_of(backend)
     package = env.packages.get(spec.name) if spec else None
     too_old = package and builds.too_old(env, backend, package.name, package.version)
-    refused = backend in env.dispatcher.hub and (_is_carried(env, backend) or requirements.kernels_out_of_range(env))
+    refused = backend in env.dispatcher.hub and (_is_carried(env, backend) or builds.kernels_out_of_range(env))
     if own is None or too_old or refused or not apps.can_call(env, backend):
         own = apps.switch(env, "native")
     assert own

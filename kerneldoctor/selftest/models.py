@@ -15,7 +15,7 @@ from kerneldoctor.core.text import listing
 from kerneldoctor.core.versions import canonical
 from kerneldoctor.probe.packages import altered_files, outline
 from kerneldoctor.probe.site import Dist, Site, dists_in, record_rows
-from kerneldoctor.rules import addons, apps, conflicts, requirements
+from kerneldoctor.rules import addons, apps, builds, conflicts
 from kerneldoctor.selftest import results
 from kerneldoctor.selftest.loading import needs_driver
 from kerneldoctor.selftest.runner import complete, start
@@ -194,7 +194,7 @@ def _lacking(env: Environment, package: Package, site: Site, only: str | None) -
         dist = site.dist(name)
         return dist.version() if dist else None
 
-    unmet = [item.requirement for item in requirements.unmet(env, package, version)]
+    unmet = [item.requirement for item in builds.unmet(env, package, version)]
     return [str(item) for item in unmet if item.name != "torch" and not item.url and only in (None, item.name)]
 
 

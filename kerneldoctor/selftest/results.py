@@ -23,7 +23,7 @@ from kerneldoctor.core.settings import Settings
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.site import Site, read_text, record_rows
 from kerneldoctor.probe.torch_build import entries
-from kerneldoctor.rules import fleet
+from kerneldoctor.rules import multigpu
 
 # What a failed load rests on. The failure is held against a build only while all of that stays the same.
 
@@ -102,7 +102,7 @@ def setting(env: Environment) -> str:
     gpu, torch = env.gpu, env.torch
     device = f"CPU ({env.python.machine})"
     if gpu:
-        device = f"assumed {fleet.label(env)}" if gpu.assumed else gpu.label
+        device = f"assumed {multigpu.label(env)}" if gpu.assumed else gpu.label
     parts = {
         "driver": env.hardware.driver,
         "torch": torch.version if torch else None,

@@ -97,7 +97,11 @@ def _not_checked(env: Environment, names: Sequence[str], wheels: Sequence[Wheel]
 
 
 def _is_always_reported(name: str) -> bool:
-    return name in (*catalogue.packages(), *catalogue.neighbours(), *catalogue.version_table("hub_python").values())
+    return name in (
+        *catalogue.packages(),
+        *catalogue.related_packages(),
+        *catalogue.version_table("hub_python").values(),
+    )
 
 
 def told_apart(env: Environment, findings: Iterable[Finding], request: Request) -> tuple[Finding, ...]:

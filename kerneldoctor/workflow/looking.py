@@ -18,7 +18,7 @@ from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.app import Asker
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import apps, best, fleet, ranking
+from kerneldoctor.rules import apps, best, multigpu, ranking
 from kerneldoctor.selftest import results
 
 
@@ -77,7 +77,7 @@ def seeing(machine: Machine, env: Environment) -> Machine:
 
 def shared_out(machine: Machine) -> Machine:
     """The same look, where each GPU of a list may have its own kernel."""
-    return seeing(machine, fleet.shared_out(machine.env))
+    return seeing(machine, multigpu.shared_out(machine.env))
 
 
 def again(machine: Machine) -> Machine:

@@ -28,7 +28,7 @@ def ready_rivals(gpu: str | None, app: str | None, exact: bool) -> tuple[str, ..
     """None is imported here: that waits until it is to race."""
     try:
         machine = examine(interpreter.running(), probe_gpus(gpu), Asker.of(app, in_process=True))
-        ready = [n for n in ranking.competitors(machine.env, exact=exact) if verdict(machine.env, n).status == "ready"]
+        ready = [n for n in ranking.candidates(machine.env, exact=exact) if verdict(machine.env, n).status == "ready"]
         return tuple(name for name in ready if _is_safe_to_import(machine, name))
     except Exception as exc:  # the backend itself works, and must not be lost for the sake of its rivals
         if errors.is_the_apps(exc):

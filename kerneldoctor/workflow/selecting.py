@@ -156,7 +156,7 @@ class _Search:
                 results[name] = self._test_import(name, found)
             return results[name]
 
-        pick = best.walk(env, obtain, exact=self.exact, first=best.settled(env, exact=self.exact))
+        pick = best.first_available(env, obtain, exact=self.exact, first=best.first_ready(env, exact=self.exact))
         # A Hub kernel may become ready with no change to a file that is watched.
         higher = itertools.takewhile(lambda name: name != pick.backend, ranking.listed(env, exact=self.exact))
         self.repeatable &= not any(name in env.dispatcher.hub for name in higher)

@@ -9,7 +9,7 @@ from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Environment
 from kerneldoctor.core.finding import Finding, errors, outages, unique
 from kerneldoctor.core.report import DownloadReport, GpuReport, InstallReport
-from kerneldoctor.rules import fleet
+from kerneldoctor.rules import multigpu
 from kerneldoctor.workflow import walking
 
 
@@ -71,7 +71,7 @@ def _together(env: Environment, walks: Sequence[InstallReport], report: InstallR
     if not all(walk.ok for walk in walks):
         return report
     why = "\n".join(str(row.why) for row in rows)
-    return report._replace(best=fleet.common(row.best for row in rows), why=why, gpus=tuple(rows))
+    return report._replace(best=multigpu.common(row.best for row in rows), why=why, gpus=tuple(rows))
 
 
 def download_best(env: Environment, walk: Callable[[Environment], DownloadReport]) -> DownloadReport:
@@ -79,7 +79,7 @@ def download_best(env: Environment, walk: Callable[[Environment], DownloadReport
     reports = [walk(one) for one in env.each_gpu()]
     if not env.several_gpus:
         return reports[0]
-    found = fleet.findings([(gpu, report.findings) for gpu, report in zip(env.hardware.gpus, reports, strict=True)])
+    found = multigpu.findings([(gpu, report.findings) for gpu, report in zip(env.hardware.gpus, reports, strict=True)])
     whole = next((report for report in reversed(reports) if report.requirements), reports[0])
     return whole._replace(
         ok=all(report.ok for report in reports),

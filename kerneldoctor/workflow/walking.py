@@ -31,10 +31,10 @@ def install_best(env: Environment, attempt: Callable[[str, str], InstallReport],
         return () if reports[name].changed else reports[name].findings
 
     try:
-        pick = best.walk(env, obtain, exact=exact)
+        pick = best.first_available(env, obtain, exact=exact)
         better = best.better_than(env, pick.backend)
         if better and not reports[pick.backend].steps:  # its old generation stays
-            pick = best.walk(env, obtain, exact=exact, first=better)
+            pick = best.first_available(env, obtain, exact=exact, first=better)
     except Declined as declined:
         return declined.report._replace(best=declined.backend)
     rejected = tuple(item for report in reports.values() for item in report.rejected)
@@ -43,7 +43,7 @@ def install_best(env: Environment, attempt: Callable[[str, str], InstallReport],
         faults = errors(verdict(env, "native").findings) or faults
         if faults:
             return InstallReport(False, unique(faults), rejected=rejected)
-    if unanswered := best.unanswered(pick):
+    if unanswered := best.outage_errors(pick):
         return InstallReport(False, unanswered, rejected=rejected)
     if pick.backend == "native":
         return InstallReport(True, pick.findings, (), rejected, (verdict(env, "native"),), best="native", why=pick.why)

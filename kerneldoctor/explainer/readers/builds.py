@@ -10,7 +10,7 @@ from kerneldoctor.explainer.case import Case, package_in
 from kerneldoctor.explainer.facts.machine import in_group
 from kerneldoctor.explainer.search import within
 from kerneldoctor.explainer.sighting import Clue, Sighting, Weight
-from kerneldoctor.rules import builds, requirements
+from kerneldoctor.rules import builds
 from kerneldoctor.rules.hardware import code_runs
 
 
@@ -62,7 +62,7 @@ def _torch_has_code(case: Case) -> bool | None:
 
 def kernels_conflict(seen: Sighting) -> Iterator[Clue]:
     """The rules already object to this `kernels`, and say more than the error does."""
-    finding = requirements.kernels_conflict(seen.case.env)
+    finding = builds.kernels_conflict(seen.case.env)
     if finding:
         yield Clue(finding, Weight.SURE, seen.hit.at, None, "")
 
