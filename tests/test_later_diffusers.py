@@ -9,7 +9,7 @@ import pytest
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import backend_name
 from kerneldoctor.core.environment import App, Package
-from kerneldoctor.explainer.facts.saved import find_saved
+from kerneldoctor.explainer.reports import find_saved
 from kerneldoctor.rules import apps, ranking
 from kerneldoctor.rules.conflicts import model_blockers
 from kerneldoctor.rules.diagnosis import diagnose

@@ -12,15 +12,12 @@ from kerneldoctor.core.environment import Environment
 from kerneldoctor.core.finding import Finding, note
 from kerneldoctor.core.settings import StrPath
 from kerneldoctor.core.text import conceal
-from kerneldoctor.explainer import source
-from kerneldoctor.explainer.aiming import next_command
 from kerneldoctor.explainer.case import Case
-from kerneldoctor.explainer.causes import causes
-from kerneldoctor.explainer.cleaning import clean
-from kerneldoctor.explainer.facts.gather import Facts, gather
-from kerneldoctor.explainer.facts.saved import find_saved
-from kerneldoctor.explainer.ranking import out_of_memory
-from kerneldoctor.explainer.search import Text
+from kerneldoctor.explainer.causes import causes, out_of_memory
+from kerneldoctor.explainer.environment import TextFacts, gather
+from kerneldoctor.explainer.fixes import next_command
+from kerneldoctor.explainer.reports import find_saved
+from kerneldoctor.explainer.text import Text, clean, decode, read_file
 from kerneldoctor.rules import apps, fixes
 
 _ADDRESSES = 200
@@ -58,7 +55,7 @@ def explain(
     `gpu` and `app` replace those of either. Raises UsageError for binary input and for more than 32 MiB.
     """
     gpu = settings.gpu_list(gpu)
-    decoded = source.decode(text)
+    decoded = decode(text)
     saved = find_saved(decoded)
     cleaned = clean(saved.rest if saved else decoded)
     if saved is None:  # it may have been escaped, or wrapped
@@ -68,9 +65,9 @@ def explain(
         conceal(address[0], listed=True)  # a cause may quote pip, and pip the index
     searchable = Text(cleaned)
     if local or python is not None:
-        facts = Facts(_this_machine(python, gpu, app))
+        facts = TextFacts(_this_machine(python, gpu, app))
     else:
-        facts = Facts(saved.env, wanted=saved.named) if saved else gather(searchable)
+        facts = TextFacts(saved.env, wanted=saved.named) if saved else gather(searchable)
         if gpu is not None:
             assumed = assumed_hardware(gpu)
             hardware = facts.env.hardware._replace(gpus=assumed.gpus, fleet=assumed.fleet)
@@ -93,7 +90,7 @@ def explain_file(
     app: str | None = None,
 ) -> ExplainReport:
     """`explain` for a file, or for standard input when `path` is "-"."""
-    return explain(source.read(path), local=local, python=python, gpu=gpu, app=app)
+    return explain(read_file(path), local=local, python=python, gpu=gpu, app=app)
 
 
 def _this_machine(python: StrPath | None, gpu: str | None, app: str | None) -> Environment:

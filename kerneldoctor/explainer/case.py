@@ -6,9 +6,9 @@ import re
 
 from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Gpu
-from kerneldoctor.explainer.facts.gather import Facts
-from kerneldoctor.explainer.facts.printed import find_printed
-from kerneldoctor.explainer.search import Hit, Text, within
+from kerneldoctor.explainer.environment import TextFacts
+from kerneldoctor.explainer.reports import find_printed
+from kerneldoctor.explainer.text import Hit, Text, within
 from kerneldoctor.rules.hardware import accepts
 
 # How each package shows in paths, module names and messages. Where two start at one place, the first wins.
@@ -56,7 +56,7 @@ def backend_of(package: str | None) -> str | None:
     return catalogue.usual_backend(package) if package else None
 
 
-def _vendor(facts: Facts) -> str | None:
+def _vendor(facts: TextFacts) -> str | None:
     env = facts.env
     if env.gpu:
         return env.gpu.vendor
@@ -70,7 +70,7 @@ def _vendor(facts: Facts) -> str | None:
 class Case:
     """A cleaned text, and the facts that it is judged by."""
 
-    def __init__(self, text: Text, facts: Facts) -> None:
+    def __init__(self, text: Text, facts: TextFacts) -> None:
         printed = find_printed(text)
         self.text = printed.rest if printed else text
         self.facts, self.env = facts, facts.env

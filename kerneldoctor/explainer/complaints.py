@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from kerneldoctor.explainer import data
 from kerneldoctor.explainer.case import ATTENTION, Case, package_in
-from kerneldoctor.explainer.facts.statements import is_statement
-from kerneldoctor.explainer.search import Hit
+from kerneldoctor.explainer.environment import is_statement
+from kerneldoctor.explainer.text import Hit
 
 _PATH = re.compile(r"(?<![\w.:/-])(?:[a-z]:|\.{1,2}|\x7e)?/[^\s'\",()]{1,300}")
 _FRESH = re.compile(

@@ -14,7 +14,7 @@ T = TypeVar("T")
 Area = Literal["kernel", "call", "triton", "cute", "hub", "build", "cudnn", "gpu", "torch", "installer"]
 
 
-class Pattern(NamedTuple):
+class ErrorPattern(NamedTuple):
     """One wording of an error."""
 
     id: str
@@ -42,7 +42,7 @@ class KnownError(NamedTuple):
     """Wordings that mean the same. The first reading that applies is the answer; with none, the reader is asked."""
 
     id: str
-    patterns: tuple[Pattern, ...]
+    patterns: tuple[ErrorPattern, ...]
     readings: tuple[Reading, ...] = ()
     reader: str = ""
     when: tuple[str, ...] = ()
@@ -50,7 +50,7 @@ class KnownError(NamedTuple):
     terms: Mapping[str, str] = {}
 
 
-class Errors(NamedTuple):
+class KnownErrors(NamedTuple):
     """errors.json."""
 
     phrases: Mapping[str, str]  # sentences that several readings share
@@ -119,9 +119,9 @@ def _load(kind: type[T], name: str) -> T:
 
 
 @cache
-def errors() -> Errors:
+def errors() -> KnownErrors:
     """The errors that are known by their wording."""
-    return _load(Errors, "errors.json")
+    return _load(KnownErrors, "errors.json")
 
 
 @cache

@@ -2,12 +2,20 @@
 
 from __future__ import annotations
 
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import PackageSpec
-from kerneldoctor.core.finding import CODES
+from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.finding import CODES, Command, Finding, note
 from kerneldoctor.core.versions import minor, older
 from kerneldoctor.explainer import data
-from kerneldoctor.explainer.case import NVIDIA_ONLY, Case, backend_of
+from kerneldoctor.explainer.case import NVIDIA_ONLY, Case, backend_of, package_in
+from kerneldoctor.explainer.environment import TextFacts
+from kerneldoctor.explainer.text import Hit
 from kerneldoctor.rules import apps, builds, fixes, steps, triton
 from kerneldoctor.rules.hardware import accepts
 
@@ -216,3 +224,147 @@ def for_cute(case: Case, package: str | None) -> str:
         return fixes.pip(case.env, "install", history.cute["flash-attn"])
     own = [history.cute["flash-attn-4"]] if package == "flash-attn-4" or case.version("flash-attn-4") else []
     return fixes.pip(case.env, "install", "--upgrade", *own, "quack-kernels", "nvidia-cutlass-dsl")
+
+
+# Whose code called the kernel, by the traceback: a custom node, a library, or a model's own files.
+
+_NODE = re.compile(r"custom_nodes[\\/]{1,2}(\w[\w .+-]{0,80})[\\/]")
+_UNLOADED = re.compile(r"custom_nodes[\\/]{1,2}(\w[\w .+-]{0,80}) module for custom nodes: [^\n]*$")
+_LIBRARY = re.compile(r"packages/([a-z_]\w{0,40})[/.]")
+
+
+class Caller(NamedTuple):
+    """Code that is neither torch nor a kernel."""
+
+    kind: Literal["node", "comfyui", "library", "model", "file"]
+    name: str
+
+    @property
+    def label(self) -> str:
+        """As a message names it."""
+        labels = {"node": f"the custom node {self.name}", "model": f"the model's own {self.name}"}
+        return labels.get(self.kind, self.name)
+
+
+def find_caller(hit: Hit) -> Caller | None:
+    """The innermost frame's owner, past torch and the kernels."""
+    for frame in reversed(hit.frame_list):
+        library = _LIBRARY.match(frame)
+        if library and (library[1] == "torch" or package_in(library[0])):
+            continue
+        if library:
+            return Caller("library", library[1])
+        if "custom_nodes/" in frame:
+            return Caller("node", calling_node(hit) or "in the traceback")
+        if "/comfy/" in frame:
+            return Caller("comfyui", "ComfyUI")
+        file = re.search(r"\w{1,60}\.py$", frame)
+        if file:
+            return Caller("model" if "transformers_modules/" in frame else "file", file[0])
+    return None
+
+
+def calling_node(hit: Hit) -> str | None:
+    """The folder of the last custom node in the traceback, or of the one that ComfyUI says it cannot import."""
+    unloaded = _UNLOADED.search(hit.written_before(400))
+    if unloaded:
+        return unloaded[1]
+    if "custom_nodes/" not in hit.frames():
+        return None
+    names = _NODE.findall(hit.written_before(12000))
+    return names[-1] if names else None
+
+
+def calling_library(hit: Hit) -> str | None:
+    """The installed package that the error names a file of, or else that raised it."""
+    names = _LIBRARY.findall(hit.frames(1) + hit.before(200).rpartition("error:")[2] + hit.after(200))
+    return names[-1] if names else None
+
+
+def caller_label(case: Case, hit: Hit) -> str | None:
+    """The caller as a message names it, with its version."""
+    found = find_caller(hit)
+    return case.named(found.label) if found else None
+
+
+def update_node(name: str) -> str:
+    """How a custom node is brought up to date."""
+    return f"Update the custom node {name}, in ComfyUI-Manager or with git pull in custom_nodes/{name}."
+
+
+def update_caller(case: Case, hit: Hit, package: str | None) -> str:
+    """The step after a caller and a kernel have drifted apart."""
+    found = find_caller(hit)
+    kernel = case.named(package, "the installed kernel")
+    distribution = catalogue.apps()[case.app].distribution if case.app else None
+    if found is None and distribution:
+        found = Caller("library", distribution)
+    if found and found.kind == "library" and found.name in data.history().safe_to_upgrade:
+        return fixes.pip(case.env, "install", "--upgrade", found.name)
+    if found and found.kind == "node":
+        step = update_node(found.name)
+    elif found and found.kind == "comfyui":
+        step = "Update ComfyUI and its custom nodes."
+    elif found and found.kind == "file":
+        step = f"Update the program, or change the call in {found.name} to what {kernel} takes and returns."
+    else:
+        who = found.label if found else "the program"
+        step = f"Update {who} to a version that is written for {kernel}."
+    return f"{step} Until then: {to_native(case)}"
+
+
+# The last look at the fixes: does each command reach the Python that failed?
+
+_UNNAMED = "the text does not name the Python that failed, so these commands may reach another one"
+_HOW = (
+    "Add --python PATH to kerneldoctor's commands, and put PATH in place of python in pip's. "
+    "PATH is the Python that runs the app; --python also takes its venv, or ComfyUI's folder."
+)
+
+
+def for_failed_python(case: Case, findings: Sequence[Finding]) -> tuple[Finding, ...]:
+    """The findings, with last notes where it is left to the user to aim their commands."""
+    if case.facts.complete:
+        return steps.without_failed(case.env, findings)
+    found = [finding._replace(fix=_usable(case, finding.fix)) for finding in findings]
+    if case.env.python.os is None and any(_installs_triton(finding) for finding in found):
+        found.append(
+            note("advice", "the text does not name the system", "On Windows, triton is called triton-windows.")
+        )
+    if not case.env.python.foreign and any(_needs_python(finding.fix) for finding in found):
+        found.append(note("advice", _UNNAMED, _HOW))
+    return tuple(found)
+
+
+def next_command(env: Environment, first: Finding) -> tuple[str, ...] | None:
+    """The kerneldoctor command that mends this finding, if a script may run it."""
+    if TextFacts(env).complete and first.code in CODES["binary"].split() and steps.can_help(env, first.facts.package):
+        return fixes.own(env, "fix").argv
+    if isinstance(first.fix, Command) and first.fix.verb == "uninstall":
+        return first.fix.argv
+    return steps.words(steps.unattended(first))
+
+
+def _installs_triton(finding: Finding) -> bool:
+    return any(re.fullmatch(r"triton(?:[<>=].*)?", word) for word in finding.command or ())
+
+
+def _needs_python(fix: str) -> bool:
+    if not isinstance(fix, Command):
+        return False
+    return "pip" in fix.argv or fix.verb not in (None, "trust")
+
+
+def _usable(case: Case, fix: str) -> str:
+    if not isinstance(fix, Command):
+        return fix
+    if fix.ours and python_too_old(case):
+        needs = f"kerneldoctor needs Python {OLDEST_PYTHON} or later, and this is {case.env.python.version}"
+        return f"{needs}. Install the app again with a newer Python. Until then: {to_native(case)}"
+    if fix.ours or not any(word.startswith("~/") for word in fix.argv):
+        return fix
+    # A notebook shortens the home folder, and a shell expands that only outside quotes.
+    words = (f"~/{shlex.quote(word[2:])}" if word.startswith("~/") else shlex.quote(word) for word in fix.argv)
+    spelled = Command(" ".join(words))
+    spelled.argv = fix.argv
+    return spelled

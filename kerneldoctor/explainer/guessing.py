@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from kerneldoctor.explainer import data, fixes
 from kerneldoctor.explainer.case import ATTENTION, Case, package_in
 from kerneldoctor.explainer.complaints import Complaint, complaints, says
-from kerneldoctor.explainer.facts.machine import in_group
-from kerneldoctor.explainer.sighting import Clue, Sighting
+from kerneldoctor.explainer.environment import in_group
+from kerneldoctor.explainer.terms import Clue, ErrorMatch
 
 _RIVALS = 2
 
@@ -25,7 +25,7 @@ def guess(case: Case) -> Iterator[Clue]:
     if "hub" in complaint.named and package not in ATTENTION:
         package = "kernels"
     given = {"complaint": complaint.words, "areas": " ".join(sorted(complaint.named))}
-    sighting = Sighting(case, complaint.hit, given, {}, package)
+    sighting = ErrorMatch(case, complaint.hit, given, {}, package)
     for code in _codes(case, complaint, rules)[: 1 + _RIVALS]:
         yield from sighting.read(reading for reading in data.guesses().readings if reading.code == code)
 

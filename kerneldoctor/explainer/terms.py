@@ -1,20 +1,23 @@
-"""The terms that errors.json asks about a match, and the fixes that it names. docs/explain.md lists them."""
+"""The terms of errors.json: what it asks about a match, and the fixes that it names."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import IntEnum
+from typing import NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import BadBuild
 from kerneldoctor.core.environment import App, Package
-from kerneldoctor.core.finding import CODES
+from kerneldoctor.core.finding import CODES, Finding, error
 from kerneldoctor.core.versions import numbers, older
-from kerneldoctor.explainer import callers, data
+from kerneldoctor.explainer import data
 from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, in_stack, package_in
-from kerneldoctor.explainer.facts.machine import in_group
-from kerneldoctor.explainer.facts.statements import VERSION
+from kerneldoctor.explainer.environment import VERSION, in_group
 from kerneldoctor.explainer.fixes import (
+    caller_label,
+    calling_library,
     for_cute,
     install_triton,
     never_runs,
@@ -25,10 +28,13 @@ from kerneldoctor.explainer.fixes import (
     same_torch,
     setting,
     to_native,
+    update_caller,
 )
-from kerneldoctor.explainer.search import Hit
+from kerneldoctor.explainer.text import Hit, within
 from kerneldoctor.rules import addons, builds, fixes, triton
 from kerneldoctor.rules.hardware import accepts
+
+# The terms that errors.json asks about a match, and the fixes that it names. docs/explain.md lists them.
 
 _REPO = r"[a-z0-9][\w.-]{0,60}/[\w.-]{1,80}"
 _TORCH_AND_ITS_PARTS = r"torch(?:vision|audio)?|kernels|mslk|nvidia-cutlass-dsl|nvidia-[a-z-]{3,20}-cu\d\d"
@@ -126,7 +132,7 @@ def _python_headers(case: Case) -> str:
 def _reinstall(case: Case, hit: Hit, package: str | None, code: str) -> str:
     """A file that does not load may be of a package that is no kernel."""
     if package is None and code in (*CODES["binary"].split(), "package-damaged", "runtime-too-old"):
-        package = callers.library(hit)
+        package = calling_library(hit)
         if package and (package in data.history().safe_to_upgrade or code == "arch-missing"):
             package = None  # they hold no GPU code, and a GPU's error surfaces anywhere
     return reinstall(case, package, code)
@@ -164,7 +170,7 @@ ABOUT_MATCH: dict[str, Callable[[Case, Hit, str], object]] = {
     "culprit": lambda case, hit, _: case.culprit(hit),
     "suspect": lambda case, hit, _: case.suspect(hit),
     "tied": lambda case, hit, _: case.tied(hit),
-    "caller": lambda case, hit, _: callers.label(case, hit),
+    "caller": lambda case, hit, _: caller_label(case, hit),
     "repository": lambda case, hit, _: _repository(case, hit),
     "hub_builds": lambda case, hit, _: _hub_builds(hit),
     "being_installed": lambda case, hit, _: _being_installed(hit),
@@ -244,7 +250,7 @@ ABOUT_PACKAGE: dict[str, Callable[[Case, str | None], object]] = {
 # Each gets the case, the match, the package at fault and the finding's code.
 ABOUT_FAULT: dict[str, Callable[[Case, Hit, str | None, str], object]] = {
     "reinstall": _reinstall,
-    "update_caller": lambda case, hit, package, _: callers.update(case, hit, package),
+    "update_caller": lambda case, hit, package, _: update_caller(case, hit, package),
 }
 # Each gets the value of the term that follows it.
 ABOUT_TERM: dict[str, Callable[[str], object]] = {
@@ -257,3 +263,123 @@ ABOUT_TERM: dict[str, Callable[[str], object]] = {
     "spaced_archs": lambda text: " ".join(re.findall(r"(?:sm|compute)_\d{2,3}a?", text)),
 }
 NAMES = {*ABOUT_MATCH, *ABOUT_CASE, *ABOUT_PACKAGE, *ABOUT_FAULT, *ABOUT_TERM}
+
+
+# One match in one case. It answers the conditions and fills in the wording of errors.json.
+#
+# A term is `name`, `name argument` or either with `: pattern`, which gives the pattern's group in that value. Terms
+# combine with `not`, `<` (an older version), `AND` and `OR`, as in Python. In wording, arguments and patterns, `{term}`
+# is the term's value, and `{term|text}` has a fallback.
+
+# One level of nesting, as in {pip install kernels<{floor NAME}}.
+PLACEHOLDER = re.compile(r"\{([a-z](?:[^{}|]|\{[^{}]*\})*)(?:\|((?:[^{}]|\{[^{}]*\})*))?\}")
+
+
+class Weight(IntEnum):
+    """How much a clue says."""
+
+    SYMPTOM = 1  # says little more than that something failed; any other cause replaces it
+    POSSIBLE = 2  # another reading of the same line
+    ASIDE = 3  # a real fault, but the program went on
+    LIKELY = 4
+    SURE = 5
+    ROOT = 6  # sure, and other errors follow from it
+
+
+class Clue(NamedTuple):
+    """A cause that one place in the text points to."""
+
+    finding: Finding
+    weight: Weight
+    at: int
+    package: str | None  # the one at fault
+    decider: str  # what would tell this reading from the others
+
+
+class ErrorMatch(NamedTuple):
+    """A match, with the package that it is taken to be about."""
+
+    case: Case
+    hit: Hit
+    given: Mapping[str, str]  # plain values, such as a pattern's detail
+    own_terms: Mapping[str, str]
+    package: str | None = None
+    code: str = ""  # of the reading whose fix is being filled in
+
+    def about(self, package: str | None) -> ErrorMatch:
+        """The same match, blamed on this package."""
+        return self._replace(package=package)
+
+    def value(self, expression: str) -> str:
+        """The value of the first alternative that holds; empty when none does."""
+        for alternative in expression.split(" OR "):
+            for term in alternative.split(" AND "):
+                found = self._term(term)
+                if not found:
+                    break
+            if found:
+                return found
+        return ""
+
+    def holds(self, conditions: Iterable[str]) -> bool:
+        """Do all of these have a value?"""
+        return all(self.value(condition) for condition in conditions)
+
+    def fill(self, wording: str) -> str:
+        """The wording with its placeholders replaced."""
+        whole = PLACEHOLDER.fullmatch(wording)
+        if whole:  # a command keeps its words
+            return self._placeholder(whole)
+        return PLACEHOLDER.sub(self._placeholder, wording).strip()
+
+    def clue(self, weight: Weight, code: str, message: str, fix: str = "", decider: str = "") -> Clue:
+        """A clue at this match. Without a fix, the package is to be reinstalled."""
+        finding = error(code, message, fix or self._replace(code=code).value("reinstall"))
+        return Clue(finding, weight, self.hit.at, self.package, decider)
+
+    def read(self, readings: Iterable[data.Reading]) -> Iterator[Clue]:
+        """The first reading that applies, and those of its rivals that do."""
+        first = next((reading for reading in readings if self.holds(reading.when)), None)
+        if first is None:
+            return
+        for reading in (first, *(rival for rival in first.rivals if self.holds(rival.when))):
+            message, fix, decider = map(
+                self._replace(code=reading.code).fill, (reading.message, reading.fix, reading.decider)
+            )
+            yield self.clue(Weight[reading.weight.upper()], reading.code, message, fix, decider)
+
+    def _placeholder(self, match: re.Match[str]) -> str:
+        return self.value(match[1]) or self.fill(match[2] or "")
+
+    def _term(self, term: str) -> str:
+        if term.startswith("not "):
+            return "" if self._term(term.removeprefix("not ")) else "true"
+        subject, _, pattern = term.partition(": ")
+        if pattern:
+            match = within(self._term(subject).lower(), self.fill(pattern))
+            return match[match.lastindex or 0] if match else ""
+        version, _, than = term.partition(" < ")
+        if than:
+            return "true" if older(self._term(version), self._term(than)) else ""
+        found = self._look_up(*term.split(" ", 1))
+        if found is True:
+            return "true"
+        return found if isinstance(found, str) else ""
+
+    def _look_up(self, name: str, argument: str = "") -> object:
+        shared = data.errors()
+        if name in self.given:
+            return self.given[name]
+        if name in self.own_terms or name in shared.terms:
+            return self.value(self.own_terms.get(name) or shared.terms[name])
+        if name in shared.phrases:
+            return self.fill(shared.phrases[name])
+        if name in ABOUT_TERM:
+            return ABOUT_TERM[name](self._term(argument).lower())
+        if name in ABOUT_PACKAGE:
+            return ABOUT_PACKAGE[name](self.case, self.package)
+        if name in ABOUT_FAULT:
+            return ABOUT_FAULT[name](self.case, self.hit, self.package, self.code)
+        if name in ABOUT_MATCH:
+            return ABOUT_MATCH[name](self.case, self.hit, argument)
+        return ABOUT_CASE[name](self.case, argument if name == "anywhere" else self.fill(argument))

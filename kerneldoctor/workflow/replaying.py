@@ -12,8 +12,8 @@ from kerneldoctor.core.errors import UsageError, bad_input
 from kerneldoctor.core.finding import errors, warning
 from kerneldoctor.core.report import GroupedReport
 from kerneldoctor.core.text import shorten
-from kerneldoctor.explainer import source
-from kerneldoctor.explainer.facts.saved import find_saved
+from kerneldoctor.explainer.reports import find_saved
+from kerneldoctor.explainer.text import decode, read_file
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.rules import apps, groups
 from kerneldoctor.rules.diagnosis import diagnose
@@ -28,7 +28,7 @@ def read_saved(path: str, gpu: str | None = None, app: str | None = None) -> Env
 
 
 def _read(path: str) -> Environment:
-    text = source.decode(source.read(path))
+    text = decode(read_file(path))
     saved = find_saved(text, last_try=True)
     fix = "Save `kerneldoctor check --json` of each machine to a file of its own."
     if saved is None:

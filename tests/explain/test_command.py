@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from kerneldoctor.explainer.source import LIMIT
+from kerneldoctor.explainer.text import LIMIT
 from tests.explain.samples import NO_STRING, undefined
 from tests.support.envs import ROOT, Venv, cli, run
 

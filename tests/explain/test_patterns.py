@@ -11,12 +11,10 @@ from kerneldoctor import explainer
 from kerneldoctor.api.explaining import explain
 from kerneldoctor.explainer import data
 from kerneldoctor.explainer.case import Case
-from kerneldoctor.explainer.cleaning import clean
-from kerneldoctor.explainer.clues import read_pattern
-from kerneldoctor.explainer.facts.gather import gather
+from kerneldoctor.explainer.causes import READERS, read_pattern
+from kerneldoctor.explainer.environment import gather
 from kerneldoctor.explainer.guessing import most_telling
-from kerneldoctor.explainer.readers import READERS
-from kerneldoctor.explainer.search import Text
+from kerneldoctor.explainer.text import Text, clean
 from tests.support.envs import ROOT, run
 
 PATTERNS = [(entry, pattern) for entry in data.errors().errors for pattern in entry.patterns]

@@ -48,7 +48,7 @@ class Evidence(IntEnum):
     STATED = 6
 
 
-class Interpreter(NamedTuple):
+class NamedPython(NamedTuple):
     """A Python, as commands name it."""
 
     executable: str
@@ -57,7 +57,7 @@ class Interpreter(NamedTuple):
     evidence: Evidence
 
 
-def read_interpreter(written: str, *, lacks_module: bool) -> Interpreter | None:
+def read_interpreter(written: str, *, lacks_module: bool) -> NamedPython | None:
     """The best evidence wins, and then the last mention. Where a module is absent, pip's own folder says nothing."""
     found = [*_by_packages(written), *_portable(written), *_stated(written)]
     if lacks_module:
@@ -72,24 +72,24 @@ def is_python(path: str) -> bool:
     return bool(_spelled(path) and re.fullmatch(_PYTHON, path))
 
 
-def _stated(written: str) -> Iterator[Interpreter]:
+def _stated(written: str) -> Iterator[NamedPython]:
     for line in (*islice(_STATED.finditer(written), _KEPT), *islice(_IN_CHECK.finditer(written), _KEPT)):
         program = _PROGRAM.match(line[1])
         path = _spelled(program[1]) if program and _ROOT.match(program[1]) else None
         if path:
-            yield Interpreter(path, "\\" in path, _installer(path), Evidence.STATED)
+            yield NamedPython(path, "\\" in path, _installer(path), Evidence.STATED)
 
 
-def _portable(written: str) -> Iterator[Interpreter]:
+def _portable(written: str) -> Iterator[NamedPython]:
     for mention in islice(re.finditer(r"_portable\\|>\S{0,3}python_embed", written), _KEPT):
         match = _PORTABLE.search(written, max(0, mention.start() - _LONGEST), mention.end() + 20)
         folder = _spelled(match[1]) if match else None
         if match and folder:
             embedded = match[2] or catalogue.comfy_layout().embedded[0]
-            yield Interpreter(rf"{folder}\{embedded}\python.exe", True, "embedded", Evidence.PORTABLE)
+            yield NamedPython(rf"{folder}\{embedded}\python.exe", True, "embedded", Evidence.PORTABLE)
 
 
-def _by_packages(written: str) -> Iterator[Interpreter]:
+def _by_packages(written: str) -> Iterator[NamedPython]:
     matches = _PACKAGES.finditer(written)
     for match in (*islice(matches, _KEPT), *deque(matches, maxlen=_KEPT)):
         line = _last_line(written[max(0, match.start() - _LONGEST) : match.start()])
@@ -141,7 +141,7 @@ def _installer(path: str) -> str:
     return "conda" if _is("conda", path) else "pip"
 
 
-def _on_windows(site: str) -> Interpreter | None:
+def _on_windows(site: str) -> NamedPython | None:
     match = _WINDOWS_SITE.fullmatch(site)
     if match is None:
         return None
@@ -150,19 +150,19 @@ def _on_windows(site: str) -> Interpreter | None:
         installer = "pip"
     elif installer != "pip" or _is("windows_python", prefix):
         evidence = Evidence.EMBEDDED if installer == "embedded" else Evidence.IN_ERROR
-        return Interpreter(rf"{prefix}\python.exe", True, installer, evidence)
-    return Interpreter(rf"{prefix}\Scripts\python.exe", True, installer, Evidence.IN_ERROR)
+        return NamedPython(rf"{prefix}\python.exe", True, installer, evidence)
+    return NamedPython(rf"{prefix}\Scripts\python.exe", True, installer, Evidence.IN_ERROR)
 
 
-def _on_posix(site: str) -> Interpreter | None:
+def _on_posix(site: str) -> NamedPython | None:
     match = _POSIX_SITE.fullmatch(site)
     if match is None:
         return None
     prefix, lib, version, kind = match.groups()
     if prefix.endswith("/.local"):
-        return Interpreter(f"python{version}", False, "pip", Evidence.USER_SITE)
+        return NamedPython(f"python{version}", False, "pip", Evidence.USER_SITE)
     # Debian's and Fedora's Python lies in /usr, and has pip install into /usr/local.
     if prefix == "/usr/local" and (kind == "dist" or lib == "lib64"):
         prefix = "/usr"
     program = f"python{version}" if _is("system", prefix) else "python"
-    return Interpreter(f"{prefix}/bin/{program}", False, _installer(prefix), Evidence.IN_ERROR)
+    return NamedPython(f"{prefix}/bin/{program}", False, _installer(prefix), Evidence.IN_ERROR)

@@ -1,1 +1,0 @@
-"""What a text says about the environment that it came from."""
