@@ -8,7 +8,7 @@ import pytest
 from kerneldoctor.core.settings import Settings
 from kerneldoctor.installer import headers
 from kerneldoctor.installer.finder import Sources
-from kerneldoctor.workflow.looking import look
+from kerneldoctor.scan import scan
 from tests.support import nuget
 from tests.support.facts import codes
 from tests.support.wheels import sha256
@@ -20,7 +20,7 @@ ARM = {"libs/python313.lib": nuget.import_library(b"\x64\xaa")}
 
 @pytest.fixture
 def find(tmp_path):
-    machine, home = look(Settings(gpu="sm_86")), tmp_path / "embedded"
+    machine, home = scan(Settings(gpu="sm_86")), tmp_path / "embedded"
     fields = {"version": VERSION, "abi": "cp313", "platform": "win-amd64", "include": str(home / "Include")}
     with contextlib.ExitStack() as stack:
 

@@ -17,7 +17,7 @@ from kerneldoctor.core.settings import Settings
 from kerneldoctor.core.storage import lock
 from kerneldoctor.hub.client import Hub
 from kerneldoctor.installer.wheels import read_wheel
-from kerneldoctor.workflow.looking import look
+from kerneldoctor.scan import scan
 from tests.support import wheels
 from tests.support.facts import paper_package
 
@@ -149,7 +149,7 @@ def test_a_member_that_understates_its_size_is_not_unpacked(light, tmp_path):
     data = bytearray(path.read_bytes())
     struct.pack_into("<I", data, data.rindex(b"PK\x01\x02") + 24, 100)
     path.write_bytes(data)
-    machine = look(Settings(str(light.python)))
+    machine = scan(Settings(str(light.python)))
     tracemalloc.start()
     try:
         with pytest.raises(KernelDoctorError, match="not a whole zip file"):

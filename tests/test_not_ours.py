@@ -15,7 +15,7 @@ from kerneldoctor.installer.stage import Staged
 from kerneldoctor.installer.swap import plan_swap
 from kerneldoctor.installer.wheels import WheelStore
 from kerneldoctor.probe.site import dists_in
-from kerneldoctor.workflow.looking import look
+from kerneldoctor.scan import scan
 from tests.support import wheels
 from tests.support.envs import link
 from tests.support.facts import paper_torch
@@ -148,7 +148,7 @@ def swap_for(light, tmp_path, name, files):
     for wheel, folder in ((("other", "1", NEIGHBOURS), light.site), ((name, "2", files), staging)):
         with zipfile.ZipFile(wheels.wheel(tmp_path, *wheel)) as archive:
             archive.extractall(folder)
-    machine = look(Settings(str(light.python)))
+    machine = scan(Settings(str(light.python)))
     layout = writable_layout(machine.interpreter)
     return plan_swap(machine, layout, Staged({str(staging): layout.site}, tuple(dists_in(str(staging))), {}), ())
 

@@ -15,7 +15,7 @@ from kerneldoctor.core.settings import Settings
 from kerneldoctor.installer import sources
 from kerneldoctor.installer.candidates import listed_faults
 from kerneldoctor.installer.finder import Sources
-from kerneldoctor.workflow.looking import look
+from kerneldoctor.scan import scan
 from tests.support import wheels
 from tests.support.envs import ROOT, layer
 from tests.support.facts import WINDOWS, environment
@@ -192,7 +192,7 @@ def test_no_third_party_is_contacted_without_consent(light, publishers):
 def test_an_app_takes_an_unhashed_wheel_only_from_a_source_that_was_named(light, server, tmp_path, publishers):
     server.releases("x", light_flash(tmp_path), hashes=False)
     server.routes["/dao-ailab/repos/Dao-AILab/flash-attention/releases"] = server.routes["/repos/x/releases?page=2"]
-    machine = look(Settings(str(light.python), "sm_86"))
+    machine = scan(Settings(str(light.python), "sm_86"))
     for named, expected in (((), ["unverified-wheel"]), (("dao-ailab",), [])):
         (candidate,) = [*Sources(machine, Settings(sources=named), None, unattended=True).tiers("flash-attn")][
             1

@@ -12,7 +12,7 @@ from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.plan import Step
 from kerneldoctor.installer import transaction
 from kerneldoctor.installer.journal import writable_layout
-from kerneldoctor.workflow.looking import look
+from kerneldoctor.scan import scan
 from tests.support import killing, wheels
 from tests.support.envs import ROOT
 
@@ -63,7 +63,7 @@ def texts(folder):
 
 
 def add_folders(venv, folders, prove=lambda staged, departing: None):
-    machine = look(settings.load(str(venv.python), None, None, None, None))
+    machine = scan(settings.load(str(venv.python), None, None, None, None))
     transaction.install(machine, writable_layout(machine.interpreter), [], [HEADERS], prove, folders=folders)
 
 

@@ -17,8 +17,8 @@ from kerneldoctor.core import storage
 from kerneldoctor.core.finding import error
 from kerneldoctor.core.settings import Settings
 from kerneldoctor.hub import cache, fetch
+from kerneldoctor.scan import scan
 from kerneldoctor.selftest import results
-from kerneldoctor.workflow.looking import look
 from tests.support import wheels
 from tests.support.envs import ASK, ON_WINDOWS, run, site_packages
 from tests.support.facts import paper_torch
@@ -80,7 +80,7 @@ def test_what_root_stored_holds_for_another_user(image, house, hub):
     assert install("sage", python=image.python).ok
     commit = hub.publish(SAGE, "v3")
     assert trust(SAGE, python=image.python).ok
-    env = look(Settings(str(image.python), "sm_90")).env
+    env = scan(Settings(str(image.python), "sm_90")).env
     remote = fetch.from_hub(env.dispatcher.hub["sage_hub"], env)
     cache.record(SAGE, fetch.download(remote, None), False)
     assert image.other("-c", ASK.format('"sage"'))[:2] == ["sage", True]

@@ -15,7 +15,7 @@ from kerneldoctor.core import storage
 from kerneldoctor.core.settings import Settings
 from kerneldoctor.installer import journal, transaction
 from kerneldoctor.installer.journal import writable_layout
-from kerneldoctor.workflow.looking import look
+from kerneldoctor.scan import scan
 from tests.support import killing, wheels
 from tests.support.envs import ON_WINDOWS, run
 from tests.support.windows import posix_only
@@ -39,7 +39,7 @@ def intact(paths):
 def churn(venv):
     """As many changes as make every earlier backup an old one."""
     for _ in range(3):
-        transaction.record_download(writable_layout(look(Settings(python=str(venv.python))).interpreter), ["a build"])
+        transaction.record_download(writable_layout(scan(Settings(python=str(venv.python))).interpreter), ["a build"])
 
 
 def backed_up(venv):
@@ -113,7 +113,7 @@ def test_an_old_backup_loses_only_what_its_record_lists(old):
     mine = [put(state / name) for name in names]
     churn(old)
     assert (intact(mine), backed_up(old)) == (True, ["a", "mine.py", "notes"])
-    assert not journal.has_litter(writable_layout(look(Settings(python=str(old.python))).interpreter))
+    assert not journal.has_litter(writable_layout(scan(Settings(python=str(old.python))).interpreter))
 
 
 @posix_only("symlinks")
@@ -163,7 +163,7 @@ def test_a_kill_before_any_rename_loses_none(light, house, tmp_path, command):
     if command == "undo":
         assert kerneldoctor.install("sage", upgrade=True, python=light.python).changed
     mine = [put(light.site / "sageattention" / name) for name in ("my_kernel.py", "__pycache__/notes.txt")]
-    before, layout = light.snapshot(), writable_layout(look(Settings(python=str(light.python))).interpreter)
+    before, layout = light.snapshot(), writable_layout(scan(Settings(python=str(light.python))).interpreter)
     for moment in range(1, 99):
         if not killing.killed(light, *command.split(), "--yes", before_rename=moment):
             break

@@ -10,8 +10,8 @@ from kerneldoctor.catalogue.names import assumed_hardware, find_gpu
 from kerneldoctor.core.environment import Hardware
 from kerneldoctor.core.finding import error
 from kerneldoctor.core.settings import Settings
+from kerneldoctor.scan import scan
 from kerneldoctor.selftest import results
-from kerneldoctor.workflow.looking import look
 from tests.support import drivers, wheels
 from tests.support.envs import ASK
 from tests.support.facts import codes
@@ -89,7 +89,7 @@ def test_a_failed_import_holds_however_the_gpu_is_named(light, tmp_path, monkeyp
     monkeypatch.setattr(results, "probe_gpus", lambda _: Hardware())  # as in a Docker build
     unpack(light.site, wheels.light_sage(tmp_path, then=RAISES))
     assert status(light, app="torch", gpu="sm_89", run=True) == "broken"
-    machine = look(Settings(str(light.python), "sm_89"))
+    machine = scan(Settings(str(light.python), "sm_89"))
     key = results.load_keys(machine.env, "sage")[0]
     assert (status(light, gpu="4090"), on("sm_86", None), on("4090")) == ("broken", True, False)
     assert (on("3090", None, "passes"), on("sm_89", None)) == (False, False)

@@ -17,11 +17,11 @@ from kerneldoctor.core.serial import from_json
 from kerneldoctor.core.text import shorten
 from kerneldoctor.rules import best, conflicts, ranking, steps
 from kerneldoctor.rules.status import all_verdicts, verdict
+from kerneldoctor.scan import backend_names, scan
 from kerneldoctor.selftest import results, runner
 from kerneldoctor.selftest.results import failed_trials, record_timings, setting, timings
 from kerneldoctor.selftest.runner import Event, complete, start
 from kerneldoctor.selftest.verdicts import run_trials
-from kerneldoctor.workflow.looking import look, resolve
 
 # Batch, tokens, heads, head size.
 SHAPES = {
@@ -46,9 +46,9 @@ def bench(
     sizes = dict(map(_shape, [shapes] if isinstance(shapes, str) else shapes))
     if dtype not in ("float16", "bfloat16") or not 3 <= repeats <= 1000 or not sizes:
         raise bad_input("bench needs a shape, float16 or bfloat16, and 3 to 1000 repeats")
-    machine = look(settings.load(python, gpu), app)
+    machine = scan(settings.load(python, gpu), app)
     env = machine.env
-    names, fresh = resolve(env, backends), env._replace(failed_trials=conflicts.import_outcomes(env))
+    names, fresh = backend_names(env, backends), env._replace(failed_trials=conflicts.import_outcomes(env))
     # What `auto` and `best` would be without results always run too, as the ones to beat.
     baselines = ["native", best.auto(fresh, ()), best.current(fresh._replace(bench={})).backend]
     verdicts = [verdict(fresh, name) for name in dict.fromkeys([*baselines, *names])] if names else all_verdicts(fresh)

@@ -11,7 +11,7 @@ from kerneldoctor.core.errors import bad_input
 from kerneldoctor.core.finding import errors
 from kerneldoctor.core.report import CheckReport, GroupedReport
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.workflow.looking import look, resolve
+from kerneldoctor.scan import backend_names, scan
 
 
 @overload
@@ -64,8 +64,8 @@ def check(
         if is_refused(verdict):
             raise bad_input(verdict.findings[0].message, verdict.findings[0].fix)
         return verdict
-    machine = look(settings.load(python, gpu), app)
-    names = resolve(machine.env, backends)
+    machine = scan(settings.load(python, gpu), app)
+    names = backend_names(machine.env, backends)
     if run:
         from kerneldoctor.selftest.verdicts import run_checks
 
@@ -106,4 +106,4 @@ def _replay(
     if len(paths) > 1 or os.path.isdir(paths[0]):
         return replaying.compare(paths, backends, gpu, app)
     env = replaying.read_saved(paths[0], gpu, app)
-    return diagnose(env, resolve(env, backends))
+    return diagnose(env, backend_names(env, backends))

@@ -27,8 +27,8 @@ from kerneldoctor.probe.site import read_text
 from kerneldoctor.rules import best, fixes, steps
 from kerneldoctor.rules.machine import torch_missing
 from kerneldoctor.rules.status import obstacles, verdict
+from kerneldoctor.scan import backend_names, per_gpu, scan, wants_best
 from kerneldoctor.workflow import carrying, ordering, planning, sharing
-from kerneldoctor.workflow.looking import look, resolve, shared_out, wants_best
 from kerneldoctor.workflow.planning import Consent
 
 _HEADER = "# Written by kerneldoctor. Install with: pip install --no-deps --require-hashes -r requirements.txt\n"
@@ -66,7 +66,7 @@ def download(
     options = settings.load(python, gpu, sources, find_links, no_index)
     request = Request("download", ("--dest", os.fspath(dest)), options)
     if replay is None:
-        machine = look(options, app)
+        machine = scan(options, app)
     else:
         path = _one_report(replay, python)
         machine = carrying.saved_machine(path, settings.gpu_list(gpu), app)
@@ -114,13 +114,13 @@ class _Job(NamedTuple):
         words, order = ordering.understand(machine, backends, self.supply, upgrade=False)
         if wants_best(env, words, exact=exact):
             order = Order(no_legacy=not best.takes_legacy(env))
-            shared = shared_out(machine)
+            shared = per_gpu(machine)
             save = functools.cache(lambda name: self._save(shared, [name], order))
             report = sharing.download_best(shared.env, lambda one: _best(one, save, exact))
             if env.several_gpus:  # no one kernel need run on them all, so the walk is made again there
                 return self._finish(env, report, ["--exact"] if exact else [])
         else:
-            names = resolve(env, words, to_fetch=True)
+            names = backend_names(env, words, to_fetch=True)
             built_in = [name for name in names if catalogue.package_of(name) is None]
             if built_in:
                 raise bad_input(f"{built_in[0]} is part of torch, so there is nothing to download")

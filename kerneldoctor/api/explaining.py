@@ -94,9 +94,9 @@ def explain_file(
 
 
 def _this_machine(python: StrPath | None, gpu: str | None, app: str | None) -> Environment:
-    from kerneldoctor.workflow.looking import look
+    from kerneldoctor.scan import scan
 
-    return look(settings.load(python=python, gpu=gpu), app).env
+    return scan(settings.load(python=python, gpu=gpu), app).env
 
 
 def _no_cause(case: Case) -> Finding:

@@ -15,10 +15,10 @@ from kerneldoctor.installer.journal import recover
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import steps
 from kerneldoctor.rules.diagnosis import diagnose
+from kerneldoctor.scan import per_gpu, rescan, scan
 from kerneldoctor.selftest import results
 from kerneldoctor.workflow import mending
 from kerneldoctor.workflow.attempting import Manner, as_findings, exclusive
-from kerneldoctor.workflow.looking import again, look, shared_out
 from kerneldoctor.workflow.planning import Consent, Proposal
 
 
@@ -42,7 +42,7 @@ def fix(
     `ok` says that nothing is left broken. The callbacks are those of `install`.
     """
     options = settings.load(python, gpu, sources, find_links, no_index)
-    machine, answers = look(options, app), []
+    machine, answers = scan(options, app), []
 
     def ask(proposal: Proposal) -> bool:
         answers.append(confirm is None or confirm(proposal))
@@ -58,7 +58,7 @@ def fix(
             Sources(machine, options, progress, unattended=False, approve=approve and ask_size) as supply,
             as_findings(),
         ):
-            report = _mend(shared_out(machine), supply, manner)
+            report = _mend(per_gpu(machine), supply, manner)
     except UsageError:
         raise
     except KernelDoctorError as exc:
@@ -66,7 +66,7 @@ def fix(
     planned = dry_run and report.ok and (report.steps or report.hub or report.removed)
     if planned or not all(answers):
         return report
-    env = again(machine).env
+    env = rescan(machine).env
     if not dry_run and not outages(report.findings):
         results.record_attempt(env, options, steps.unfixed(env), failed=True)
     env = env._replace(passed_over=(*env.passed_over, *steps.unfixed(env)))
@@ -88,7 +88,7 @@ def _mend(machine: Machine, supply: Sources, manner: Manner) -> InstallReport:
     if manner.dry_run:
         return mending.mend(machine, supply, manner)
     settled = recover(machine.interpreter)
-    machine = again(machine)
+    machine = rescan(machine)
     if not steps.repairs(machine.env):  # not even a lock file is written
         return InstallReport(True, tuple(settled))
     with exclusive(machine) as locked:

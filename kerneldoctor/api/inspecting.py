@@ -11,7 +11,7 @@ from kerneldoctor.core.report import InspectReport
 from kerneldoctor.installer.candidates import parse_name, platform_fault
 from kerneldoctor.installer.wheels import bad_wheel, read_wheel
 from kerneldoctor.rules import diagnosis, steps
-from kerneldoctor.workflow.looking import look
+from kerneldoctor.scan import scan
 
 
 def inspect(
@@ -25,7 +25,7 @@ def inspect(
     path = os.fspath(wheel)
     if not os.path.isfile(path) or not os.access(path, os.R_OK):
         raise bad_input(f"there is no readable file at {path!r}")
-    machine = look(settings.load(python, gpu), app)
+    machine = scan(settings.load(python, gpu), app)
     env, filename = machine.env, os.path.basename(path)
     try:
         package, requires_python = read_wheel(path, machine, always_binaries=True)

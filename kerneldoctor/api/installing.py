@@ -20,10 +20,10 @@ from kerneldoctor.installer.planner import Order
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import best, diagnosis, multigpu, steps, use
 from kerneldoctor.rules.diagnosis import better_releases, upgrade_key
+from kerneldoctor.scan import backend_names, per_gpu, rescan, scan, wants_best
 from kerneldoctor.selftest import results
 from kerneldoctor.workflow import ordering, sharing, walking
 from kerneldoctor.workflow.attempting import DECLINED, Manner, as_findings, attempt, exclusive, without_work
-from kerneldoctor.workflow.looking import again, look, resolve, shared_out, wants_best
 from kerneldoctor.workflow.planning import Consent, Proposal
 
 
@@ -52,27 +52,31 @@ def install(
     a Hub kernel from a wheelhouse that has no grant.
     """
     options = settings.load(python, gpu, sources, find_links, no_index)
-    machine = look(options, app)
+    machine = scan(options, app)
     manner = Manner(dry_run, confirm, None if options.sources or options.no_index else consent, progress, vouch=vouch)
     try:
         with Sources(machine, options, progress, unattended=False, approve=approve) as supply, as_findings():
             words, order = ordering.understand(machine, backends, supply, upgrade=upgrade)
-            names = None if wants_best(machine.env, words, exact=exact) else resolve(machine.env, words, to_fetch=True)
+            names = (
+                None
+                if wants_best(machine.env, words, exact=exact)
+                else backend_names(machine.env, words, to_fetch=True)
+            )
             manner = manner._replace(order=order)
             settled = [] if dry_run else recover(machine.interpreter)
             if not dry_run and (settled or machine.env.interrupted_install):
-                machine = again(machine)
+                machine = rescan(machine)
             if names is None:
                 report = _best(machine, supply, manner, exact=exact)
             else:
                 report = _named(machine, names, supply, manner)
             if report.ok:
-                env = again(machine).env if report.changed or upgrade else machine.env
+                env = rescan(machine).env if report.changed or upgrade else machine.env
                 report = _with_use(env, report, names, exact=exact)
                 if names is None and not (exact or upgrade or (dry_run and report.steps)):
                     report = _with_upgrade(env, report, options)
             else:
-                report = _with_next(again(machine).env, report, names or (), order, options)
+                report = _with_next(rescan(machine).env, report, names or (), order, options)
             return report._replace(findings=(*report.findings, *settled))
     except UsageError:
         raise
@@ -147,7 +151,7 @@ def _with_each_use(env: Environment, report: InstallReport, *, exact: bool) -> I
 def _best(machine: Machine, supply: Sources, manner: Manner, *, exact: bool) -> InstallReport:
     order = manner.order._replace(no_legacy=not best.takes_legacy(machine.env))
     if machine.env.several_gpus:
-        return _best_for_each(shared_out(machine), supply, manner._replace(order=order), exact=exact)
+        return _best_for_each(per_gpu(machine), supply, manner._replace(order=order), exact=exact)
 
     def one(name: str, why: str) -> InstallReport:
         return _try(machine, [name], supply, manner._replace(why=why, order=order))

@@ -17,11 +17,11 @@ from kerneldoctor.core.watch import Watch
 from kerneldoctor.hub import grants, saved
 from kerneldoctor.hub.trust import COMMIT, Grant, Offer, granted_commits, is_repo
 from kerneldoctor.probe import interpreter
-from kerneldoctor.probe.app import Asker
+from kerneldoctor.probe.app import CallingApp
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import apps, fixes, steps
 from kerneldoctor.rules.status import verdict
-from kerneldoctor.workflow.looking import look
+from kerneldoctor.scan import scan
 
 
 class TrustReport(NamedTuple):
@@ -69,7 +69,7 @@ def trust(
 
 
 def _install_for(offer: Offer, python: settings.StrPath | None) -> Command | None:
-    env = look(settings.load(python), needed=False).env
+    env = scan(settings.load(python), needed=False).env
     where = ["--no-index", "--find-links", offer.folder] if offer.folder else []
     for name, ref in env.dispatcher.hub.items():
         if ref.repo != offer.repo or not apps.can_call(env, name):
@@ -83,7 +83,7 @@ def _install_for(offer: Offer, python: settings.StrPath | None) -> Command | Non
 def _offer(repo: str, revision: str, python: settings.StrPath | None, find_links: settings.Many) -> Offer:
     # The branch that the app asks for is the one that will be loaded.
     target = interpreter.find(None if python is None else os.fspath(python), needed=False)
-    dispatcher = Machine(target, Hardware(), (), Watch(), Asker.of(None)).env.dispatcher
+    dispatcher = Machine(target, Hardware(), (), Watch(), CallingApp.of(None)).env.dispatcher
     used = next((ref for ref in dispatcher.hub.values() if ref.repo.lower() == repo.lower()), None)
     if used:
         repo = used.repo

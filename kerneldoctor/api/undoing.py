@@ -12,11 +12,12 @@ from kerneldoctor.core.errors import KernelDoctorError, UsageError
 from kerneldoctor.core.finding import Finding, error, note, warning
 from kerneldoctor.core.report import UndoReport
 from kerneldoctor.installer import journal, transaction
-from kerneldoctor.installer.journal import layouts, recover
+from kerneldoctor.installer.journal import recover
 from kerneldoctor.probe import interpreter
+from kerneldoctor.probe.interpreter import layouts
 from kerneldoctor.rules import fixes, steps
+from kerneldoctor.scan import scan
 from kerneldoctor.workflow.attempting import as_findings
-from kerneldoctor.workflow.looking import look
 
 
 def undo(*, python: settings.StrPath | None = None) -> UndoReport:
@@ -49,7 +50,7 @@ def _undone(done: journal.Journal, python: settings.StrPath | None) -> UndoRepor
     ]
     if done.replaced:
         with contextlib.suppress(UsageError):  # the undo is done, whatever a variable for other commands holds
-            found += _broken_again(look(settings.load(python)).env, done.replaced)
+            found += _broken_again(scan(settings.load(python)).env, done.replaced)
     return UndoReport(True, tuple(found), tuple(f"{step.name} {step.version}" for step in done.steps), done.replaced)
 
 

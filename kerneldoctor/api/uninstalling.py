@@ -18,8 +18,8 @@ from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import fixes
 from kerneldoctor.rules.diagnosis import dead_flags
 from kerneldoctor.rules.steps import without
+from kerneldoctor.scan import backend_names, scan
 from kerneldoctor.workflow.attempting import DECLINED, as_findings, exclusive
-from kerneldoctor.workflow.looking import look, resolve
 from kerneldoctor.workflow.planning import Proposal
 
 
@@ -34,7 +34,7 @@ def uninstall(
     """Remove the packages of these backends, all or none. What they depend on stays, and `undo` brings them back."""
     if not backends:
         raise bad_input("name a backend to uninstall, such as sage")
-    machine = look(settings.load(python, gpu), app)
+    machine = scan(settings.load(python, gpu), app)
     names = list(dict.fromkeys(_package(machine.env, word) for word in backends))
     try:
         with as_findings():
@@ -52,7 +52,7 @@ def _package(env: Environment, word: str) -> str:
     if canonical(word.strip()) in catalogue.packages():
         name = canonical(word.strip())
     else:
-        (backend,) = resolve(env, [word], to_fetch=True)
+        (backend,) = backend_names(env, [word], to_fetch=True)
         spec = catalogue.package_of(backend)
         if word.strip().lower() in ("best", "auto"):
             raise bad_input(f"{word} stands for {backend} here; name the backend to uninstall")

@@ -22,56 +22,10 @@ from kerneldoctor.core.plan import Step
 from kerneldoctor.core.serial import from_json, to_json
 from kerneldoctor.core.settings import is_true
 from kerneldoctor.installer.ownership import Listed, inside, is_cache, is_folder, origin, recorded
-from kerneldoctor.probe.interpreter import Interpreter, describe
+from kerneldoctor.probe.interpreter import Interpreter, Layout, describe, layouts
 from kerneldoctor.probe.site import read_text
 
 # Where an install goes, and where its journal, staging folder and backups live.
-
-STATE = ".kerneldoctor"
-JOURNAL = "journal.json"
-
-
-class Layout(NamedTuple):
-    """One place to install to. All its paths are real ones, with no links."""
-
-    root: str  # the environment, or the user's base folder
-    site: str
-    state: str  # on the same file system as `site`, so that a rename can move files between them
-    user: bool = False
-
-    @property
-    def journal(self) -> str:
-        """This file exists only while a swap is unfinished."""
-        return os.path.join(self.state, JOURNAL)
-
-    @property
-    def lock(self) -> str:
-        """In a venv, this is the file that uv locks too."""
-        return os.path.join(os.path.dirname(self.state), ".lock")
-
-    def relative(self, path: str) -> str:
-        """The path as a journal names it: from the root, or in full where a link leads to another drive."""
-        try:
-            return os.path.relpath(path, self.root)
-        except ValueError:
-            return path
-
-
-def layouts(interpreter: Interpreter) -> list[Layout]:
-    """Every place that an install for this interpreter may have used, best first."""
-    places = [(interpreter.prefix, interpreter.site, False)]
-    if interpreter.user_site and not interpreter.is_venv:
-        places.append((os.path.dirname(interpreter.user_site), interpreter.user_site, True))
-    found = []
-    for root, site, user in places:
-        root, site = os.path.realpath(root), os.path.realpath(site)
-        found += [Layout(root, site, os.path.join(home, STATE), user) for home in (root, site)]
-    return found
-
-
-def journal_paths(interpreter: Interpreter) -> list[str]:
-    """Where an unfinished swap would have left its journal."""
-    return [layout.journal for layout in layouts(interpreter)]
 
 
 def writable_layout(interpreter: Interpreter) -> Layout:

@@ -156,16 +156,16 @@ class _Planner:
             if still:
                 self._add(item.requirement, Subject.of(package))
 
-    def _add(self, item: Requirement, asker: Subject) -> None:
+    def _add(self, item: Requirement, caller: Subject) -> None:
         if str(item) not in self.hopeless:
             try:
-                self._choose(item.name, [(str(item.specifier), asker.label)], (), extras=item.extras)
+                self._choose(item.name, [(str(item.specifier), caller.label)], (), extras=item.extras)
                 return
             except _Unmet as unmet:
                 self.hopeless[str(item)] = unmet
         why = self.hopeless[str(item)].findings[0]
         code = why.code if why.code == "source-unreachable" else "dependency-missing"
-        raise _Unmet(asker.error(code, f"needs {item}: {why.message}", why.fix))
+        raise _Unmet(caller.error(code, f"needs {item}: {why.message}", why.fix))
 
     def _choose(
         self,

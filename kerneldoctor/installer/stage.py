@@ -20,9 +20,9 @@ from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.plan import Wheel
 from kerneldoctor.core.text import redact
 from kerneldoctor.installer import journal
-from kerneldoctor.installer.journal import Layout
 from kerneldoctor.installer.ownership import inside, resolved
 from kerneldoctor.installer.pip import pip_command
+from kerneldoctor.probe.interpreter import Layout
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import Dist, dists_in, record_rows
 

@@ -12,10 +12,10 @@ from kerneldoctor import catalogue
 from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.text import listing
 from kerneldoctor.core.versions import canonical
-from kerneldoctor.installer.journal import STATE, Layout
 from kerneldoctor.installer.ownership import Listed, inside, origin, recorded, resolved, sort_out, top_names
 from kerneldoctor.installer.stage import Staged
 from kerneldoctor.probe import packages
+from kerneldoctor.probe.interpreter import STATE, Layout
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import Dist, dists_in, read_text, record_rows
 from kerneldoctor.rules import fixes

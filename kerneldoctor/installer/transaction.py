@@ -16,11 +16,12 @@ from kerneldoctor.core.finding import Finding, error, note, warning
 from kerneldoctor.core.plan import Step, Wheel
 from kerneldoctor.core.text import listing
 from kerneldoctor.installer import journal
-from kerneldoctor.installer.journal import STATE, Journal, Layout, Move, writable_layout
+from kerneldoctor.installer.journal import Journal, Move, writable_layout
 from kerneldoctor.installer.ownership import Listed, inside, is_folder, origin, sort_out, top_names
 from kerneldoctor.installer.stage import Staged, stage
 from kerneldoctor.installer.swap import Swap, plan_swap
 from kerneldoctor.probe import packages
+from kerneldoctor.probe.interpreter import STATE, Layout
 from kerneldoctor.probe.machine import Machine, declarations
 from kerneldoctor.probe.site import dists_in
 from kerneldoctor.rules import diagnosis, fixes

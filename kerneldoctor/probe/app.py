@@ -21,37 +21,37 @@ _COMFYUI = "comfyui"
 _LARGEST_LAUNCHER = 1 << 20
 
 
-class Asker(NamedTuple):
+class CallingApp(NamedTuple):
     """Who wants to know."""
 
     app: str | None = None  # as --app named it
     in_process: bool = False  # the app itself, through ensure_backend()
 
     @staticmethod
-    def of(app: str | None, *, in_process: bool = False) -> Asker:
+    def of(app: str | None, *, in_process: bool = False) -> CallingApp:
         """With KERNELDOCTOR_APP filling in. Raises UsageError for an app that is unknown."""
         typed = os.environ.get("KERNELDOCTOR_APP", "").strip() or None if app is None else app
-        return Asker(None if typed is None else app_name(typed), in_process)
+        return CallingApp(None if typed is None else app_name(typed), in_process)
 
 
-def probe_app(asker: Asker, interpreter: Interpreter, site: Site, env: Environment) -> App:
+def probe_app(caller: CallingApp, interpreter: Interpreter, site: Site, env: Environment) -> App:
     """ComfyUI by its folder, else the app by its distribution, unless one is named."""
     homes = dict.fromkeys([interpreter.prefix, os.path.dirname(interpreter.executable)])
     own = next(filter(None, map(comfyui.around, homes)), None)
-    if asker.in_process:
+    if caller.in_process:
         for folder in site.path:
             site.watch.exists(os.path.join(folder, catalogue.comfy_layout().marker))
         install = own or next(map(comfyui.at, filter(comfyui.is_source, site.path)), None)
     else:
         install = own or comfyui.here()
     libraries = [name for name in catalogue.apps() if name in env.packages or site.module(name)]
-    name = asker.app or (_COMFYUI if install else apps.detect(libraries))
-    app = App(name, option=asker.app or (name if install and not own else None))
+    name = caller.app or (_COMFYUI if install else apps.detect(libraries))
+    app = App(name, option=caller.app or (name if install and not own else None))
     if install or name == _COMFYUI:
         app = app._replace(pins=_pins(install, site, env))
     if name != _COMFYUI:
         return app
-    if asker.in_process:  # kerneldoctor does the calling, so ComfyUI's switches do not limit it
+    if caller.in_process:  # kerneldoctor does the calling, so ComfyUI's switches do not limit it
         return app._replace(name=apps.PLAIN)
     return _described(app, install, env) if install else app
 

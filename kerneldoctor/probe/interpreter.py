@@ -21,6 +21,8 @@ from kerneldoctor.core.versions import numbers
 from kerneldoctor.core.watch import real_paths
 from kerneldoctor.probe import comfyui, self_report
 
+STATE = ".kerneldoctor"
+JOURNAL = "journal.json"
 _ANSWER_PREFIX = "kerneldoctor-interpreter "
 _LEGACY_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
@@ -47,6 +49,44 @@ class Interpreter(NamedTuple):
     def is_venv(self) -> bool:
         """False for a conda environment, which has its own Python."""
         return self.prefix != self.base_prefix
+
+
+class Layout(NamedTuple):
+    """One place to install to. All its paths are real ones, with no links."""
+
+    root: str  # the environment, or the user's base folder
+    site: str
+    state: str  # on the same file system as `site`, so that a rename can move files between them
+    user: bool = False
+
+    @property
+    def journal(self) -> str:
+        """This file exists only while a swap is unfinished."""
+        return os.path.join(self.state, JOURNAL)
+
+    @property
+    def lock(self) -> str:
+        """In a venv, this is the file that uv locks too."""
+        return os.path.join(os.path.dirname(self.state), ".lock")
+
+    def relative(self, path: str) -> str:
+        """The path as a journal names it: from the root, or in full where a link leads to another drive."""
+        try:
+            return os.path.relpath(path, self.root)
+        except ValueError:
+            return path
+
+
+def layouts(interpreter: Interpreter) -> list[Layout]:
+    """Every place that an install for this interpreter may have used, best first."""
+    places = [(interpreter.prefix, interpreter.site, False)]
+    if interpreter.user_site and not interpreter.is_venv:
+        places.append((os.path.dirname(interpreter.user_site), interpreter.user_site, True))
+    found = []
+    for root, folder, user in places:
+        root, folder = os.path.realpath(root), os.path.realpath(folder)
+        found += [Layout(root, folder, os.path.join(home, STATE), user) for home in (root, folder)]
+    return found
 
 
 def running() -> Interpreter:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import contextlib
+import copy
 import glob
 import os
 import re
@@ -17,7 +18,7 @@ from kerneldoctor.core.settings import Settings
 from kerneldoctor.core.text import conceal, redact
 from kerneldoctor.core.watch import Watch
 from kerneldoctor.probe import interpreter
-from kerneldoctor.probe.app import Asker, probe_app
+from kerneldoctor.probe.app import CallingApp, probe_app
 from kerneldoctor.probe.binaries import Elf, Pe
 from kerneldoctor.probe.interpreter import Interpreter, describe
 from kerneldoctor.probe.libraries import probe_libraries
@@ -194,11 +195,16 @@ class Machine:
     options: Settings | None = None  # the command's, whose sources decide which earlier failures count
 
     def __init__(
-        self, interpreter: Interpreter, hardware: Hardware, focus: Collection[str] | None, watch: Watch, asker: Asker
+        self,
+        interpreter: Interpreter,
+        hardware: Hardware,
+        focus: Collection[str] | None,
+        watch: Watch,
+        caller: CallingApp,
     ) -> None:
         """`focus` names the kernel packages that will be asked about; None means all."""
         self.interpreter = interpreter
-        self.focus, self.asker = focus, asker
+        self.focus, self.caller = focus, caller
         self.site = site = Site(interpreter.path, watch)
         self.loader = Loader(interpreter, site)
         torch = probe_torch(site)
@@ -231,9 +237,15 @@ class Machine:
             },
         )
         env = with_rocm_gpu(env)
-        env = apps.with_app(env, probe_app(asker, interpreter, site, env))
+        env = apps.with_app(env, probe_app(caller, interpreter, site, env))
         newest = max(hardware.gpus, key=lambda gpu: gpu.sm) if env.several_gpus else env.gpu
         self.env = env._replace(libraries=probe_libraries(interpreter, site, self.loader, torch, packages, newest))
+
+    def with_env(self, env: Environment) -> Machine:
+        """The same scan, with these facts in place of its own."""
+        other = copy.copy(self)
+        other.env = env
+        return other
 
     def installed_version(self, name: str) -> str | None:
         """Of any distribution, or None if it is absent."""
@@ -280,7 +292,7 @@ class AbsentMachine(Machine):
 
     def __init__(self, env: Environment) -> None:
         self.interpreter = interpreter.running()
-        self.focus, self.asker = None, Asker()
+        self.focus, self.caller = None, CallingApp()
         self.site = Site(())
         self.loader = _NoLoader(self.interpreter, self.site)
         self.env = _with_known_triton(env)

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.core import storage
-from kerneldoctor.core.environment import Environment, Package
+from kerneldoctor.core.environment import Environment, GpuState, Package
 from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.finding import Finding, error
 from kerneldoctor.core.report import Timing
 from kerneldoctor.core.serial import from_json, to_json
-from kerneldoctor.core.settings import Settings
+from kerneldoctor.core.settings import Settings, load
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.site import Site, read_text, record_rows
 from kerneldoctor.probe.torch_build import entries
-from kerneldoctor.rules import multigpu
+from kerneldoctor.rules import multigpu, ranking
 
 # What a failed load rests on. The failure is held against a build only while all of that stays the same.
 
@@ -180,6 +180,23 @@ def _holding(stored: dict[str, Any], env: Environment) -> list[tuple[str, str]]:
                 seen = _Setting.of(str(row.get("seen_on", place)))
                 found += [(place, name)] if _carries_over(name, _Setting.of(place), seen, _Setting.of(own)) else []
     return [*found, *((own, name) for name in stored.get(own, ()))]
+
+
+def with_results(env: Environment, site: Site, options: Settings | None) -> Environment:
+    """The probed facts, with the stored results that hold for them."""
+    env = env._replace(
+        failed_trials=failed_trials(env, site),
+        damaged_stores=damage(env),
+        passed_over=passed_over(env, options or load()),
+        bench=ranking.by_shape(timings(env)),
+    )
+    states = {}
+    for gpu in env.hardware.gpus if env.several_gpus else ():
+        one = env.on(gpu)
+        failed = failed_trials(one, site)
+        spared = tuple(key for key in env.failed_trials if key not in failed)
+        states[gpu.name] = GpuState(one.hub, spared, ranking.by_shape(timings(one)))
+    return env._replace(by_gpu=states)
 
 
 def damage(env: Environment) -> tuple[str, ...]:

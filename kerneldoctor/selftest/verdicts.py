@@ -22,15 +22,14 @@ from kerneldoctor.selftest import results, runner
 from kerneldoctor.selftest.models import try_models
 from kerneldoctor.selftest.results import all_packages, cache_key, load_keys, record_trials
 from kerneldoctor.selftest.runner import Outcome
-from kerneldoctor.workflow.looking import again, seeing
 
 
 def run_checks(machine: Machine, names: Sequence[str]) -> CheckReport:
     """Judge afresh, forgetting earlier failures, import the app's models, and run what is ready."""
     env = machine.env
     if env.several_gpus:
-        reports = [run_checks(seeing(machine, one), names) for one in env.each_gpu()]
-        return combine(again(machine).env, reports, names)
+        reports = [run_checks(machine.with_env(one), names) for one in env.each_gpu()]
+        return combine(results.with_results(env, machine.site, machine.options), reports, names)
     models, remarks = try_models(env)
     fresh = env._replace(failed_trials=models)
     verdicts = [verdict(fresh, name) for name in names] or all_verdicts(fresh)

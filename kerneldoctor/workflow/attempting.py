@@ -29,9 +29,9 @@ from kerneldoctor.rules.backends import served
 from kerneldoctor.rules.conflicts import model_blockers
 from kerneldoctor.rules.status import obstacles, verdict
 from kerneldoctor.rules.steps import without
+from kerneldoctor.scan import rescan
 from kerneldoctor.selftest import results
 from kerneldoctor.workflow import executing, planning
-from kerneldoctor.workflow.looking import again
 from kerneldoctor.workflow.planning import Consent, Proposal
 
 if TYPE_CHECKING:
@@ -73,7 +73,7 @@ def exclusive(machine: Machine) -> Iterator[Machine]:
     with storage.lock(layout.lock) if layout else contextlib.nullcontext():
         if layout:
             journal.settle(layout)
-        yield again(machine)
+        yield rescan(machine)
 
 
 def without_work(machine: Machine, names: Sequence[str], order: Order) -> InstallReport | None:

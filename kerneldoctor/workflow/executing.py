@@ -24,8 +24,8 @@ from kerneldoctor.rules.backends import served
 from kerneldoctor.rules.conflicts import model_blockers
 from kerneldoctor.rules.status import verdict
 from kerneldoctor.rules.steps import without
+from kerneldoctor.scan import rescan
 from kerneldoctor.selftest import results, runner, verdicts
-from kerneldoctor.workflow.looking import again
 from kerneldoctor.workflow.planning import Proposal
 
 if TYPE_CHECKING:
@@ -113,11 +113,11 @@ def carry_out(
                 record(remote, build)
     except KernelDoctorError as exc:
         problems.append(exc.finding)
-    machine = again(machine)
+    machine = rescan(machine)
     after = machine.env
     if any(key in after.failed_trials for name in names for key in results.load_keys(after, name)):
         problems += verdicts.remember_loads(machine, after, outcomes)  # the same build, which has now passed
-        after = again(machine).env
+        after = rescan(machine).env
     for name in names:
         if outcomes[name].finding is None:
             verdicts.note_pass(machine, name, builds.get(name, ()))

@@ -22,7 +22,7 @@ from kerneldoctor.installer.candidates import parse_name
 from kerneldoctor.installer.finder import Sources
 from kerneldoctor.installer.planner import Order
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.workflow.looking import resolve
+from kerneldoctor.scan import backend_names
 
 _LONGEST_RANGE = 200
 
@@ -66,7 +66,7 @@ def _refuse_folder(machine: Machine, word: str) -> None:
 
 
 def _package(machine: Machine, word: str) -> str:
-    (backend,) = resolve(machine.env, [word], to_fetch=True)
+    (backend,) = backend_names(machine.env, [word], to_fetch=True)
     spec = catalogue.package_of(backend)
     if spec is None or backend in machine.env.dispatcher.hub or word.strip().lower() in ("best", "auto"):
         raise bad_input(f"{shorten(word, 60)} is no wheel, so it has no version to choose")

@@ -17,8 +17,8 @@ from kerneldoctor.core.serial import to_json
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.rules import groups
 from kerneldoctor.rules.diagnosis import diagnose
+from kerneldoctor.scan import backend_names, scan
 from kerneldoctor.selftest.runner import Emit
-from kerneldoctor.workflow.looking import look, resolve
 
 
 class _Progress(logging.Handler):
@@ -52,8 +52,8 @@ def _check(payload: dict[str, Any], emit: Emit) -> None:
     remark = take_gpu(os.environ, hardware.gpus, payload["local_rank"], payload["neighbours"])
     if options.gpu:  # an assumed GPU stands for whatever is there
         remark = None
-    machine = look(options, payload["app"])
-    names = resolve(machine.env, payload["backends"])
+    machine = scan(options, payload["app"])
+    names = backend_names(machine.env, payload["backends"])
 
     def summarise(report: CheckReport) -> groups.Summary:
         summary = groups.with_driver(groups.summary(report, named=bool(names)), hardware.driver)

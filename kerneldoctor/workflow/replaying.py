@@ -17,7 +17,7 @@ from kerneldoctor.explainer.text import decode, read_file
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.rules import apps, groups
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.workflow.looking import resolve
+from kerneldoctor.scan import backend_names
 
 MOST_FILES = 10_000
 
@@ -46,7 +46,7 @@ def _as_asked(env: Environment, gpu: str | None, app: str | None) -> Environment
 
 def _summary(env: Environment, backends: Sequence[str]) -> groups.Summary:
     """The first GPU decides, as on that machine. A job there may use the others too."""
-    names = resolve(env, backends)
+    names = backend_names(env, backends)
     summary = groups.summary(diagnose(env, names), named=bool(names))
     if not summary.ok or env.gpu is None or env.gpu.assumed:
         return summary

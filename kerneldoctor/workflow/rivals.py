@@ -12,13 +12,13 @@ from kerneldoctor.core import errors
 from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.hub.local import verified_builds
 from kerneldoctor.probe import interpreter
-from kerneldoctor.probe.app import Asker
+from kerneldoctor.probe.app import CallingApp
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import ranking
 from kerneldoctor.rules.status import verdict
+from kerneldoctor.scan import scan_python
 from kerneldoctor.selftest.verdicts import try_import
-from kerneldoctor.workflow.looking import examine
 from kerneldoctor.workflow.selecting import load_verified
 
 log = logging.getLogger("kerneldoctor")
@@ -27,7 +27,7 @@ log = logging.getLogger("kerneldoctor")
 def ready_rivals(gpu: str | None, app: str | None, exact: bool) -> tuple[str, ...]:
     """None is imported here: that waits until it is to race."""
     try:
-        machine = examine(interpreter.running(), probe_gpus(gpu), Asker.of(app, in_process=True))
+        machine = scan_python(interpreter.running(), probe_gpus(gpu), CallingApp.of(app, in_process=True))
         ready = [n for n in ranking.candidates(machine.env, exact=exact) if verdict(machine.env, n).status == "ready"]
         return tuple(name for name in ready if _is_safe_to_import(machine, name))
     except Exception as exc:  # the backend itself works, and must not be lost for the sake of its rivals

@@ -20,17 +20,17 @@ from kerneldoctor.core.text import shorten
 from kerneldoctor.hub.local import verified_builds
 from kerneldoctor.installer.journal import recover
 from kerneldoctor.probe import interpreter
-from kerneldoctor.probe.app import Asker
+from kerneldoctor.probe.app import CallingApp
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import probe_dispatcher
 from kerneldoctor.probe.site import Site
 from kerneldoctor.rules import apps, best, builds, fixes, ranking, use
 from kerneldoctor.rules.status import verdict
+from kerneldoctor.scan import backend_names, scan_python
 from kerneldoctor.selftest import results
 from kerneldoctor.selftest.verdicts import try_import
 from kerneldoctor.workflow import ready
 from kerneldoctor.workflow.activating import activate
-from kerneldoctor.workflow.looking import examine, resolve
 from kerneldoctor.workflow.unattended import Terms, make_ready
 
 log = logging.getLogger("kerneldoctor")
@@ -76,7 +76,7 @@ def select(typed: Sequence[str], terms: Terms, app: str | None, key: str, *, str
     findings: list[Finding] = []
     with _turn:
         try:
-            backend = _Search(typed, terms, Asker.of(app, in_process=True), key, findings, exact=exact).run()
+            backend = _Search(typed, terms, CallingApp.of(app, in_process=True), key, findings, exact=exact).run()
             if backend:
                 backend.strict = strict
                 return backend
@@ -102,7 +102,7 @@ class _Search:
     """Looks for the first backend that works. `findings` collects why the others do not."""
 
     def __init__(
-        self, typed: Sequence[str], terms: Terms, asker: Asker, key: str, findings: list[Finding], *, exact: bool
+        self, typed: Sequence[str], terms: Terms, caller: CallingApp, key: str, findings: list[Finding], *, exact: bool
     ) -> None:
         self.names = names = [str(word).strip().lower() for word in typed]
         self.key, self.findings, self.exact = key, findings, exact
@@ -125,7 +125,7 @@ class _Search:
         # `auto` may stand for any package, but only by a stored bench.
         benched = "auto" in names and os.path.exists(storage.data_path(results.BENCH))
         focus = None if benched or "best" in names else _packages(names)
-        self.machine = examine(python, hardware, asker, focus, terms.options)
+        self.machine = scan_python(python, hardware, caller, focus, terms.options)
 
     def run(self) -> Backend | None:
         for place, typed in enumerate(self.names, 1):
@@ -134,7 +134,7 @@ class _Search:
                 if name != "native" or place == len(self.names):
                     return self._chosen(name, found, as_best=True)
             else:
-                (name,) = resolve(self.machine.env, [typed])
+                (name,) = backend_names(self.machine.env, [typed])
                 found = self._obtain(name, self.terms._replace(gate="off") if typed == "auto" else self.terms)
                 # A failure at `.apply()` would be too late for the next name to get its turn.
                 if not errors(found) and set(self.names[place:]) - {"native", "sdpa"}:

@@ -21,8 +21,8 @@ from kerneldoctor.installer import sources
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import fixes, triton
 from kerneldoctor.rules.status import needs_replacing, obstacles, verdict
+from kerneldoctor.scan import rescan
 from kerneldoctor.workflow import ready
-from kerneldoctor.workflow.looking import again
 
 if TYPE_CHECKING:
     from kerneldoctor.workflow.planning import Proposal
@@ -65,7 +65,7 @@ def make_ready(machine: Machine, name: str, terms: Terms) -> tuple[Machine, list
         return machine, [*_attempts[asked], *judged.findings]
     failure = _install(machine, name, asked, terms)
     importlib.invalidate_caches()
-    machine = again(machine)
+    machine = rescan(machine)
     found = list(verdict(machine.env, name).findings)
     if not errors(found):
         return machine, found

@@ -20,8 +20,8 @@ from kerneldoctor.core.plan import Step
 from kerneldoctor.installer import transaction
 from kerneldoctor.installer.journal import writable_layout
 from kerneldoctor.probe.site import record_rows
+from kerneldoctor.scan import scan
 from kerneldoctor.selftest import runner
-from kerneldoctor.workflow.looking import look
 from tests.support import killing, wheels
 from tests.support.envs import ROOT, cli, registry_wheel, run
 from tests.support.facts import paper_package, paper_torch
@@ -99,7 +99,7 @@ def test_triton_compiles_with_headers_that_are_only_staged(comfy, house, monkeyp
     (comfy.path / "Include/greenlet/greenlet.h").touch()
     monkeypatch.delenv("TMPDIR", raising=False)
     monkeypatch.setenv("TEMP", str(comfy.temp))
-    before, machine = comfy.snapshot(), look(settings.load(str(comfy.python), "sm_86", None, None, None))
+    before, machine = comfy.snapshot(), scan(settings.load(str(comfy.python), "sm_86", None, None, None))
 
     def add(*names):
         def prove(staged, departing):
