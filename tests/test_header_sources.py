@@ -7,7 +7,7 @@ import pytest
 
 from kerneldoctor.core.settings import Settings
 from kerneldoctor.installer import headers
-from kerneldoctor.installer.finder import Sources
+from kerneldoctor.installer.finder import Finder
 from kerneldoctor.scan import scan
 from tests.support import nuget
 from tests.support.facts import codes
@@ -26,7 +26,7 @@ def find(tmp_path):
 
         def call(*sources, links=(), no_index=False, **changes):
             settings = Settings(sources=sources or ("pip",), find_links=tuple(map(str, links)), no_index=no_index)
-            supply = stack.enter_context(Sources(machine, settings, None, unattended=False))
+            supply = stack.enter_context(Finder(machine, settings, None, unattended=False))
             return headers.find(machine.interpreter._replace(base_prefix=str(home), **fields | changes), supply)
 
         yield call

@@ -8,7 +8,7 @@ from kerneldoctor.core.environment import Extension, Package
 from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.finding import warning
 from kerneldoctor.core.plan import Candidate, Wheel
-from kerneldoctor.installer.planner import Listing, Order, plan, wants
+from kerneldoctor.installer.planner import Constraints, Listing, kernel_requirements, plan
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.rules.status import obstacles
 from tests.support.facts import WINDOWS, codes, environment
@@ -35,7 +35,7 @@ class Shelf:
 
 
 def make(env, backend, shelf):
-    return plan(env, wants(env, [backend], Order()), shelf, env.versions.get)
+    return plan(env, kernel_requirements(env, [backend], Constraints()), shelf, env.versions.get)
 
 
 def chosen(result):

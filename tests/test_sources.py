@@ -14,7 +14,7 @@ from kerneldoctor.core.http import Http, origin
 from kerneldoctor.core.settings import Settings
 from kerneldoctor.installer import sources
 from kerneldoctor.installer.candidates import listed_faults
-from kerneldoctor.installer.finder import Sources
+from kerneldoctor.installer.finder import Finder
 from kerneldoctor.scan import scan
 from tests.support import wheels
 from tests.support.envs import ROOT, layer
@@ -194,7 +194,7 @@ def test_an_app_takes_an_unhashed_wheel_only_from_a_source_that_was_named(light,
     server.routes["/dao-ailab/repos/Dao-AILab/flash-attention/releases"] = server.routes["/repos/x/releases?page=2"]
     machine = scan(Settings(str(light.python), "sm_86"))
     for named, expected in (((), ["unverified-wheel"]), (("dao-ailab",), [])):
-        (candidate,) = [*Sources(machine, Settings(sources=named), None, unattended=True).tiers("flash-attn")][
+        (candidate,) = [*Finder(machine, Settings(sources=named), None, unattended=True).tiers("flash-attn")][
             1
         ].candidates
         assert [finding.code for finding in listed_faults(candidate, machine.env)] == expected

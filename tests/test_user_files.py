@@ -113,7 +113,7 @@ def test_an_old_backup_loses_only_what_its_record_lists(old):
     mine = [put(state / name) for name in names]
     churn(old)
     assert (intact(mine), backed_up(old)) == (True, ["a", "mine.py", "notes"])
-    assert not journal.has_litter(writable_layout(scan(Settings(python=str(old.python))).interpreter))
+    assert not journal._has_leftovers(writable_layout(scan(Settings(python=str(old.python))).interpreter))
 
 
 @posix_only("symlinks")
@@ -171,7 +171,7 @@ def test_a_kill_before_any_rename_loses_none(light, house, tmp_path, command):
             assert killing.importable_version(light) in ("2.1.1", "2.2.0")
         else:
             assert not list(light.site.glob("sageattention/part*"))
-        journal.settle(layout)
+        journal.recover_locked(layout)
         assert light.snapshot() == before
     assert moment > 8 and intact(mine)
 

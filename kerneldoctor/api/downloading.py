@@ -19,8 +19,8 @@ from kerneldoctor.hub import fetch
 from kerneldoctor.hub.fetch import Remote
 from kerneldoctor.hub.saved import place_for
 from kerneldoctor.installer.alternatives import Request
-from kerneldoctor.installer.finder import Sources
-from kerneldoctor.installer.planner import Order, wants
+from kerneldoctor.installer.finder import Finder
+from kerneldoctor.installer.planner import Constraints, kernel_requirements
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import read_text
@@ -73,7 +73,7 @@ def download(
         here = interpreter.describe(machine.interpreter, has_pip=True)
         request = request._replace(words=("--replay", path, *request.words), here=here)
     asking = None if options.sources or options.no_index else consent
-    with Sources(machine, options, progress, unattended=False) as supply:
+    with Finder(machine, options, progress, unattended=False) as supply:
         job = _Job(supply, asking, request, progress, os.fspath(dest), folder, {})
         try:
             report = job.run(machine, backends, exact=exact)
@@ -101,7 +101,7 @@ def _one_report(replay: settings.Many, python: settings.StrPath | None) -> str:
 
 
 class _Job(NamedTuple):
-    supply: Sources
+    supply: Finder
     consent: Consent | None
     request: Request
     progress: Progress | None
@@ -113,7 +113,7 @@ class _Job(NamedTuple):
         env = machine.env
         words, order = ordering.understand(machine, backends, self.supply, upgrade=False)
         if wants_best(env, words, exact=exact):
-            order = Order(no_legacy=not best.takes_legacy(env))
+            order = Constraints(no_legacy=not best.takes_legacy(env))
             shared = per_gpu(machine)
             save = functools.cache(lambda name: self._save(shared, [name], order))
             report = sharing.download_best(shared.env, lambda one: _best(one, save, exact))
@@ -133,7 +133,7 @@ class _Job(NamedTuple):
         hub = dict.fromkeys(remote.label for chain in self.saved.values() for remote in chain)
         return report._replace(hub=tuple(hub), on_target=carrying.on_target(env, words, self.saved, self.dest))
 
-    def _save(self, machine: Machine, names: Sequence[str], order: Order) -> DownloadReport:
+    def _save(self, machine: Machine, names: Sequence[str], order: Constraints) -> DownloadReport:
         try:
             return self._plan_and_write(machine, names, order)
         except UsageError:
@@ -141,14 +141,14 @@ class _Job(NamedTuple):
         except KernelDoctorError as exc:  # of the Hub
             return DownloadReport(False, exc.findings)
 
-    def _plan_and_write(self, machine: Machine, names: Sequence[str], order: Order) -> DownloadReport:
+    def _plan_and_write(self, machine: Machine, names: Sequence[str], order: Constraints) -> DownloadReport:
         env, requirements = machine.env, os.path.join(self.folder, "requirements.txt")
         blocked = obstacles(env, names)
         if blocked:
             return DownloadReport(False, unique(blocked))
         request = self.request._replace(typed=order.typed)
         remotes = carrying.hub_kernels(env, names, request)
-        needed = planning.with_hub_needs(env, wants(env, names, order, fresh=True), remotes)
+        needed = planning.with_hub_needs(env, kernel_requirements(env, names, order, fresh=True), remotes)
         plan = planning.make_plan(machine, env, needed, self.supply, self.consent, request)
         if plan.failed:
             return DownloadReport(False, plan.findings, (), plan.rejected)
@@ -165,7 +165,7 @@ class _Job(NamedTuple):
         return DownloadReport(True, tuple(found), saved, plan.rejected, requirements, pins=pins)
 
 
-def _word(backend: str, order: Order) -> str:
+def _word(backend: str, order: Constraints) -> str:
     """What `install` is given to take the same, from a folder that may hold other versions too."""
     spec = catalogue.package_of(backend)
     return fixes.word_for(backend) + order.ranges.get(spec.name if spec else "", "")

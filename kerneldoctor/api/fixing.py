@@ -10,7 +10,7 @@ from kerneldoctor.core.finding import errors, outages, unique
 from kerneldoctor.core.plan import Approve, Progress
 from kerneldoctor.core.report import InstallReport
 from kerneldoctor.installer import alternatives
-from kerneldoctor.installer.finder import Sources
+from kerneldoctor.installer.finder import Finder
 from kerneldoctor.installer.journal import recover
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import steps
@@ -55,7 +55,7 @@ def fix(
     manner = Manner(dry_run, ask, None if options.sources or options.no_index else consent, progress)
     try:
         with (
-            Sources(machine, options, progress, unattended=False, approve=approve and ask_size) as supply,
+            Finder(machine, options, progress, unattended=False, approve=approve and ask_size) as supply,
             as_findings(),
         ):
             report = _mend(per_gpu(machine), supply, manner)
@@ -84,7 +84,7 @@ def fix(
     )
 
 
-def _mend(machine: Machine, supply: Sources, manner: Manner) -> InstallReport:
+def _mend(machine: Machine, supply: Finder, manner: Manner) -> InstallReport:
     if manner.dry_run:
         return mending.mend(machine, supply, manner)
     settled = recover(machine.interpreter)

@@ -14,9 +14,9 @@ from kerneldoctor.core.report import InstallReport
 from kerneldoctor.core.settings import Settings
 from kerneldoctor.hub.trust import Offer
 from kerneldoctor.installer import alternatives
-from kerneldoctor.installer.finder import Sources
+from kerneldoctor.installer.finder import Finder
 from kerneldoctor.installer.journal import recover
-from kerneldoctor.installer.planner import Order
+from kerneldoctor.installer.planner import Constraints
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import best, diagnosis, multigpu, steps, use
 from kerneldoctor.rules.diagnosis import better_releases, upgrade_key
@@ -55,7 +55,7 @@ def install(
     machine = scan(options, app)
     manner = Manner(dry_run, confirm, None if options.sources or options.no_index else consent, progress, vouch=vouch)
     try:
-        with Sources(machine, options, progress, unattended=False, approve=approve) as supply, as_findings():
+        with Finder(machine, options, progress, unattended=False, approve=approve) as supply, as_findings():
             words, order = ordering.understand(machine, backends, supply, upgrade=upgrade)
             names = (
                 None
@@ -84,7 +84,7 @@ def install(
         return InstallReport(False, exc.findings)
 
 
-def _named(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner) -> InstallReport:
+def _named(machine: Machine, names: Sequence[str], supply: Finder, manner: Manner) -> InstallReport:
     why = ", ".join(f"{name} ({best.precision(name)})" for name in names) + ", as named"
     try:
         report = _try(machine, names, supply, manner._replace(why=why))
@@ -99,7 +99,7 @@ def _named(machine: Machine, names: Sequence[str], supply: Sources, manner: Mann
 
 
 def _with_next(
-    env: Environment, report: InstallReport, names: Sequence[str], order: Order, options: Settings
+    env: Environment, report: InstallReport, names: Sequence[str], order: Constraints, options: Settings
 ) -> InstallReport:
     if _tells_of_backend(names, order):  # a dry run has stored nothing
         env = env._replace(passed_over=(*env.passed_over, *names))
@@ -119,7 +119,7 @@ def _with_upgrade(env: Environment, report: InstallReport, options: Settings) ->
     return report._replace(findings=(*others, *offers), next=steps.words(steps.first_alternative(offers)))
 
 
-def _tells_of_backend(names: Sequence[str], order: Order) -> bool:
+def _tells_of_backend(names: Sequence[str], order: Constraints) -> bool:
     """Of several that failed together, any one may still be had alone; and so may another version or file."""
     return len(names) == 1 and not (order.ranges or order.replace)
 
@@ -148,7 +148,7 @@ def _with_each_use(env: Environment, report: InstallReport, *, exact: bool) -> I
     return report._replace(findings=unique(findings), use=line, use_needs=needs, gpus=tuple(rows))
 
 
-def _best(machine: Machine, supply: Sources, manner: Manner, *, exact: bool) -> InstallReport:
+def _best(machine: Machine, supply: Finder, manner: Manner, *, exact: bool) -> InstallReport:
     order = manner.order._replace(no_legacy=not best.takes_legacy(machine.env))
     if machine.env.several_gpus:
         return _best_for_each(per_gpu(machine), supply, manner._replace(order=order), exact=exact)
@@ -159,7 +159,7 @@ def _best(machine: Machine, supply: Sources, manner: Manner, *, exact: bool) -> 
     return walking.install_best(machine.env, one, exact=exact)
 
 
-def _best_for_each(machine: Machine, supply: Sources, manner: Manner, *, exact: bool) -> InstallReport:
+def _best_for_each(machine: Machine, supply: Finder, manner: Manner, *, exact: bool) -> InstallReport:
     def plan(name: str) -> InstallReport:
         return _try(machine, [name], supply, manner._replace(dry_run=True))
 
@@ -176,7 +176,7 @@ def _best_for_each(machine: Machine, supply: Sources, manner: Manner, *, exact: 
     return report
 
 
-def _try(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner) -> InstallReport:
+def _try(machine: Machine, names: Sequence[str], supply: Finder, manner: Manner) -> InstallReport:
     """One attempt, under the lock where it may change something. Raises Declined if its plan is not confirmed."""
     answers, tried = [], True
 
@@ -205,7 +205,9 @@ def _try(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner
     return report
 
 
-def _remember(env: Environment, options: Settings, names: Sequence[str], order: Order, report: InstallReport) -> None:
+def _remember(
+    env: Environment, options: Settings, names: Sequence[str], order: Constraints, report: InstallReport
+) -> None:
     answered = not outages(report.findings)
     if report.ok or (answered and _tells_of_backend(names, order)):
         results.record_attempt(env, options, names, failed=not report.ok)

@@ -33,7 +33,7 @@ def undo(*, python: settings.StrPath | None = None) -> UndoReport:
                     message = f"the last install cannot be undone: {layout.state} is read-only"
                     raise KernelDoctorError("undo-refused", message, "Run it as the user who installed.")
                 with storage.lock(layout.lock):
-                    journal.settle(layout)
+                    journal.recover_locked(layout)
                     for record in journal.records(layout)[-1:]:
                         done = transaction.undo(layout, record, interpreter.describe(target, has_pip=False))
                         return _undone(done, python)

@@ -283,7 +283,7 @@ def foreign_bytecode(path: str) -> bool:
 _METADATA = ("metadata.json", "metadata.json.sigstore")  # no code, and outside the digests that they carry
 
 
-def vouched_for(build: Build) -> Build | None:
+def implied_receipt(build: Build) -> Build | None:
     """The build with its metadata and files, or None if it is incomplete or nothing says what its files must be.
 
     A file that fails its hash gets a receipt that it cannot match, and a stray one gets none.

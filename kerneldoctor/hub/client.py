@@ -34,7 +34,7 @@ _GET_TOKEN = (
 )
 
 
-class Entry(NamedTuple):
+class RepoFile(NamedTuple):
     """One file as the Hub lists it."""
 
     path: str
@@ -151,7 +151,7 @@ class Hub:
             message += f" with a revision {ref}"
         raise KernelDoctorError("hub-no-variant", message, "Check its name and revision on the Hub.")
 
-    def files(self, revision: Revision) -> list[Entry]:
+    def files(self, revision: Revision) -> list[RepoFile]:
         """Every file of the commit. Raises `hub-tampered` if a build's path could leave its folder."""
         url = f"{self._endpoint}/api/{revision.kind}/{revision.repo}/tree/{revision.commit}?recursive=true"
         entries = []
@@ -160,7 +160,7 @@ class Hub:
                 for row in json.loads(page.body):
                     if row["type"] == "file":
                         sha256 = (row.get("lfs") or {}).get("oid")
-                        entries.append(Entry(row["path"], int(row["size"]), row.get("oid", ""), sha256))
+                        entries.append(RepoFile(row["path"], int(row["size"]), row.get("oid", ""), sha256))
             for entry in entries:
                 if entry.path.startswith("build/") and not is_plain_path(entry.path):
                     message = f"{revision.repo} lists a path that is not safe: {entry.path!r}"
@@ -176,7 +176,7 @@ class Hub:
         with _as_finding():
             return self._http.get(self._url(revision, path)).body
 
-    def download(self, revision: Revision, entry: Entry, partial: str, progress: Progress | None) -> None:
+    def download(self, revision: Revision, entry: RepoFile, partial: str, progress: Progress | None) -> None:
         """Fill `partial`, resuming from what it holds, with no more bytes than the Hub lists."""
         with _as_finding():
             self._http.download(self._url(revision, entry.path), partial, entry.size, progress, entry.path)

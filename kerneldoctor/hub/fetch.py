@@ -18,8 +18,8 @@ from kerneldoctor.core.storage import lock
 from kerneldoctor.core.text import listing
 from kerneldoctor.hub import cache, grants, local, saved, trust, variants
 from kerneldoctor.hub.cache import Build, File, Metadata
-from kerneldoctor.hub.client import Entry, Hub, Revision
-from kerneldoctor.hub.saved import Saved
+from kerneldoctor.hub.client import Hub, RepoFile, Revision
+from kerneldoctor.hub.saved import SavedBuild
 from kerneldoctor.hub.trust import Offer
 from kerneldoctor.rules import fixes, multigpu
 
@@ -30,7 +30,7 @@ class Remote(NamedTuple):
     """A build that was chosen, and the files that the Hub lists for it."""
 
     build: Build
-    entries: tuple[Entry, ...] = ()  # none when the build is already on disk
+    entries: tuple[RepoFile, ...] = ()  # none when the build is already on disk
     publisher_trusted: bool | None = None
     saved_in: str | None = None  # the folder of its files in a wheelhouse, where it does not come from the Hub
     confirmed: bool = False  # a person has just said yes to it, which becomes a grant once it is installed
@@ -60,8 +60,8 @@ def from_hub(ref: HubRef, env: Environment) -> Remote:
     raise _no_variant(ref, env, list(entries), lacks_gpu)
 
 
-def _by_variant(files: list[Entry]) -> dict[str, list[Entry]]:
-    entries: dict[str, list[Entry]] = {}
+def _by_variant(files: list[RepoFile]) -> dict[str, list[RepoFile]]:
+    entries: dict[str, list[RepoFile]] = {}
     for entry in files:
         parts = entry.path.split("/")
         if len(parts) > 2 and parts[0] == "build" and not cache.is_bytecode_cache(entry.path):
@@ -105,7 +105,7 @@ def _consent(repo: str, env: Environment) -> tuple[str | None, bool | None]:
     return pinned, hub_says
 
 
-def _metadata(hub: Hub, revision: Revision, path: str, entries: list[Entry]) -> Metadata:
+def _metadata(hub: Hub, revision: Revision, path: str, entries: list[RepoFile]) -> Metadata:
     if all(entry.path != path for entry in entries):
         return Metadata()  # the oldest builds have none
     try:
@@ -195,13 +195,13 @@ def share(remote: Remote) -> None:
         cache.write_ref(build, replace=bool(remote.entries))
 
 
-def _not_as_published(build: Build, entry: Entry) -> KernelDoctorError:
+def _not_as_published(build: Build, entry: RepoFile) -> KernelDoctorError:
     message = f"{entry.path} of {build.repo} arrived with another size or hash than the Hub publishes"
     return KernelDoctorError("hub-tampered", message, "Try again; if it stays so, tell the publisher.")
 
 
 def _fetch_file(
-    build: Build, entry: Entry, digest: str | None, target: str, partials: str, progress: Progress | None
+    build: Build, entry: RepoFile, digest: str | None, target: str, partials: str, progress: Progress | None
 ) -> tuple[File, str]:
     if os.path.isfile(target):
         file, git_id = cache.hashes(target)
@@ -221,7 +221,7 @@ def _fetch_file(
     return file, git_id
 
 
-def _as_published(file: File, entry: Entry, digest: str | None) -> bool:
+def _as_published(file: File, entry: RepoFile, digest: str | None) -> bool:
     listed = file.size == entry.size and entry.sha256 in (None, file.sha256)
     return listed and (digest is None or cache.matches_digest(file, digest))
 
@@ -234,7 +234,7 @@ _SAVE_IT = (
 )
 
 
-class Reach(NamedTuple):
+class HubSources(NamedTuple):
     """The wheelhouses that hold Hub kernels, and the terms of their use."""
 
     wheelhouses: tuple[str, ...] = ()
@@ -242,49 +242,49 @@ class Reach(NamedTuple):
     vouch: Callable[[Offer], bool] | None = None  # asks a person about a kernel that has no grant
 
     @staticmethod
-    def of(options: Settings, vouch: Callable[[Offer], bool] | None = None) -> Reach:
+    def of(options: Settings, vouch: Callable[[Offer], bool] | None = None) -> HubSources:
         """What these options allow."""
-        return Reach(saved.holding_kernels(options), options.no_index, vouch)
+        return HubSources(saved.holding_kernels(options), options.no_index, vouch)
 
 
-def resolve(ref: HubRef, env: Environment, reach: Reach, parents: tuple[str, ...] = ()) -> list[Remote]:
+def resolve(ref: HubRef, env: Environment, sources: HubSources, parents: tuple[str, ...] = ()) -> list[Remote]:
     """What to fetch, dependencies first. Each is judged for trust before anything of it is fetched."""
     if ref.repo in parents or not trust.is_repo(ref.repo):
         raise KernelDoctorError("api-drift", f"{ref.repo} is no repository, or depends on itself")
     granted = trust.granted_commits(ref.repo, grants.in_force()[0])
     on_disk = local.locate(ref, env, thorough=True).builds
-    if on_disk and not _is_superseded(on_disk[-1], env, reach, granted):
+    if on_disk and not _is_superseded(on_disk[-1], env, sources, granted):
         return [Remote(build) for build in on_disk]
-    remote = _choose(ref, env, reach, granted)
+    remote = _choose(ref, env, sources, granted)
     dependencies = []
     for dependency in remote.build.metadata.depends:
-        dependencies += resolve(dependency, env, reach, (*parents, ref.repo))
+        dependencies += resolve(dependency, env, sources, (*parents, ref.repo))
     return [*dependencies, remote]
 
 
-def _is_superseded(build: Build, env: Environment, reach: Reach, granted: list[str]) -> bool:
+def _is_superseded(build: Build, env: Environment, sources: HubSources, granted: list[str]) -> bool:
     """A grant for another commit, which a wheelhouse holds, is how a site with no network moves on."""
     if not granted or granted[0] == build.commit:
         return False
-    fitting = _fitting(saved.find(reach.wheelhouses, build.repo), env)
+    fitting = _fitting(saved.find(sources.wheelhouses, build.repo), env)
     return any((item.manifest.ref, item.manifest.commit) == (build.ref, granted[0]) for item, _ in fitting)
 
 
-def _fitting(items: list[Saved], env: Environment) -> list[tuple[Saved, Build]]:
+def _fitting(items: list[SavedBuild], env: Environment) -> list[tuple[SavedBuild, Build]]:
     """Those that this torch and GPU can load, verified."""
     builds = [(item, saved.verified(item)) for item in items if variants.fitting([item.manifest.variant], env)]
     return [(item, build) for item, build in builds if variants.runs_on_gpu(build.metadata.archs, env)]
 
 
-def _choose(ref: HubRef, env: Environment, reach: Reach, granted: list[str]) -> Remote:
-    items = saved.find(reach.wheelhouses, ref.repo)
+def _choose(ref: HubRef, env: Environment, sources: HubSources, granted: list[str]) -> Remote:
+    items = saved.find(sources.wheelhouses, ref.repo)
     pinned = _pinned(ref.repo, env) if items else None
     fitting = _fitting([item for item in items if ref.ref == item.manifest.ref or pinned == item.manifest.commit], env)
     for commit in [pinned] if pinned else granted:
         for item, build in fitting:
             if build.commit == commit:
                 return _remote(ref, item, build, confirmed=False)
-    if not reach.no_index:
+    if not sources.no_index:
         try:
             return from_hub(ref, env)  # which, unlike a folder, can vouch for a publisher
         except KernelDoctorError as exc:
@@ -292,7 +292,7 @@ def _choose(ref: HubRef, env: Environment, reach: Reach, granted: list[str]) -> 
                 raise
     if not fitting:
         raise _not_saved(ref, env, items)
-    return _confirmed(ref, env, reach, *fitting[0])
+    return _confirmed(ref, env, sources, *fitting[0])
 
 
 def _pinned(repo: str, env: Environment) -> str | None:
@@ -309,24 +309,24 @@ def _pinned(repo: str, env: Environment) -> str | None:
     return newest if decision.reason == "grant" else None
 
 
-def _confirmed(ref: HubRef, env: Environment, reach: Reach, item: Saved, build: Build) -> Remote:
+def _confirmed(ref: HubRef, env: Environment, sources: HubSources, item: SavedBuild, build: Build) -> Remote:
     consent, problems = grants.in_force()
     first = next((grant for grant in consent if grant.repo.lower() == ref.repo.lower()), None)
     if first and first.granted.startswith("KERNELDOCTOR_TRUST") and _pinned(ref.repo, env):
         # A stored grant comes after that one, and so would change nothing.
         message = f"{first.granted} holds {ref.repo} at {first.commit}, and {item.wheelhouse} has another commit"
         raise KernelDoctorError("hub-untrusted", message, f"Put {ref.repo}@{build.commit} there in its place.")
-    if reach.vouch is None or not reach.vouch(item.offer):
+    if sources.vouch is None or not sources.vouch(item.offer):
         raise KernelDoctorError.of([local.needs_grant(env, build, item.wheelhouse), *problems])
     return _remote(ref, item, build, confirmed=True)
 
 
-def _remote(ref: HubRef, item: Saved, build: Build, *, confirmed: bool) -> Remote:
-    entries = tuple(Entry(path, file.size, "", file.sha256) for path, file in build.files.items())
+def _remote(ref: HubRef, item: SavedBuild, build: Build, *, confirmed: bool) -> Remote:
+    entries = tuple(RepoFile(path, file.size, "", file.sha256) for path, file in build.files.items())
     return Remote(build._replace(repo=ref.repo), entries, saved_in=item.files_folder, confirmed=confirmed)
 
 
-def _not_saved(ref: HubRef, env: Environment, items: list[Saved]) -> KernelDoctorError:
+def _not_saved(ref: HubRef, env: Environment, items: list[SavedBuild]) -> KernelDoctorError:
     message = f"--no-index allows only the wheelhouses, and they hold no {ref.repo}"
     if items:
         torch = env.torch.version if env.torch else ""

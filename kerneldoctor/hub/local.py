@@ -130,10 +130,10 @@ def _unrecorded(ref: HubRef, pinned: str | None, env: Environment) -> Build | No
             names = os.listdir(os.path.join(cache.repo_folder(ref.repo, kind), "snapshots", commit, "build"))
         except (OSError, ValueError):
             continue
-        from kerneldoctor.hub.cache import vouched_for
+        from kerneldoctor.hub.cache import implied_receipt
 
         for name in variants.fitting(names, env):
-            build = vouched_for(Build(ref.repo, kind, ref.ref, commit, name))
+            build = implied_receipt(Build(ref.repo, kind, ref.ref, commit, name))
             if build and variants.runs_on_gpu(build.metadata.archs, env):
                 return build
     return None

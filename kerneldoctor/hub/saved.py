@@ -42,7 +42,7 @@ class Manifest(NamedTuple):
     files: Mapping[str, File]
 
 
-class Saved(NamedTuple):
+class SavedBuild(NamedTuple):
     """One build in a wheelhouse."""
 
     wheelhouse: str
@@ -77,7 +77,7 @@ def _refused(folder: str, why: str) -> KernelDoctorError:
     return KernelDoctorError("hub-tampered", f"the saved Hub kernel in {folder} is refused: {why}", fix)
 
 
-def find(wheelhouses: Iterable[str], repo: str) -> list[Saved]:
+def find(wheelhouses: Iterable[str], repo: str) -> list[SavedBuild]:
     """Every build of this repository, the last saved first. Raises for a manifest that cannot be used."""
     found = []
     for wheelhouse in wheelhouses:
@@ -91,7 +91,7 @@ def find(wheelhouses: Iterable[str], repo: str) -> list[Saved]:
         for name in names:
             folder = os.path.join(parent, name)
             if os.path.isdir(folder) and not name.startswith("."):
-                found.append(Saved(wheelhouse, folder, _read_manifest(folder, repo)))
+                found.append(SavedBuild(wheelhouse, folder, _read_manifest(folder, repo)))
     return sorted(found, key=lambda item: item.manifest.saved, reverse=True)
 
 
@@ -115,7 +115,7 @@ def _read_manifest(folder: str, repo: str) -> Manifest:
     return manifest
 
 
-def verified(item: Saved) -> Build:
+def verified(item: SavedBuild) -> Build:
     """The build, once its folder is seen to hold exactly the listed files. Raises `hub-tampered`."""
     said = item.manifest
     try:
@@ -136,7 +136,7 @@ def verified(item: Saved) -> Build:
     return Build(said.repo, said.kind, said.ref, said.commit, said.variant, metadata, said.files, carried=True)
 
 
-def _faults(item: Saved) -> list[str]:
+def _faults(item: SavedBuild) -> list[str]:
     expected, present = item.manifest.files, cache.list_files(item.files_folder)
     inside = os.path.join(os.path.realpath(item.wheelhouse), "")
     found = [f"{path} is missing" for path in sorted(expected.keys() - set(present))]

@@ -101,7 +101,7 @@ def headers_source() -> SourceSpec:
     return next(source for source in catalogue.sources() if source.reader == "nuget")
 
 
-def ways_out(
+def for_missing_wheel(
     env: Environment,
     backend: str,
     request: Request,

@@ -44,7 +44,7 @@ class _Declined(Exception):
     """No KernelDoctorError until it leaves the `with` block, since the planner would go on to the next wheel."""
 
 
-class Sources(contextlib.ExitStack):
+class Finder(contextlib.ExitStack):
     """Use it in a `with` block: fetched wheels may not outlive it."""
 
     def __init__(

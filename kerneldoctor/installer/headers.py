@@ -16,7 +16,7 @@ from kerneldoctor.core.finding import Finding, note, unique, warning
 from kerneldoctor.core.plan import HEADERS, Candidate, Headers, Plan, Step
 from kerneldoctor.core.text import redact
 from kerneldoctor.installer import alternatives
-from kerneldoctor.installer.finder import Sources
+from kerneldoctor.installer.finder import Finder
 from kerneldoctor.installer.journal import writable_layout
 from kerneldoctor.installer.wheels import bad_wheel, checked_archive, read_member
 from kerneldoctor.probe import libraries
@@ -121,11 +121,11 @@ def _filename(interpreter: Interpreter) -> str:
     return f"{_project(interpreter)}.{interpreter.version}.nupkg"
 
 
-def find(interpreter: Interpreter, supply: Sources) -> tuple[Headers | None, list[Finding]]:
-    """The first that fit, which last as long as `supply`; and warnings about the packages that were tried."""
+def find(interpreter: Interpreter, finder: Finder) -> tuple[Headers | None, list[Finding]]:
+    """The first that fit, which last as long as `finder`; and warnings about the packages that were tried."""
 
     def ready(files: Files, url: str, sha256: str, source: str) -> Headers:
-        scratch = supply.enter_context(tempfile.TemporaryDirectory(prefix="kerneldoctor-", ignore_cleanup_errors=True))
+        scratch = finder.enter_context(tempfile.TemporaryDirectory(prefix="kerneldoctor-", ignore_cleanup_errors=True))
         step = Step(HEADERS, interpreter.version, redact(url), sha256, source)
         return Headers(step, lay_out(files, interpreter, scratch))
 
@@ -134,9 +134,9 @@ def find(interpreter: Interpreter, supply: Sources) -> tuple[Headers | None, lis
         if files:
             return ready(files, Path(folder).as_uri(), digest(files), "this machine"), []
     found: list[Finding] = []
-    for candidate in _packages(interpreter, supply, found):
+    for candidate in _packages(interpreter, finder, found):
         try:
-            _, path, sha256 = supply.obtain(candidate)
+            _, path, sha256 = finder.obtain(candidate)
             files = from_package(path, interpreter)
         except KernelDoctorError as exc:
             found.append(warning(exc.code, f"{candidate.filename} was not taken: {exc.message}"))
@@ -148,18 +148,18 @@ def find(interpreter: Interpreter, supply: Sources) -> tuple[Headers | None, lis
     return None, found
 
 
-def _packages(interpreter: Interpreter, supply: Sources, found: list[Finding]) -> Iterator[Candidate]:
+def _packages(interpreter: Interpreter, finder: Finder, found: list[Finding]) -> Iterator[Candidate]:
     """Those in the wheelhouses, then the feed's. A wheelhouse that cannot be read adds to `found`."""
     filename = _filename(interpreter)
 
     def candidate(source: SourceSpec, url: str, sha256: str | None = None) -> Candidate:
         return Candidate(HEADERS, interpreter.version, source.name, filename, url, sha256)
 
-    for source in supply.wheelhouses:
-        links, problems = supply.links(source, HEADERS)
+    for source in finder.wheelhouses:
+        links, problems = finder.links(source, HEADERS)
         found += problems
         yield from (candidate(source, link.url, link.sha256) for link in links if link.filename.lower() == filename)
-    for source in supply.indexes:
+    for source in finder.indexes:
         if source.reader == "nuget":
             yield candidate(source, package_url(source.url, interpreter))
 
@@ -174,24 +174,24 @@ def check_writable(machine: Machine) -> None:
         raise KernelDoctorError("install-refused", message, triton.headers_by_hand(machine.env))
 
 
-def with_headers(machine: Machine, plan: Plan, backend: str, supply: Sources, request: alternatives.Request) -> Plan:
+def with_headers(machine: Machine, plan: Plan, backend: str, finder: Finder, request: alternatives.Request) -> Plan:
     """The plan with the headers in it. Without them it is no plan, since the kernel could not run."""
-    found, remarks = find(machine.interpreter, supply)
+    found, remarks = find(machine.interpreter, finder)
     if found:
         return plan._replace(headers=found, findings=unique([*plan.findings, *remarks]))
     others = alternatives.other_kernels(machine.env, backend, request)
-    findings = unique([*_not_found(machine, backend, supply, request), *remarks, *others])
+    findings = unique([*_not_found(machine, backend, finder, request), *remarks, *others])
     return Plan((), plan.rejected, findings, HEADERS)
 
 
-def _not_found(machine: Machine, backend: str, supply: Sources, request: alternatives.Request) -> list[Finding]:
+def _not_found(machine: Machine, backend: str, finder: Finder, request: alternatives.Request) -> list[Finding]:
     env, feed = machine.env, alternatives.headers_source()
     url = package_url(feed.url, machine.interpreter)
     manual = f"{triton.headers_by_hand(env)} Or save {url} in a folder, and name that with --find-links."
     absent = triton.headers_missing(env, backend)
     absent = absent._replace(message=f"{absent.message}; no full Python {env.python.version} was found here")
-    if any(source.name == feed.name for source in supply.indexes):
-        return [absent._replace(message=f"{absent.message}, and its package could not be had", fix=manual)]
+    if any(source.name == feed.name for source in finder.indexes):
+        return [absent._replace(message=f"{absent.message}, and its package could not be downloaded", fix=manual)]
     message = f"{absent.message}, and {feed.name}, the source of its package, is not among those in use"
     return [
         absent._replace(message=message, fix=request.command(env, backend, [feed])),

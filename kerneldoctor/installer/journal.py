@@ -228,7 +228,7 @@ def is_taken(path: str, arrived: Iterable[str]) -> bool:
     return os.path.lexists(path) and not any(path == new or inside(path, new) for new in arrived)
 
 
-def settle(layout: Layout) -> list[Finding]:
+def recover_locked(layout: Layout) -> list[Finding]:
     """Under the lock: take back a transaction that did not commit, and clear its litter."""
     found = []
     journal = read(layout, layout.journal)
@@ -270,10 +270,10 @@ def _transactions(layout: Layout) -> list[str]:
 
 
 def _is_ours(folder: str) -> bool:
-    return _has_ended(folder) or bool(_scraps(folder))
+    return _has_ended(folder) or bool(_leftovers(folder))
 
 
-def _scraps(folder: str) -> list[str]:
+def _leftovers(folder: str) -> list[str]:
     """What is ours in a transaction's folder and is no backup to keep, in the order of deleting."""
     names, old = os.listdir(folder), os.path.join(folder, "old")
     stages = [name for name in names if re.fullmatch(r"stage-[0-9a-f]{6}", name)]
@@ -288,7 +288,7 @@ def _has_ended(folder: str) -> bool:
 
 
 def _was_interrupted(folder: str) -> bool:
-    return not _has_ended(folder) and bool(_scraps(folder)) and not os.path.exists(os.path.join(folder, _LEFTOVER))
+    return not _has_ended(folder) and bool(_leftovers(folder)) and not os.path.exists(os.path.join(folder, _LEFTOVER))
 
 
 def records(layout: Layout) -> list[str]:
@@ -315,9 +315,9 @@ def _temporaries(layout: Layout) -> list[str]:
     return [path for path in paths if re.search(r"json\.[0-9a-f]+\.tmp$", path)]
 
 
-def has_litter(layout: Layout) -> bool:
+def _has_leftovers(layout: Layout) -> bool:
     """Is there unfinished work, or an old backup? Other files may share the folder: KERNELDOCTOR_HOME can name it."""
-    return bool(_outdated(layout) or _temporaries(layout) or any(map(_scraps, _transactions(layout))))
+    return bool(_outdated(layout) or _temporaries(layout) or any(map(_leftovers, _transactions(layout))))
 
 
 def tidy(layout: Layout) -> None:
@@ -328,7 +328,7 @@ def tidy(layout: Layout) -> None:
         with contextlib.suppress(OSError):  # first, so that a half-removed backup is never taken for a whole one
             os.rename(path, os.path.join(os.path.dirname(path), _SPENT))
     _delete(*_temporaries(layout))
-    for folder in filter(_scraps, _transactions(layout)):
+    for folder in filter(_leftovers, _transactions(layout)):
         with contextlib.suppress(OSError):
             _clear(layout, folder)
     with contextlib.suppress(OSError):  # unless something is left in it
@@ -337,7 +337,7 @@ def tidy(layout: Layout) -> None:
 
 def _clear(layout: Layout, folder: str) -> None:
     marker = os.path.join(folder, _LEFTOVER)
-    for path in _scraps(folder):
+    for path in _leftovers(folder):
         if path.endswith((_SPENT, _UNDONE)) and not _delete_backup(layout, path):
             break
         if not _delete(path):
@@ -345,7 +345,7 @@ def _clear(layout: Layout, folder: str) -> None:
     if not _has_ended(folder):
         with contextlib.suppress(OSError):
             os.rmdir(os.path.join(folder, "old"))
-    if not _scraps(folder):
+    if not _leftovers(folder):
         _delete(marker)
         os.rmdir(folder)
     elif not _has_ended(folder):
@@ -400,18 +400,18 @@ def recover(interpreter: Interpreter) -> list[Finding]:
             continue
         with contextlib.suppress(FileNotFoundError):  # another process has just tidied up
             unfinished = os.path.exists(layout.journal)
-            if (unfinished or _has_litter(layout)) and storage.writable(layout.state):
+            if (unfinished or _needs_tidying(layout)) and storage.writable(layout.state):
                 from kerneldoctor.core.storage import lock
 
                 with lock(layout.lock, wait=unfinished) as held:
                     if held:
-                        found += settle(layout)
+                        found += recover_locked(layout)
     return found
 
 
-def _has_litter(layout: Layout) -> bool:
+def _needs_tidying(layout: Layout) -> bool:
 
     try:
-        return has_litter(layout) or not os.listdir(layout.state)
+        return _has_leftovers(layout) or not os.listdir(layout.state)
     except PermissionError:
         return False  # another user's

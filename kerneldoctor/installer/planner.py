@@ -35,7 +35,7 @@ class Listing(NamedTuple):
     findings: Sequence[Finding] = ()  # about sources that could not be listed
 
 
-class Supply(Protocol):
+class WheelFinder(Protocol):
     """Where wheels come from. A later tier is listed only if the earlier ones do not serve."""
 
     def tiers(self, name: str) -> Iterable[Listing]:
@@ -45,7 +45,7 @@ class Supply(Protocol):
         """Raises KernelDoctorError."""
 
 
-class Want(NamedTuple):
+class KernelRequirement(NamedTuple):
     """A kernel package that needs a plan."""
 
     package: str
@@ -63,29 +63,29 @@ class _Unmet(Exception):
 
 def plan(
     env: Environment,
-    wants: Sequence[Want],
-    supply: Supply,
+    kernels: Sequence[KernelRequirement],
+    finder: WheelFinder,
     installed: Callable[[str], str | None],
     failed: Sequence[Package] = (),
 ) -> Plan:
     """`installed` gives a distribution's version, or None. Those in `failed` have just failed their test."""
-    planner = _Planner(env, supply, installed, failed)
-    for want in wants:
+    planner = _Planner(env, finder, installed, failed)
+    for kernel in kernels:
         try:
-            planner.kernel(want)
+            planner.add_kernel(kernel)
         except _Unmet as unmet:
             said = {finding.identity for finding in unmet.findings}
             remarks = (finding for finding in planner.remarks if finding.identity not in said)
-            return Plan((), tuple(planner.rejected), unique([*unmet.findings, *remarks]), want.package)
+            return Plan((), tuple(planner.rejected), unique([*unmet.findings, *remarks]), kernel.package)
     wheels = tuple(planner.chosen.values())
     return Plan(wheels, tuple(planner.rejected), unique(planner.remarks), second_best=tuple(planner.second_best))
 
 
 class _Planner:
     def __init__(
-        self, env: Environment, supply: Supply, installed: Callable[[str], str | None], failed: Sequence[Package]
+        self, env: Environment, finder: WheelFinder, installed: Callable[[str], str | None], failed: Sequence[Package]
     ) -> None:
-        self.env, self.supply, self.installed, self.failed = env, supply, installed, failed
+        self.env, self.finder, self.installed, self.failed = env, finder, installed, failed
         self.read: dict[Candidate, Package] = {}
         self.chosen: dict[str, Wheel] = {}
         self.rejected: list[Rejection] = []
@@ -93,20 +93,20 @@ class _Planner:
         self.hopeless: dict[str, _Unmet] = {}
         self.second_best: list[str] = []
 
-    def kernel(self, want: Want) -> None:
-        needs_triton = catalogue.packages()[want.package].needs_triton
+    def add_kernel(self, kernel: KernelRequirement) -> None:
+        needs_triton = catalogue.packages()[kernel.package].needs_triton
         if needs_triton and triton.unpublished(self.env) and not any(map(self._version, catalogue.triton_names())):
-            self._add_unpublished_triton(want)
-        package = self._upgrade(want) if want.keep else self._replace(want)
+            self._add_unpublished_triton(kernel)
+        package = self._upgrade(kernel) if kernel.keep else self._replace(kernel)
         if package is None:
-            package = self.env.packages[want.package]
+            package = self.env.packages[kernel.package]
             self._add_dependencies(package)
-        undeclared = list(want.also)
+        undeclared = list(kernel.also)
         if needs_triton and not any(map(self._version, catalogue.triton_names())):
             undeclared.append(triton.requirement(self.env))
         self._add_dependencies(package._replace(requires=tuple(undeclared)))
 
-    def _add_unpublished_triton(self, want: Want) -> None:
+    def _add_unpublished_triton(self, kernel: KernelRequirement) -> None:
         """A source may have it by now. If none does, the kernel is not worth a download."""
         item = Requirement(triton.requirement(self.env))
         try:
@@ -114,30 +114,30 @@ class _Planner:
         except _Unmet as unmet:
             if unmet.findings[0].code == "source-unreachable":
                 raise
-            raise _Unmet(triton.missing(self.env, want.package)) from unmet
+            raise _Unmet(triton.missing(self.env, kernel.package)) from unmet
 
-    def _upgrade(self, want: Want) -> Package | None:
-        if want.newer_than is None:
+    def _upgrade(self, kernel: KernelRequirement) -> Package | None:
+        if kernel.newer_than is None:
             return None
         try:
-            return self._replace(want)
+            return self._replace(kernel)
         except _Unmet as unmet:
             if unmet.findings[0].code == "source-unreachable":
                 raise
-            message = f"{want.package} {want.newer_than} is the newest that fits, of those in the sources in use"
-            self.remarks.append(note("no-wheel", message).about(package=want.package))
-            self.second_best.append(want.package)
+            message = f"{kernel.package} {kernel.newer_than} is the newest that fits, of those in the sources in use"
+            self.remarks.append(note("no-wheel", message).about(package=kernel.package))
+            self.second_best.append(kernel.package)
             return None
 
-    def _replace(self, want: Want) -> Package:
-        limits, prefer = list(want.limits), ""
-        if want.package == "kernels":
+    def _replace(self, kernel: KernelRequirement) -> Package:
+        limits, prefer = list(kernel.limits), ""
+        if kernel.package == "kernels":
             limits += builds.kernels_limits(self.env)
             prefer = builds.kernels_preference(self.env)
-        package = self._choose(want.package, limits, want.backends, prefer=prefer, above=want.newer_than).package
-        self.env = self.env._replace(packages={**self.env.packages, want.package: package})
-        if any(catalogue.legacy_of(backend, package.version) for backend in want.backends):
-            self.second_best.append(want.package)
+        package = self._choose(kernel.package, limits, kernel.backends, prefer=prefer, above=kernel.newer_than).package
+        self.env = self.env._replace(packages={**self.env.packages, kernel.package: package})
+        if any(catalogue.legacy_of(backend, package.version) for backend in kernel.backends):
+            self.second_best.append(kernel.package)
         return package
 
     def _version(self, name: str) -> str | None:
@@ -183,7 +183,7 @@ class _Planner:
         # What a release took away is rarely back in its patches, so the series before it is tried first.
         series = [f"!={minor(package.version)}.*" for package in self.failed if package.name == name]
         prefer = ",".join(filter(None, [prefer, *series]))
-        for listing in self.supply.tiers(name):
+        for listing in self.finder.tiers(name):
             outages += [finding for finding in listing.findings if finding.code == "source-unreachable"]
             self.remarks += listing.findings
             newer = [item for item in listing.candidates if above is None or version(item.version) > version(above)]
@@ -221,7 +221,7 @@ class _Planner:
     def _try(self, candidate: Candidate, backends: tuple[str, ...], extras: Iterable[str]) -> list[Finding]:
         """Add it to the plan, with its dependencies, or return why not."""
         try:
-            wheel = self.supply.fetch(candidate)
+            wheel = self.finder.fetch(candidate)
         except KernelDoctorError as exc:
             return [exc.finding]
         package, name = wheel.package, canonical(candidate.name)
@@ -247,7 +247,7 @@ class _Planner:
 # From the backends that were asked for to the packages that need a plan.
 
 
-class Order(NamedTuple):
+class Constraints(NamedTuple):
     """What is asked for, beyond that some backends work. Each name here is a package's."""
 
     ranges: Mapping[str, str] = {}  # as in sageattention==2.2.0
@@ -255,33 +255,35 @@ class Order(NamedTuple):
     remove: tuple[str, ...] = ()
     upgrade: bool = False
     no_legacy: bool = False  # a kernel's old generation will not do, since another kernel is better
-    mending: bool = False  # what else stops the app is dealt with too, or told
+    fixing: bool = False  # what else stops the app is dealt with too, or told
     typed: Mapping[str, str] = {}  # the argument that gave its range or its file
 
 
-def wants(env: Environment, names: Sequence[str], order: Order, *, fresh: bool = False) -> list[Want]:
+def kernel_requirements(
+    env: Environment, names: Sequence[str], constraints: Constraints, *, fresh: bool = False
+) -> list[KernelRequirement]:
     """`fresh` asks for the kernel's wheel even where it is installed."""
-    by_package: dict[str, list[str]] = {name: [] for name in order.replace}
+    by_package: dict[str, list[str]] = {name: [] for name in constraints.replace}
     for name in names:
         spec = catalogue.package_of(name)
         if spec:
             by_package.setdefault(spec.name, []).append(name)
     found = []
     for name, users in by_package.items():
-        keep = not fresh and name not in order.replace and is_sound(env, users)
-        keep = keep and allows(order.ranges.get(name, ""), env.packages[name].version)
-        newer_than = env.packages[name].version if keep and order.upgrade else None
-        found.append(Want(name, tuple(users), keep, _limits(env, name, users, order), newer_than))
+        keep = not fresh and name not in constraints.replace and is_sound(env, users)
+        keep = keep and allows(constraints.ranges.get(name, ""), env.packages[name].version)
+        newer_than = env.packages[name].version if keep and constraints.upgrade else None
+        found.append(KernelRequirement(name, tuple(users), keep, _limits(env, name, users, constraints), newer_than))
     return found
 
 
-def _limits(env: Environment, name: str, users: Sequence[str], order: Order) -> tuple[Limit, ...]:
+def _limits(env: Environment, name: str, users: Sequence[str], constraints: Constraints) -> tuple[Limit, ...]:
     legacy, limits = catalogue.packages()[name].legacy, []
-    if name in order.ranges:
-        limits.append((order.ranges[name], "the command"))
+    if name in constraints.ranges:
+        limits.append((constraints.ranges[name], "the command"))
     if name in env.app.pins:
         limits.append((env.app.pins[name], "ComfyUI"))
-    if legacy and order.no_legacy:
+    if legacy and constraints.no_legacy:
         limits.append((f">={legacy.below}", "best"))
     if name == "kernels" and not users:
         limits.append((f">={steps.kernels_floor(env)}", "diffusers"))

@@ -102,7 +102,7 @@ def stage(machine: Machine, layout: Layout, wheels: Sequence[Wheel], folders: Ma
     for wheel in wheels:
         if wheel.package.name not in dists:
             raise KernelDoctorError("install-failed", f"pip put {wheel.package.name} somewhere unexpected")
-        _mend_record(dists[wheel.package.name], wheel, layout)
+        _rewrite_record(dists[wheel.package.name], wheel, layout)
     previews = stage_folders(layout, folders, root, os.path.join(home, "p"))
     return Staged(trees, tuple(dists[wheel.package.name] for wheel in wheels), previews)
 
@@ -165,7 +165,7 @@ def _pip(machine: Machine, wheels: Sequence[Wheel], *where: str) -> None:
         raise KernelDoctorError("install-failed", f"nothing was installed: pip {result.failure}", fix)
 
 
-def _mend_record(dist: Dist, wheel: Wheel, layout: Layout) -> None:
+def _rewrite_record(dist: Dist, wheel: Wheel, layout: Layout) -> None:
     """Make `pip freeze` name the publisher's file, or for the user's own index just the version, not the cache."""
     origin = os.path.join(dist.info, "direct_url.json")
     rows = [row for row in record_rows(dist.record()) if not row[0].endswith(".dist-info/direct_url.json")]

@@ -19,9 +19,9 @@ from kerneldoctor.core.report import InstallReport
 from kerneldoctor.hub import cache
 from kerneldoctor.hub.trust import Offer
 from kerneldoctor.installer import alternatives, headers, journal, planner, transaction
-from kerneldoctor.installer.finder import Sources
+from kerneldoctor.installer.finder import Finder
 from kerneldoctor.installer.journal import writable_layout
-from kerneldoctor.installer.planner import Order, Want, wants
+from kerneldoctor.installer.planner import Constraints, KernelRequirement, kernel_requirements
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import conflicts, triton
@@ -50,7 +50,7 @@ class Manner(NamedTuple):
     progress: Progress | None = None
     unattended: bool = False  # inside an app: nobody is there to read a warning
     why: str = ""  # for the plan
-    order: Order = Order()
+    order: Constraints = Constraints()
     vouch: Callable[[Offer], bool] | None = None  # asks a person about a Hub kernel from a wheelhouse
 
 
@@ -72,33 +72,33 @@ def exclusive(machine: Machine) -> Iterator[Machine]:
         layout = None  # a Hub kernel can still be fetched for a read-only environment
     with storage.lock(layout.lock) if layout else contextlib.nullcontext():
         if layout:
-            journal.settle(layout)
+            journal.recover_locked(layout)
         yield rescan(machine)
 
 
-def without_work(machine: Machine, names: Sequence[str], order: Order) -> InstallReport | None:
+def without_work(machine: Machine, names: Sequence[str], order: Constraints) -> InstallReport | None:
     """The answer, where it needs no plan: all is ready, or something stands in the way that no install cures."""
     env = without(machine.env, order.remove)
     verdicts = tuple(verdict(env, name) for name in names)
     blocked = obstacles(env, names)
-    if order.mending:
+    if order.fixing:
         blocked = [finding for finding in blocked if finding not in model_blockers(env)]
     if not blocked and not triton.headers_addable(
         env
     ):  # no obstacle to `download`, whose wheels may be for another machine
         blocked = triton.headers_lacking(env, names)
-        if blocked and not all(want.keep for want in wants(env, names, order)):
+        if blocked and not all(want.keep for want in kernel_requirements(env, names, order)):
             writable_layout(machine.interpreter)  # its refusal comes first, since the headers would not cure that
     if blocked:
         return InstallReport(False, unique(blocked), backends=verdicts)
-    if order.remove or any(not want.keep or want.newer_than for want in wants(env, names, order)):
+    if order.remove or any(not want.keep or want.newer_than for want in kernel_requirements(env, names, order)):
         return None
     if all(item.status in USABLE and item.name not in env.dispatcher.hub for item in verdicts):
         return InstallReport(True, unique(f for item in verdicts for f in item.findings), backends=verdicts)
     return None
 
 
-def attempt(machine: Machine, names: Sequence[str], supply: Sources, manner: Manner) -> InstallReport:
+def attempt(machine: Machine, names: Sequence[str], supply: Finder, manner: Manner) -> InstallReport:
     """Plan and, unless it is a dry run, carry out. The caller holds the lock."""
     report = without_work(machine, names, manner.order)
     if report:
@@ -114,7 +114,7 @@ def attempt(machine: Machine, names: Sequence[str], supply: Sources, manner: Man
         for remote in (remote for chain in remotes.values() for remote in chain):
             for path in cache.bytecode(remote.build.folder):  # another Python's, which cannot be verified here
                 os.unlink(path)
-    needed = planning.with_hub_needs(env, wants(env, names, manner.order), remotes)
+    needed = planning.with_hub_needs(env, kernel_requirements(env, names, manner.order), remotes)
     if manner.order.remove or any(not want.keep for want in needed):
         writable_layout(machine.interpreter)  # refuse before downloading anything
     if triton.header_users(env, names):
@@ -129,9 +129,9 @@ class _Attempt(NamedTuple):
     machine: Machine
     env: Environment
     names: Sequence[str]
-    needed: Sequence[Want]
+    needed: Sequence[KernelRequirement]
     remotes: Mapping[str, Sequence[Remote]]
-    supply: Sources
+    supply: Finder
     manner: Manner
     request: alternatives.Request
 
@@ -228,10 +228,10 @@ def _hub_kernels(
     remotes = {}
     vouch = functools.cache(manner.vouch) if manner.vouch and not manner.dry_run else None  # backends share kernels
     for name in (name for name in names if name in env.dispatcher.hub):
-        from kerneldoctor.hub.fetch import Reach, resolve
+        from kerneldoctor.hub.fetch import HubSources, resolve
 
         try:
-            remotes[name] = resolve(env.dispatcher.hub[name], served(env, name), Reach.of(request.options, vouch))
+            remotes[name] = resolve(env.dispatcher.hub[name], served(env, name), HubSources.of(request.options, vouch))
         except KernelDoctorError as exc:
             if exc.code != "hub-no-variant":
                 raise

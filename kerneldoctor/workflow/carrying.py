@@ -12,7 +12,7 @@ from kerneldoctor.core.errors import KernelDoctorError, bad_input
 from kerneldoctor.core.finding import Command, Finding, note, warning
 from kerneldoctor.core.plan import Wheel
 from kerneldoctor.core.text import listing, shorten
-from kerneldoctor.hub.fetch import Reach, Remote, resolve
+from kerneldoctor.hub.fetch import HubSources, Remote, resolve
 from kerneldoctor.installer.alternatives import Request
 from kerneldoctor.probe.machine import AbsentMachine
 from kerneldoctor.rules import fixes, triton
@@ -42,7 +42,7 @@ def hub_kernels(env: Environment, names: Sequence[str], request: Request) -> dic
     """Each Hub backend's builds. Whether they may be downloaded is for this machine to say, never for a report."""
     variables = {name: os.environ[name] for name in _TRUST_VARIABLES if name in os.environ}
     env = request.spelled(env)._replace(variables=variables)
-    reach = Reach.of(request.options)
+    reach = HubSources.of(request.options)
     remotes = {}
     for name in (name for name in names if name in env.dispatcher.hub):
         ref = env.dispatcher.hub[name]

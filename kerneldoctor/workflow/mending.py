@@ -10,8 +10,8 @@ from kerneldoctor.core.errors import KernelDoctorError, UsageError
 from kerneldoctor.core.finding import Finding, errors, note, outages, unique
 from kerneldoctor.core.report import InstallReport
 from kerneldoctor.installer import transaction
-from kerneldoctor.installer.finder import Sources
-from kerneldoctor.installer.planner import Order
+from kerneldoctor.installer.finder import Finder
+from kerneldoctor.installer.planner import Constraints
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules.backends import is_absence
 from kerneldoctor.rules.steps import Repair, repairs, without
@@ -22,12 +22,12 @@ _WAYS_BACK = ("source-consent", "source-build")
 
 class _Choice(NamedTuple):
     backends: tuple[str, ...] = ()
-    order: Order = Order(mending=True)
+    order: Constraints = Constraints(fixing=True)
     reasons: tuple[str, ...] = ()
     remarks: tuple[Finding, ...] = ()
 
 
-def mend(machine: Machine, supply: Sources, manner: Manner) -> InstallReport:
+def mend(machine: Machine, supply: Finder, manner: Manner) -> InstallReport:
     """The caller holds the lock. A replacement that fails its test counts as no wheel, and the plan is made again."""
     failed_tests: dict[str, Sequence[Finding]] = {}
     while True:
@@ -42,9 +42,7 @@ def mend(machine: Machine, supply: Sources, manner: Manner) -> InstallReport:
         failed_tests[tested] = report.findings
 
 
-def _choose(
-    machine: Machine, supply: Sources, manner: Manner, failed_tests: Mapping[str, Sequence[Finding]]
-) -> _Choice:
+def _choose(machine: Machine, supply: Finder, manner: Manner, failed_tests: Mapping[str, Sequence[Finding]]) -> _Choice:
     """Each repair is judged without the packages that earlier ones take away, which may have been its cause."""
     choice, handled, future = _Choice(), set(), copy.copy(machine)
     while repair := next((item for item in repairs(future.env) if item.package not in handled), None):
@@ -67,13 +65,13 @@ def _choose(
 
 
 def _no_wheel(
-    machine: Machine, repair: Repair, replaced: tuple[str, ...], supply: Sources, manner: Manner
+    machine: Machine, repair: Repair, replaced: tuple[str, ...], supply: Finder, manner: Manner
 ) -> Sequence[Finding]:
     """The findings of a plan for this repair alone. An error among them means that there is none."""
     conda = transaction.by_conda(machine, repair.package) if replaced else None
     if conda or not repair.replaceable:
         return [conda] if conda else []
-    trial = manner._replace(dry_run=True, order=Order(replace=replaced, mending=True))
+    trial = manner._replace(dry_run=True, order=Constraints(replace=replaced, fixing=True))
     try:
         report = attempt(machine, repair.backends, supply, trial)
     except UsageError:

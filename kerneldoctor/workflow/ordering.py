@@ -19,8 +19,8 @@ from kerneldoctor.core.errors import UsageError, bad_input
 from kerneldoctor.core.plan import Candidate
 from kerneldoctor.core.text import shorten
 from kerneldoctor.installer.candidates import parse_name
-from kerneldoctor.installer.finder import Sources
-from kerneldoctor.installer.planner import Order
+from kerneldoctor.installer.finder import Finder
+from kerneldoctor.installer.planner import Constraints
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.scan import backend_names
 
@@ -31,10 +31,10 @@ class Typed(NamedTuple):
     """The arguments, understood."""
 
     words: tuple[str, ...]  # a backend's name for each
-    order: Order
+    order: Constraints
 
 
-def understand(machine: Machine, typed: Sequence[str], supply: Sources, *, upgrade: bool) -> Typed:
+def understand(machine: Machine, typed: Sequence[str], supply: Finder, *, upgrade: bool) -> Typed:
     """A file becomes its package's only source. Raises UsageError, or `bad-wheel`."""
     words, ranges, replace, seen = [], {}, [], {}
     for text in typed:
@@ -53,7 +53,7 @@ def understand(machine: Machine, typed: Sequence[str], supply: Sources, *, upgra
             raise bad_input(f"{name} is asked for twice")
         seen[name] = text
         words.append(word)
-    return Typed(tuple(words), Order(ranges, tuple(replace), upgrade=upgrade, typed=seen))
+    return Typed(tuple(words), Constraints(ranges, tuple(replace), upgrade=upgrade, typed=seen))
 
 
 def _refuse_folder(machine: Machine, word: str) -> None:
@@ -82,7 +82,7 @@ def _range(text: str, specifier: str) -> str:
         raise bad_input(f"{shorten(text, 80)!r} is no version; write one like sageattention==2.2.0") from exc
 
 
-def _file(machine: Machine, typed: str, supply: Sources) -> tuple[str, str, bool]:
+def _file(machine: Machine, typed: str, supply: Finder) -> tuple[str, str, bool]:
     """Its package and backend, and whether it differs from the build that is installed."""
     if "://" in typed:
         raise bad_input("a wheel's address goes after --find-links, with the backend's name")

@@ -14,9 +14,9 @@ from kerneldoctor.core.text import redact
 from kerneldoctor.core.versions import older
 from kerneldoctor.hub import cache
 from kerneldoctor.installer import candidates
-from kerneldoctor.installer.alternatives import Request, later_release, ways_out
-from kerneldoctor.installer.finder import Sources
-from kerneldoctor.installer.planner import Want, plan
+from kerneldoctor.installer.alternatives import Request, for_missing_wheel, later_release
+from kerneldoctor.installer.finder import Finder
+from kerneldoctor.installer.planner import KernelRequirement, plan
 from kerneldoctor.installer.sources import third_parties
 from kerneldoctor.probe.machine import Machine
 
@@ -40,8 +40,8 @@ class Proposal(NamedTuple):
 def make_plan(
     machine: Machine,
     env: Environment,
-    wants: Sequence[Want],
-    sources: Sources,
+    wants: Sequence[KernelRequirement],
+    sources: Finder,
     consent: Consent | None,
     request: Request,
     failed_tests: Sequence[Package] = (),
@@ -77,7 +77,7 @@ def make_plan(
     found = [*result.findings, *candidates.reasons(env, result.rejected)]
     backend = next((name for want in wants if want.package == lacking for name in want.backends), None)
     if backend and result.failed:
-        found += ways_out(env, backend, request, unasked, result.rejected, is_stocked)
+        found += for_missing_wheel(env, backend, request, unasked, result.rejected, is_stocked)
     elif backend and unasked:
         found.append(later_release(env, backend, request, unasked))
     for wheel in result.wheels:
@@ -95,7 +95,9 @@ def _with_fix(found: list[Finding]) -> list[Finding]:
     return [finding._replace(fix=way) if finding in errors(found) and not finding.fix else finding for finding in found]
 
 
-def with_hub_needs(env: Environment, wants: list[Want], remotes: Mapping[str, Sequence[Remote]]) -> list[Want]:
+def with_hub_needs(
+    env: Environment, wants: list[KernelRequirement], remotes: Mapping[str, Sequence[Remote]]
+) -> list[KernelRequirement]:
     """Add what the Hub kernels' own metadata demands to the want for `kernels`."""
     also, floor = cache.needs(remote.build for chain in remotes.values() for remote in chain)
     recent = not older(env.versions.get("kernels"), floor)

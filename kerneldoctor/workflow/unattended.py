@@ -92,8 +92,8 @@ def _why_not(env: Environment, name: str, terms: Terms) -> list[Finding]:
 
 def _install(machine: Machine, name: str, asked: object, terms: Terms) -> list[Finding]:
     """One attempt, under the environment's lock. Returns why it failed, if it did."""
-    from kerneldoctor.installer.finder import Sources
-    from kerneldoctor.installer.planner import Order
+    from kerneldoctor.installer.finder import Finder
+    from kerneldoctor.installer.planner import Constraints
     from kerneldoctor.workflow import attempting
 
     try:
@@ -116,11 +116,11 @@ def _install(machine: Machine, name: str, asked: object, terms: Terms) -> list[F
                 return not vetoes
 
             log.info("Installing the %s attention backend", name)
-            order = Order(no_legacy=terms.no_legacy)
+            order = Constraints(no_legacy=terms.no_legacy)
             manner = attempting.Manner(confirm=confirm, progress=terms.progress, unattended=True, order=order)
             try:
                 with (
-                    Sources(machine, terms.options, terms.progress, unattended=True) as supply,
+                    Finder(machine, terms.options, terms.progress, unattended=True) as supply,
                     attempting.as_findings(),
                 ):
                     report = attempting.attempt(machine, [name], supply, manner)

@@ -10,7 +10,7 @@ import pytest
 from kerneldoctor import UsageError, install, trust
 from kerneldoctor.core.environment import App, HubKernel, HubRef, Package
 from kerneldoctor.hub import fetch, grants, local
-from kerneldoctor.hub.fetch import Reach, resolve
+from kerneldoctor.hub.fetch import HubSources, resolve
 from kerneldoctor.rules import use
 from tests.air_gap.samples import CODE, FLASH3, HELPER, REF, SAGE
 from tests.support import wheels
@@ -29,7 +29,7 @@ def carried(hub, save, tmp_path):
 
 def put(folder, vouch=None, ref=REF):
     """What an install does with a Hub kernel, without its test."""
-    remotes = resolve(ref, environment("9.0"), Reach((str(folder),), True, vouch))
+    remotes = resolve(ref, environment("9.0"), HubSources((str(folder),), True, vouch))
     for remote in remotes:
         fetch.record(remote, fetch.download(remote, None))
         fetch.share(remote)
