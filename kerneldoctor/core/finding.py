@@ -30,16 +30,39 @@ CODES = {
 }
 
 
-class Command(str):
-    """A command as it is pasted, which also knows its words."""
+class Action(NamedTuple):
+    """A command as data. `rules/fixes.py` makes it, changes it and renders it."""
 
-    argv: tuple[str, ...] = ()
-    verb: str | None = None  # where it runs kerneldoctor, which of its commands
+    program: tuple[str, ...]  # the words that start kerneldoctor, or all the words of another program's command
+    verb: str | None = None  # kerneldoctor's command, such as "install"
+    args: tuple[str, ...] = ()  # what it acts on
+    options: tuple[str, ...] = ()  # for which Python, GPU and app, and from which sources
+    shell: str = "posix"
 
     @property
-    def ours(self) -> bool:
-        """Does it run kerneldoctor?"""
-        return self.verb is not None
+    def argv(self) -> tuple[str, ...]:
+        """All of its words."""
+        return (*self.program, *filter(None, [self.verb]), *self.args, *self.options)
+
+    def has(self, *flags: str) -> bool:
+        """Is any of these among its arguments or options?"""
+        return any(word in flags for word in (*self.args, *self.options))
+
+
+class Command(str):
+    """An `Action` as it is pasted."""
+
+    action: Action
+
+    @property
+    def argv(self) -> tuple[str, ...]:
+        """Its words, without quotes."""
+        return self.action.argv
+
+    @property
+    def verb(self) -> str | None:
+        """Which of kerneldoctor's commands it runs, if any."""
+        return self.action.verb
 
 
 class Facts(NamedTuple):
@@ -75,6 +98,10 @@ class Finding(_Text):
     def command(self) -> tuple[str, ...] | None:
         """The words of the fix, where that is a command."""
         return self.fix.argv if isinstance(self.fix, Command) else None
+
+    def runs(self, verb: str, *args: str) -> bool:
+        """Is the fix this kerneldoctor command? With `args`, it must have just those arguments."""
+        return isinstance(self.fix, Command) and self.fix.verb == verb and args in ((), self.fix.action.args)
 
     @property
     def identity(self) -> tuple[str, str]:

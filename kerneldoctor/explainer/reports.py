@@ -76,7 +76,7 @@ def _trial(env: Environment, key: str, outcome: Finding) -> Finding:
     if outcome.severity != "error":
         return outcome
     tried = [name for name in catalogue.backends() if key.startswith(f"{name}:")]
-    return outcome._replace(fix=fixes.own(env, "check", *tried, "--run"))
+    return outcome._replace(fix=fixes.selftest(env, *tried))
 
 
 def _kernel(env: Environment, kernel: HubKernel) -> HubKernel:

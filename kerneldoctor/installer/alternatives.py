@@ -34,7 +34,7 @@ class Request(NamedTuple):
         launch = {name: getattr(self.here, name) for name in ("shell", "launcher", "launcher_flags", "foreign")}
         return env._replace(python=env.python._replace(**launch))
 
-    def command(self, env: Environment, backend: str, publishers: Sequence[SourceSpec] = ()) -> str:
+    def command(self, env: Environment, backend: str, publishers: Sequence[SourceSpec] = ()) -> Command:
         """The same command for this backend, with these further publishers."""
         # A publisher needs --source, which replaces the variable's sources; so the others are named beside it.
         sources = _showable(self.options) if not publishers else _without_masked(self.options.sources, self.options)
@@ -73,9 +73,9 @@ def _with_somewhere(fix: str, options: Settings) -> str:
     """Under --no-index with no wheelhouse, a command for a kernel has nowhere to look."""
     if not options.no_index or options.find_links or not isinstance(fix, Command):
         return fix
-    if fix.verb not in ("install", "download") or not {"--source", "--find-links"}.isdisjoint(fix.argv):
+    if fix.verb not in ("install", "download") or fix.action.has("--source", "--find-links"):
         return fix
-    return f"Without --no-index or KERNELDOCTOR_NO_INDEX, or with a wheelhouse after --find-links, run `{fix}`."
+    return fixes.with_network(fix)
 
 
 def with_sources(env: Environment, findings: Iterable[Finding], options: Settings) -> tuple[Finding, ...]:
@@ -89,11 +89,9 @@ def repeating(env: Environment, fix: Fix, options: Settings) -> Fix:
     """The same for one fix."""
     if not isinstance(fix, Command) or fix.verb not in steps.FIXING:
         return fix
-    if not {"--source", "--find-links", "--no-index"}.isdisjoint(fix.argv):
+    if fix.action.has("--source", "--find-links", "--no-index"):
         return fix
-    longer = fixes.command(env.python, *fix.argv, *_source_words(options))
-    longer.verb = fix.verb
-    return cast(Fix, longer)
+    return cast(Fix, fixes.with_options(fix, *_source_words(options)))
 
 
 def headers_source() -> SourceSpec:
@@ -166,9 +164,10 @@ def other_kernels(
             fix = f"Save it for --find-links with `download {name}` on a machine that has a network."
             found.append(note("advice", f"{message}, and runs on this GPU, but no wheelhouse holds it", fix))
         else:
-            plain = request._replace(options=Settings()).command(env, name)
-            fix = _with_somewhere(plain, request.options)
-            fix = request.command(env, name) if fix == plain else fix
+            if request.options.no_index and not request.options.find_links:
+                fix = fixes.with_network(request._replace(options=Settings()).command(env, name))
+            else:
+                fix = request.command(env, name)
             found.append(note("advice", f"{message}, and runs on this GPU", fix))
     return found
 

@@ -79,12 +79,12 @@ def own_verdict(env: Environment, name: str) -> Verdict:
             barriers = [passed]
         else:
             status = "unknown"
-            barriers = [finding._replace(fix=fixes.own(env, "check", name, "--run")) for finding in barriers]
+            barriers = [finding._replace(fix=fixes.selftest(env, name)) for finding in barriers]
     if status == "unsupported":
         # What is absent does not matter where it could not run anyway; what is installed and faulty still does.
         software = [finding for finding in software if finding.code not in (*_ADDABLE, "hub-untrusted")]
-        in_vain, way_on = fixes.install(env, name), errors(barriers)[0].fix
-        software = [finding._replace(fix=way_on) if finding.fix == in_vain else finding for finding in software]
+        other_fix = errors(barriers)[0].fix
+        software = [item._replace(fix=other_fix) if fixes.installs(env, item, name) else item for item in software]
 
     def place(finding: Finding) -> tuple[bool, bool]:
         """Errors first, and among them those that gave the status."""
@@ -205,7 +205,7 @@ def _on_gpu(env: Environment, spec: BackendSpec, hardware: HardwareSpec, gpu: Gp
         return [error("cuda-mismatch", message, fixes.another_torch(env, cuda_from=least))]
     if answer == "unknown":
         message = f"whether {spec.name} runs on the {gpu.label} is unknown; it depends on the build"
-        return [note("unknown", message, fixes.own(env, "check", spec.name, "--run"))]
+        return [note("unknown", message, fixes.selftest(env, spec.name))]
     return []
 
 

@@ -62,7 +62,7 @@ def remembered(env: Environment, backend: str, failure: Finding) -> Finding:
     """A stored trial's failure. It may have been stored for another interpreter, so its command is made afresh."""
     if failure.code == "store-damaged":
         return failure._replace(fix=fixes.damaged_store_fix(env, backend))
-    return failure._replace(fix=fixes.own(env, "check", backend, "--run"))
+    return failure._replace(fix=fixes.selftest(env, backend))
 
 
 def failed_load(env: Environment, package: Package, backend: str) -> list[Finding]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import re
 import shlex
 from collections.abc import Sequence
@@ -10,7 +11,7 @@ from typing import NamedTuple
 from kerneldoctor import catalogue
 from kerneldoctor.core import finding
 from kerneldoctor.core.environment import Environment, Gpu, Package, Python, Torch
-from kerneldoctor.core.finding import Command, Finding, warning
+from kerneldoctor.core.finding import Action, Command, Finding, warning
 from kerneldoctor.core.plan import BuiltFor
 from kerneldoctor.core.text import printable, redact
 from kerneldoctor.core.versions import channel, minor, numbers, older
@@ -53,12 +54,56 @@ def _quoted(word: str) -> str:
 _TORCH_INDEX = "https://download.pytorch.org/whl/"
 
 
+def render(action: Action, *, expand_home: bool = False) -> Command:
+    """The text to paste: quoted for its shell, and with no secrets. Every command becomes text here."""
+    program, args, options = (tuple(map(_clean, part)) for part in (action.program, action.args, action.options))
+    action = action._replace(program=program, args=args, options=options)
+    if expand_home:  # a shell expands ~ only outside quotes
+        text = " ".join(f"~/{shlex.quote(word[2:])}" if word[:2] == "~/" else shlex.quote(word) for word in action.argv)
+    else:
+        text = shlex.join(action.argv) if action.shell == "posix" else for_windows(action.argv)
+    rendered = Command(text)
+    rendered.action = action
+    return rendered
+
+
+def _clean(text: str) -> str:
+    return redact(printable(text))
+
+
 def command(python: Python, *words: str) -> Command:
-    """These words, quoted for this system's shells, and without anything that must not be shown."""
-    argv = tuple(redact(printable(word)) for word in words)
-    spelled = Command(shlex.join(argv) if python.shell == "posix" else for_windows(argv))
-    spelled.argv = argv
-    return spelled
+    """A command of another program."""
+    return render(Action(words, shell=python.shell))
+
+
+def from_words(words: Sequence[str], shell: str) -> Command:
+    """The command that a report holds as words."""
+    if "kerneldoctor" not in words[:-1]:
+        return render(Action(tuple(words), shell=shell))
+    at = words.index("kerneldoctor") + 1
+    args = tuple(itertools.takewhile(lambda word: not word.startswith("--"), words[at + 1 :]))
+    return render(Action(tuple(words[:at]), words[at], args, tuple(words[at + 1 + len(args) :]), shell))
+
+
+def with_options(fix: Command, *options: str) -> Command:
+    """The same kerneldoctor command with more options."""
+    return render(fix.action._replace(options=(*fix.action.options, *options)))
+
+
+def with_home(fix: Command) -> Command:
+    """For paths from a notebook's traceback, which shortens the home folder to ~."""
+    is_shortened = fix.verb is None and any(word.startswith("~/") for word in fix.argv)
+    return render(fix.action, expand_home=True) if is_shortened else fix
+
+
+def on_other_machine(fix: Command) -> str:
+    """A sentence, so that no script runs the command here."""
+    return f"On that machine: {fix}"
+
+
+def with_network(fix: Command) -> str:
+    """For a command that has no source to look in."""
+    return f"Without --no-index or KERNELDOCTOR_NO_INDEX, or with a wheelhouse after --find-links, run `{fix}`."
 
 
 def unset(python: Python, name: str) -> str:
@@ -117,25 +162,31 @@ def _beside_us(python: Python, program: str) -> list[str]:
     return [python.launcher, *python.launcher_flags, "-m", program]
 
 
-def own(env: Environment, *args: str) -> Command:
+def own(env: Environment, verb: str, *args: str) -> Command:
     """A kerneldoctor command that works on this same environment, GPU and app."""
     python = env.python
-    words = [*_beside_us(python, "kerneldoctor"), *args]
-    if python.foreign:
-        words += ["--python", python.executable]
-    judges = args[0] not in ("undo", "trust")
+    options = ["--python", python.executable] if python.foreign else []
+    judges = verb not in ("undo", "trust")
     if judges and env.gpu and env.gpu.assumed:
-        words += ["--gpu", str(env.hardware.spec)]
+        options += ["--gpu", str(env.hardware.spec)]
     if judges and env.app.option:
-        words += ["--app", env.app.option]
-    spelled = command(python, *words)
-    spelled.verb = args[0]
-    return spelled
+        options += ["--app", env.app.option]
+    return render(Action(tuple(_beside_us(python, "kerneldoctor")), verb, args, tuple(options), python.shell))
+
+
+def selftest(env: Environment, *backends: str) -> Command:
+    """The command that runs these backends, or all of them."""
+    return own(env, "check", *backends, "--run")
 
 
 def install(env: Environment, backend: str) -> Command:
     """The command that gets this backend."""
     return own(env, "install", word_among(env, backend))
+
+
+def installs(env: Environment, found: Finding, backend: str) -> bool:
+    """Is the fix of this finding a plain install of the backend?"""
+    return found.runs("install", word_among(env, backend))
 
 
 def word_among(env: Environment, backend: str) -> str:
@@ -344,7 +395,7 @@ class Subject(NamedTuple):
 
 def damaged_store_fix(env: Environment, *backends: str) -> str:
     """The ways to get the results back."""
-    rerun = own(env, "check", *backends, "--run")
+    rerun = selftest(env, *backends)
     return (
         f"Make that file readable, or upgrade kerneldoctor if a later one wrote it. Or move it away, and run: {rerun}"
     )

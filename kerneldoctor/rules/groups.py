@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.core.environment import SOME_AMD, Environment, Python
-from kerneldoctor.core.finding import Finding, Status, error, errors, note, unique
+from kerneldoctor.core.environment import SOME_AMD, Environment
+from kerneldoctor.core.finding import Command, Finding, Status, error, errors, note, unique
 from kerneldoctor.core.report import CheckReport, Group, GroupedReport
 from kerneldoctor.rules import fixes
 from kerneldoctor.rules.status import concerns_app
@@ -51,21 +51,18 @@ def for_all(group: Group, own: Seat, others: Collection[Sharer]) -> Group:
     if any(fault.code in _NOT_SEEN_UNDER_GPU for fault in errors(group.findings)):
         return group
 
-    def widened(argv: tuple[str, ...]) -> tuple[str, ...]:
-        words = argv[argv.index("kerneldoctor") + 1 :] if "kerneldoctor" in argv else ()
-        if words[:1] not in (("install",), ("fix",)) or "--gpu" in words:
-            return argv
-        able = [arch for arch, unable in others if unable.isdisjoint(words[1:2])]
+    def widened(words: Sequence[str]) -> Command | None:
+        fix = fixes.from_words(words, own.shell)
+        if fix.verb not in ("install", "fix") or fix.action.has("--gpu"):
+            return None
+        able = [arch for arch, unable in others if unable.isdisjoint(fix.action.args[:1])]
         vendor = own.archs[0][:2]  # one torch does not serve two
         archs = sorted({arch for arch in (*own.archs, *able) if arch.startswith(vendor)})
-        return (*argv, "--gpu", ",".join(archs)) if len(archs) > 1 else argv
+        return fixes.with_options(fix, "--gpu", ",".join(archs)) if len(archs) > 1 else None
 
-    def amended(finding: Finding) -> Finding:
-        if not finding.command or widened(finding.command) == finding.command:
-            return finding
-        return finding._replace(fix=fixes.command(Python(shell=own.shell), *widened(finding.command)))
-
-    changed = group._replace(findings=tuple(map(amended, group.findings)), next=group.next and widened(group.next))
+    findings = tuple(item._replace(fix=widened(item.command or ()) or item.fix) for item in group.findings)
+    step = widened(group.next or ())
+    changed = group._replace(findings=findings, next=step.argv if step else group.next)
     if changed == group:
         return group
     message = "--gpu names the GPUs of all that use this Python's path, so that a shared environment suits them all"

@@ -150,8 +150,8 @@ def without_failed(env: Environment, findings: Iterable[Finding]) -> tuple[Findi
 
 def amendment(env: Environment) -> Callable[[Finding], Finding]:
     """Gives `fix` for a package that stops every model, and something else for an install that has just failed."""
-    failed = {fixes.install(env, name).argv: name for name in env.passed_over if catalogue.package_of(name)}
-    failed.pop(fixes.own(env, "install", "best").argv, None)  # it stands for other kernels too
+    # `install best` stands for other kernels too.
+    failed = [name for name in env.passed_over if catalogue.package_of(name) and fixes.word_among(env, name) != "best"]
     pending = repairs(env) if model_blockers(env) else []
     urgent = [repair.package for repair in pending if repair.stops_models and repair.key(env) not in env.passed_over]
 
@@ -159,8 +159,9 @@ def amendment(env: Environment) -> Callable[[Finding], Finding]:
         # A conflict keeps its own fix, which names the version that would do.
         if finding.severity == "error" and finding.facts.package in urgent and finding.code != "dependency-conflict":
             return finding._replace(fix=fixes.own(env, "fix"))
-        if finding.command in failed:
-            return finding._replace(fix=_after_failure(env, failed[finding.command]))
+        for name in failed:
+            if fixes.installs(env, finding, name):
+                return finding._replace(fix=_after_failure(env, name))
         return finding
 
     return amend
@@ -184,7 +185,7 @@ def after_check(env: Environment, findings: Sequence[Finding], named: Sequence[s
         return fixes.own(env, "fix")
     faults = [finding for finding in errors(findings) if finding.fix]
     step = unattended(faults[0]) if faults else None
-    if any(step == fixes.install(env, name) and obstacles(env, [name]) for name in named):
+    if step and any(fixes.installs(env, faults[0], name) and obstacles(env, [name]) for name in named):
         return None
     if step or any(not _is_only_absent(env, fault) for fault in faults):
         return step

@@ -132,7 +132,7 @@ def _remember_passes(machine: Machine, env: Environment, outcomes: Mapping[str, 
 
 def _as_stored(env: Environment, name: str, failure: Finding) -> Finding:
     message = f"in its last trial, {failure.message}"
-    return failure._replace(message=message, fix=fixes.own(env, "check", name, "--run"))
+    return failure._replace(message=message, fix=fixes.selftest(env, name))
 
 
 def _record(
@@ -161,8 +161,7 @@ def after_trial(env: Environment, before: Verdict, outcome: Outcome) -> Verdict:
             return Verdict(before.name, "missing", (outcome.failure,))
         return Verdict(before.name, "broken", found, evidence if outcome.in_kernel else "files")
     if evidence != "ran":  # another run here would tell no more
-        rerun = fixes.own(env, "check", before.name, "--run")
-        before = before._replace(findings=tuple(f._replace(fix="") if f.fix == rerun else f for f in before.findings))
+        before = before._replace(findings=tuple(f._replace(fix="") if f.runs("check") else f for f in before.findings))
     if outcome.finding:
         return before._replace(findings=(*before.findings, outcome.finding))
     # It ran, so what the files could not tell is now known.
