@@ -8,9 +8,9 @@ import pytest
 
 from kerneldoctor import UsageError, check, document, ensure_backend
 from kerneldoctor.core.environment import App, Hardware, Package, Torch
-from kerneldoctor.rules import apps, best, use
+from kerneldoctor.rules import apps, best
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.rules.status import verdict
+from kerneldoctor.rules.status import attn_implementation, verdict
 from tests.support import wheels
 from tests.support.envs import Venv, cli, registry_wheel, run
 from tests.support.facts import LINUX, WINDOWS, codes, environment, paper_package, paper_torch
@@ -127,7 +127,7 @@ def test_a_broken_wheel_is_reported_though_the_app_cannot_call_it():
     ],
 )
 def test_attn_implementation_is_one_that_this_transformers_has(release, backend, value):
-    assert use.attn_implementation(environment("H100", Package("transformers", release)), backend) == value
+    assert attn_implementation(environment("H100", Package("transformers", release)), backend) == value
 
 
 def sageattn3(folder):

@@ -18,7 +18,7 @@ from kerneldoctor.installer.finder import Finder
 from kerneldoctor.installer.journal import recover
 from kerneldoctor.installer.planner import Constraints
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.rules import best, diagnosis, multigpu, steps, use
+from kerneldoctor.rules import apps, best, diagnosis, multigpu, steps
 from kerneldoctor.rules.diagnosis import better_releases, upgrade_key
 from kerneldoctor.scan import backend_names, per_gpu, rescan, scan, wants_best
 from kerneldoctor.selftest import results
@@ -128,12 +128,12 @@ def _with_use(env: Environment, report: InstallReport, names: Sequence[str] | No
     if report.gpus:
         return _with_each_use(env, report, exact=exact)
     chosen = names or [report.best or "native"]
-    switch = use.of(env, chosen, as_best=names is None, exact=exact)
+    switch = apps.how_to_use(env, chosen, as_best=names is None, exact=exact)
     packages = [spec.name for spec in map(catalogue.package_of, chosen) if spec]
     remarks = [
         finding for finding in (*better_releases(env), *diagnosis.uv_unlocked(env)) if finding.facts.package in packages
     ]
-    findings = unique([*report.findings, *use.out_of_reach(env, chosen), *remarks])
+    findings = unique([*report.findings, *apps.not_callable(env, chosen), *remarks])
     return report._replace(findings=findings, use=switch.line, use_needs=switch.needs)
 
 

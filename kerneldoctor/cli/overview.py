@@ -10,9 +10,9 @@ from kerneldoctor.core.environment import Environment
 from kerneldoctor.core.finding import Finding, Verdict
 from kerneldoctor.core.report import CheckReport, GpuReport
 from kerneldoctor.rules import apps, steps
+from kerneldoctor.rules.apps import not_callable
 from kerneldoctor.rules.diagnosis import general_findings
 from kerneldoctor.rules.status import concerns_app, is_fault
-from kerneldoctor.rules.use import out_of_reach
 
 _EVIDENCE = {
     "files": "",
@@ -68,7 +68,7 @@ def show(report: CheckReport, *, named: bool, show_all: bool, run: bool) -> None
         _each_gpu(report.gpus, named=named)
     general = list(steps.without_failed(env, general_findings(env)))
     if named:
-        general += out_of_reach(env, [verdict.name for verdict in report.backends])
+        general += not_callable(env, [verdict.name for verdict in report.backends])
     said = {finding.identity for finding in general}
     faults = [finding for finding in report.findings if finding.severity != "note" and finding.identity not in said]
     shown = general if detailed else general + faults

@@ -18,7 +18,7 @@ from kerneldoctor.explainer.guessing import guess
 from kerneldoctor.explainer.terms import PLACEHOLDER, Clue, ErrorMatch, Weight
 from kerneldoctor.rules import apps
 from kerneldoctor.rules.diagnosis import diagnose, general_findings
-from kerneldoctor.rules.fixes import install
+from kerneldoctor.rules.fixes import installs
 from kerneldoctor.rules.machine import gpu_blocker
 from kerneldoctor.rules.status import verdict
 
@@ -203,7 +203,7 @@ def rule_findings(case: Case) -> tuple[Finding, ...]:
 def _with_fix(case: Case, backend: str, finding: Finding) -> Finding:
     """The rules leave it to an install to learn that there is no wheel, and to `check` to list other backends."""
     spec = catalogue.package_of(backend)
-    if spec and spec.name != "kernels" and finding.command == install(case.env, backend).argv:
+    if spec and spec.name != "kernels" and installs(case.env, finding, backend):
         return finding._replace(fix=reinstall(case, spec.name, finding.code))
     if finding.code in ("gpu-unsupported", "wrong-vendor") and finding != gpu_blocker(case.env):
         return finding._replace(fix=to_native(case))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import shlex
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -340,8 +339,8 @@ def next_command(env: Environment, first: Finding) -> tuple[str, ...] | None:
     """The kerneldoctor command that mends this finding, if a script may run it."""
     if TextFacts(env).complete and first.code in CODES["binary"].split() and steps.can_help(env, first.facts.package):
         return fixes.own(env, "fix").argv
-    if isinstance(first.fix, Command) and first.fix.verb == "uninstall":
-        return first.fix.argv
+    if first.runs("uninstall"):
+        return first.command
     return steps.words(steps.unattended(first))
 
 
@@ -358,13 +357,7 @@ def _needs_python(fix: str) -> bool:
 def _usable(case: Case, fix: str) -> str:
     if not isinstance(fix, Command):
         return fix
-    if fix.ours and python_too_old(case):
+    if fix.verb and python_too_old(case):
         needs = f"kerneldoctor needs Python {OLDEST_PYTHON} or later, and this is {case.env.python.version}"
         return f"{needs}. Install the app again with a newer Python. Until then: {to_native(case)}"
-    if fix.ours or not any(word.startswith("~/") for word in fix.argv):
-        return fix
-    # A notebook shortens the home folder, and a shell expands that only outside quotes.
-    words = (f"~/{shlex.quote(word[2:])}" if word.startswith("~/") else shlex.quote(word) for word in fix.argv)
-    spelled = Command(" ".join(words))
-    spelled.argv = fix.argv
-    return spelled
+    return fixes.with_home(fix)

@@ -1,13 +1,21 @@
-"""Who will call the kernel: which app that is, which backends it can call, and what it accepts."""
+"""The app that calls the kernel: which backends it can call, and how each is switched on."""
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
+import ntpath
+import re
+from collections.abc import Container, Mapping, Sequence
+from typing import NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import AppSpec, Switch
 from kerneldoctor.core.environment import App, Environment
+from kerneldoctor.core.finding import Finding, warning
+from kerneldoctor.core.text import printable, redact
 from kerneldoctor.core.versions import older
+from kerneldoctor.rules import fixes
+
+# Who will call the kernel: which app that is, which backends it can call, and what it accepts.
 
 PLAIN = "torch"
 
@@ -79,3 +87,82 @@ def lack(env: Environment, backend: str) -> str:
         return f"{app.title} cannot call {backend}"
     since = f", from {found.since}" if found.since else ""
     return f"only a newer {app.title} can call {backend}{since}"
+
+
+# How a kernel is switched on in each app: a line of code, a flag, or an argument.
+
+
+class Use(NamedTuple):
+    """What a report says about switching a kernel on."""
+
+    line: str | None = None
+    needs: str | None = None  # what that line lacks in this environment
+
+
+def how_to_use(env: Environment, backends: Sequence[str], *, as_best: bool = False, exact: bool = False) -> Use:
+    """For the first of these. `as_best` says that the walk chose it, so code may simply ask for "best"."""
+    app = spec(env)
+    switches = [switch(env, name) for name in backends if can_call(env, name) and not is_from_wheelhouse(env, name)]
+    own = next(filter(None, switches), None)
+    if app.switched_by == "flag":
+        return Use(_flag_line(env, own) if own else None)
+    if own:
+        return Use(app.use.format(f'"{switch_value(env, own)}"'))
+    names = [f'"{name}"' for name in backends if name != "native"]
+    if not names:
+        return Use()
+    arguments = ['"best"', *(["exact=True"] if exact else [])] if as_best else names
+    if env.app.option and env.app.option != detect(env.versions):
+        arguments.append(f'app="{env.app.option}"')
+    # What an app cannot call by itself, kerneldoctor calls for it.
+    template = app.use if app.switched_by == "code" else catalogue.apps()[PLAIN].use
+    needs = f"To switch it on, kerneldoctor itself must be installed for {env.python.executable}; it brings no torch."
+    return Use(template.format(", ".join(arguments)), None if env.python.has_kerneldoctor else needs)
+
+
+def not_callable(env: Environment, backends: Sequence[str]) -> list[Finding]:
+    """A warning for each of these that nothing can switch on in this app."""
+    if spec(env).switched_by != "flag":
+        return []
+    found = []
+    for name in backends:
+        if not can_call(env, name) and catalogue.package_of(name):
+            fix = f"Update {spec(env).title}." if switch(env, name) else fixes.own(env, "install")
+            found.append(warning("no-effect", lack(env, name), fix))
+    return found
+
+
+def is_from_wheelhouse(env: Environment, backend: str) -> bool:
+    """transformers seeks a Hub kernel in the Hub's cache, where one from a wheelhouse does not lie."""
+    return backend in env.hub and env.hub[backend].carried
+
+
+def switch_value(env: Environment, item: Switch) -> str:
+    """The argument that names this kernel to the app."""
+    ref, kernel = env.dispatcher.hub.get(item.backend), env.hub.get(item.backend)
+    if ref is None:
+        return item.value
+    # By commit, so that transformers loads the code that was trusted and tested.
+    return item.value.format(kernel=f"{ref.repo}@{kernel.commit if kernel and kernel.commit else ref.ref}")
+
+
+def _flag_line(env: Environment, item: Switch) -> str | None:
+    if not item.value:
+        return item.how or None
+    app, layout = env.app, catalogue.comfy_layout()
+    flags = [item.value, *(flag for package, flag in item.beside.items() if package in env.packages)]
+    said = " ".join(flags)
+    if app.flags is None and item.since:
+        said += f" (from ComfyUI {item.since})"
+    if app.kind == "desktop":
+        entries = ", ".join(f'"{flag.removeprefix("--")}": ""' for flag in flags)
+        return f'{said}; with ComfyUI closed, add {entries} to "{layout.desktop_key}" in {app.launcher}'
+    if not (app.launcher and app.start):
+        return f"{said}; add it to the command that starts ComfyUI, in place of any other attention flag"
+    launcher, words = ntpath.basename(app.launcher), app.start.split()
+    if all(flag in words for flag in flags):
+        return f"{said}; {launcher} has it already"
+    # ComfyUI refuses two attention flags.
+    start = re.sub(rf"\s+{layout.flag}(?!\S)", "", app.start)
+    line = " ".join([start, *(flag for flag in flags if flag not in start.split())])
+    return redact(printable(f"{said}; in {launcher}, change the line that starts ComfyUI to: {line}"))

@@ -8,7 +8,7 @@ from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Environment, Package, UvProject
 from kerneldoctor.core.finding import Command, Finding, Verdict, errors, note, warning
 from kerneldoctor.core.report import CheckReport, GpuReport
-from kerneldoctor.rules import addons, apps, best, builds, fixes, multigpu, steps, triton, use
+from kerneldoctor.rules import addons, apps, best, builds, fixes, multigpu, steps, triton
 from kerneldoctor.rules.backends import hardware_findings, own_verdict
 from kerneldoctor.rules.conflicts import conflict_findings
 from kerneldoctor.rules.fixes import Subject
@@ -216,8 +216,8 @@ def summarise(
     general, pick = [*unrun, *general_findings(env)], best.in_effect(env)
     if named:
         ok = all(item.status == "ready" for item in verdicts)
-        switch = use.of(env, [item.name for item in verdicts if item.status == "ready"])
-        general += use.out_of_reach(env, [item.name for item in verdicts])
+        switch = apps.how_to_use(env, [item.name for item in verdicts if item.status == "ready"])
+        general += apps.not_callable(env, [item.name for item in verdicts])
         relevant = verdicts
     else:
         verdicts = [_unasked(item, general) for item in verdicts]
@@ -225,7 +225,7 @@ def summarise(
         cannot_use_gpu = gpu_blocker(env) or (env.torch and env.hardware.driver_fault)
         ok = not cannot_use_gpu and not unrun and not any(map(is_fault, relevant))
         works = any(item.name == pick.backend and item.status == "ready" for item in verdicts)
-        switch = use.of(env, [pick.backend] if works else [], as_best=True)
+        switch = apps.how_to_use(env, [pick.backend] if works else [], as_best=True)
     amend = steps.amendment(env)
     findings = tuple(map(amend, _each_cause_once(general, relevant, named=named)))
     verdicts = [item._replace(findings=tuple(map(amend, item.findings))) for item in verdicts]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kerneldoctor import catalogue
-from kerneldoctor.core.environment import Environment
+from kerneldoctor.core.environment import App, Environment
 from kerneldoctor.core.finding import USABLE, Finding, Verdict, error, errors, unique
 from kerneldoctor.rules import apps, backends, builds, conflicts, fixes, triton
 
@@ -108,3 +108,18 @@ def is_fault(judged: Verdict) -> bool:
         return False
     package = catalogue.package_of(judged.name)
     return not (package and package.shared and judged.findings[0].code == "package-too-old")
+
+
+def attn_implementation(env: Environment, backend: str) -> str:
+    """The value with which transformers runs this ready backend, or else its own SDPA."""
+    env = apps.with_app(env, App("transformers"))
+    own, spec = apps.switch(env, backend), catalogue.package_of(backend)
+    package = env.packages.get(spec.name) if spec else None
+    too_old = package and builds.too_old(env, backend, package.name, package.version)
+    refused = backend in env.dispatcher.hub and (
+        apps.is_from_wheelhouse(env, backend) or builds.kernels_out_of_range(env)
+    )
+    if own is None or too_old or refused or not apps.can_call(env, backend):
+        own = apps.switch(env, "native")
+    assert own
+    return apps.switch_value(env, own)

@@ -56,7 +56,7 @@ def hub_kernels(env: Environment, names: Sequence[str], request: Request) -> dic
 
 def _with_branch(env: Environment, ref: HubRef, finding: Finding) -> Finding:
     """A bare `trust` would take the branch that this machine's diffusers asks for, which may not be the target's."""
-    if finding.fix != fixes.own(env, "trust", ref.repo):
+    if not finding.runs("trust", ref.repo):
         return finding
     is_known = any(known.repo == ref.repo for known in catalogue.builtin_dispatcher().hub.values())
     if not (is_known and re.fullmatch(r"v[0-9]{1,6}|main", ref.ref)):
@@ -109,15 +109,16 @@ def told_apart(env: Environment, findings: Iterable[Finding], request: Request) 
 
     That machine cannot fetch another kernel by itself, so the advice to install one becomes a download.
     """
-    installs: dict[str, str] = {fixes.own(env, "install", fixes.word_for(name)): name for name in catalogue.backends()}
+    names = {fixes.word_for(name): name for name in catalogue.backends()}
     told = []
     for finding in findings:
         fix = finding.fix
         is_for_here = isinstance(fix, Command) and (fix.verb == "download" or _is_refusal(finding))
-        if fix in installs:
-            finding = finding._replace(fix=request.command(env, installs[fix]))
+        backend = next((name for word, name in names.items() if finding.runs("install", word)), None)
+        if backend:
+            finding = finding._replace(fix=request.command(env, backend))
         elif isinstance(fix, Command) and not is_for_here:
-            finding = finding._replace(fix=f"On that machine: {fix}")
+            finding = finding._replace(fix=fixes.on_other_machine(fix))
         told.append(finding)
     return tuple(told)
 

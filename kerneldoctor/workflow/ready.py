@@ -15,7 +15,7 @@ from kerneldoctor import __version__
 from kerneldoctor.backend import Backend
 from kerneldoctor.core import storage
 from kerneldoctor.core.environment import Gpu
-from kerneldoctor.core.finding import Command, Finding, Severity
+from kerneldoctor.core.finding import Action, Command, Finding, Severity
 from kerneldoctor.core.watch import Watch, real_paths
 
 _PREFIXES = (
@@ -77,7 +77,8 @@ def from_row(
     if argv is None:
         return Finding(code, severity, message, fix)
     command = Command(fix)
-    command.argv, command.verb = tuple(argv), verb
+    at = argv.index(verb) if verb else len(argv)
+    command.action = Action(tuple(argv[:at]), verb, tuple(argv[at + 1 :]))
     return Finding(code, severity, message, command)
 
 

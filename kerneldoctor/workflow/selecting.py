@@ -24,8 +24,8 @@ from kerneldoctor.probe.app import CallingApp
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import probe_dispatcher
 from kerneldoctor.probe.site import Site
-from kerneldoctor.rules import apps, best, builds, fixes, ranking, use
-from kerneldoctor.rules.status import verdict
+from kerneldoctor.rules import apps, best, builds, fixes, ranking
+from kerneldoctor.rules.status import attn_implementation, verdict
 from kerneldoctor.scan import backend_names, scan_python
 from kerneldoctor.selftest import results
 from kerneldoctor.selftest.verdicts import try_import
@@ -212,7 +212,7 @@ class _Search:
             gpu=env.gpu,
             best=as_best,
             dispatched=apps.dispatches(env),
-            attn_implementation=use.attn_implementation(env, name),
+            attn_implementation=attn_implementation(env, name),
         )
         for finding in fixes.damaged_stores(env):
             self.repeatable = False  # it is said at every start

@@ -11,7 +11,8 @@ from kerneldoctor import UsageError, install, trust
 from kerneldoctor.core.environment import App, HubKernel, HubRef, Package
 from kerneldoctor.hub import fetch, grants, local
 from kerneldoctor.hub.fetch import HubSources, resolve
-from kerneldoctor.rules import use
+from kerneldoctor.rules import apps
+from kerneldoctor.rules.status import attn_implementation
 from tests.air_gap.samples import CODE, FLASH3, HELPER, REF, SAGE
 from tests.support import wheels
 from tests.support.envs import ON_WINDOWS, ROOT, Venv, layer, registry_wheel, run
@@ -70,8 +71,8 @@ def test_transformers_is_not_sent_to_the_hub_for_a_carried_kernel():
     for carried, value in ((False, f"{FLASH3}@{'a' * 40}"), (True, "sdpa")):
         kernel = HubKernel(FLASH3, "a" * 40, "torch-cuda", carried=carried)
         env = environment("9.0", *packages, hub={"_flash_3_hub": kernel}, app=App("transformers"))
-        assert use.attn_implementation(env, "_flash_3_hub") == value
-        assert ("ensure_backend" in use.of(env, ["_flash_3_hub"]).line) == carried
+        assert attn_implementation(env, "_flash_3_hub") == value
+        assert ("ensure_backend" in apps.how_to_use(env, ["_flash_3_hub"]).line) == carried
 
 
 def test_a_grant_needs_no_network_and_moves_the_site_to_a_new_commit(carried, hub, save, light, monkeypatch):
