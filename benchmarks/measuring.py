@@ -29,12 +29,12 @@ def whole(*argv, env=None, check=True):
     return float(seconds), float(peak)
 
 
-def inside(python, code, *, setup="", env=None):
+def inside(python, code, *, setup="", timer="time.perf_counter()", env=None):
     """The seconds of `code` alone in a fresh interpreter, and that process's peak MiB."""
     with tempfile.NamedTemporaryFile("r") as answer:
         program = (
-            f"import time\n{setup}\nbegan = time.perf_counter()\n{code}\n"
-            f"took = time.perf_counter() - began\nopen({answer.name!r}, 'w').write(str(took))"
+            f"import os, time\n{setup}\nbegan = {timer}\n{code}\n"
+            f"took = {timer} - began\nopen({answer.name!r}, 'w').write(str(took))"
         )
         _, peak = whole(python, "-c", program, env=env)
         return float(answer.read()), peak

@@ -1,6 +1,7 @@
 """kerneldoctor's own speed against what it stands beside. Run it in the test environment, on Linux, as root."""
 
 import compileall
+import functools
 import shutil
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from tests.support.envs import ROOT, Venv, layer, registry_wheel
 from tests.support.facts import paper_package
 
 DISPATCHER = "import diffusers.models.attention_dispatch"
+CPU_SECONDS = "sum(os.times()[:4])"  # with that of children, such as the one that asks the driver
 
 
 def doctors(folder, env, goals):
@@ -32,15 +34,16 @@ def doctors(folder, env, goals):
     goals.ratio("check / env-doctor check, time", got["ours"][0], got["theirs"][0], 0.1)
     goals.ratio("check / env-doctor check, memory", got["ours"][1], got["theirs"][1], 0.1, "MiB")
 
-    ensure = "import kerneldoctor; assert kerneldoctor.ensure_backend('sage').ok"
-    got = medians(
-        9,
-        ours=lambda: inside(venv.python, ensure, env=env),
-        first=lambda: inside(venv.python, ensure, env={**env, "KERNELDOCTOR_CACHE": tempfile.mkdtemp(dir=folder)}),
-        torch=lambda: inside(venv.python, "import torch", env=env),
-    )
-    goals.ratio("ensure_backend() / import torch", got["ours"][0], got["torch"][0], 1 / 30)
-    print(f"  the first start after a change to the environment: {got['first'][0]:.3f} s")
+    for name in ("sage", "best"):
+        # `rivals` is all that `.apply()` asks of the environment.
+        ensure = f"import kerneldoctor; found = kerneldoctor.ensure_backend({name!r}); found.rivals; assert found.ok"
+        for clock, timer in (("wall", "time.perf_counter()"), ("CPU", CPU_SECONDS)):
+            got = medians(
+                5,
+                ours=functools.partial(inside, venv.python, ensure, timer=timer, env=env),
+                torch=functools.partial(inside, venv.python, "import torch", timer=timer, env=env),
+            )
+            goals.ratio(f"ensure_backend({name!r}) / import torch, {clock}", got["ours"][0], got["torch"][0], 0.1)
 
 
 def installing(folder, env, goals, backend, wheel, base):

@@ -2,20 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Collection, Iterable, Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import backend_name
-from kerneldoctor.core import storage
 from kerneldoctor.core.environment import Environment, GpuState, Hardware
 from kerneldoctor.core.errors import bad_input
 from kerneldoctor.core.settings import Settings, load
-from kerneldoctor.core.watch import Watch
 from kerneldoctor.hub.local import survey
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.app import CallingApp
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import Machine
+from kerneldoctor.probe.site import modified
 from kerneldoctor.rules import apps, best, multigpu
 from kerneldoctor.selftest import results
 
@@ -36,12 +36,11 @@ def scan_python(
     options: Settings | None = None,
 ) -> Machine:
     """The probed facts, with what the journal, the Hub's cache and the stored results add to them."""
-    watch = Watch()
-    # Before the packages are read, since an install that ends meanwhile leaves them half read.
-    interrupted = any(watch.exists(layout.journal) for layout in interpreter.layouts(python))
-    for name in (results.TRIALS, results.BENCH):
-        watch.exists(storage.data_path(name))
-    machine = Machine(python, hardware, focus, watch, caller)
+    before = _install_state(python)
+    machine = Machine(python, hardware, focus, caller)
+    if (after := _install_state(python)) != before:  # an install began or ended meanwhile, so packages were half read
+        machine = Machine(python, hardware, focus, caller)
+    interrupted = any(has_journal for has_journal, _ in after)
     machine.options = options or load()
     env = machine.env._replace(interrupted_install=interrupted)
     if focus is None or "kernels" in focus:
@@ -49,6 +48,10 @@ def scan_python(
         env = env._replace(hub=survey(env), by_gpu={gpu.name: GpuState(survey(env.on(gpu))) for gpu in each})
     machine.env = results.with_results(env, machine.site, machine.options)
     return machine
+
+
+def _install_state(python: interpreter.Interpreter) -> list[tuple[bool, float]]:
+    return [(os.path.exists(layout.journal), modified(layout.site)) for layout in interpreter.layouts(python)]
 
 
 def rescan(machine: Machine) -> Machine:

@@ -5,7 +5,7 @@ from filelock import FileLock
 
 import kerneldoctor
 from tests.support import drivers, killing, kitchen, wheels
-from tests.support.envs import ASK, ROOT, Venv, run
+from tests.support.envs import ASK, ROOT, Venv, run, shell
 from tests.support.windows import posix_only
 
 FLUX = """
@@ -130,7 +130,7 @@ def test_a_ready_environment_needs_no_child_or_network_and_every_change_shows(ap
         sys.addaudithook(hook)
         import kerneldoctor
         name = kerneldoctor.ensure_backend("sage").name
-        print(json.dumps([name, "kerneldoctor.probe.machine" in sys.modules, "torch" in sys.modules]))
+        print(json.dumps([name, sorted({"torch", "requests", "filelock", "click"} & set(sys.modules))]))
     """
 
     def ask(card="3090", visible=None, **driver):
@@ -138,7 +138,7 @@ def test_a_ready_environment_needs_no_child_or_network_and_every_change_shows(ap
         env |= {"CUDA_VISIBLE_DEVICES": visible, "KERNELDOCTOR_DRIVER_TIMEOUT": 2}
         return app.script(program, env=env)
 
-    assert [ask(), ask()] == [["sage", True, False], ["sage", False, False]]
+    assert ask() == ["sage", []]
     changes = ({"card": "T4"}, {"visible": ""}, {"cuda": 11080}, {"init": "return 18"}, {"init": "sleep(999)"})
     assert [ask(**change)[0] for change in changes] == ["native"] * 5
     (app.site / "sageattention/core.py").unlink()
@@ -187,9 +187,9 @@ def test_a_driver_that_crashes_does_not_kill_the_app(app, tmp_path):
 def test_the_driver_is_asked_in_process_where_no_child_starts(app, tmp_path):
     program = """
         import json, sys
-        from kerneldoctor.probe import nvidia
+        from kerneldoctor.probe import gpus
         sys.executable = "/no/such/python"
-        print(json.dumps([gpu.arch for gpu in nvidia.probe().gpus]))
+        print(json.dumps([gpu.arch for gpu in gpus.probe_nvidia().gpus]))
     """
     assert app.script(program, env=drivers.nvidia(tmp_path, "3090")) == ["sm_86"]
 
@@ -229,8 +229,7 @@ def test_best_installs_what_can_be_had_and_then_stops_there_with_no_network(app,
     kitchen.light(house)
     assert app.ask('"best"')[:2] == ["kitchen", True]
     server.html_index("/links", wheels.light_sage(house))
-    for _ in range(2):  # the second answer is the stored one
-        assert app.ask('"best"', KERNELDOCTOR_FIND_LINKS=f"{server.url}/links")[:2] == ["kitchen", True]
+    assert app.ask('"best"', KERNELDOCTOR_FIND_LINKS=f"{server.url}/links")[:2] == ["kitchen", True]
     assert (server.requests, (app.site / "sageattention").exists()) == ([], False)
     assert app.ask('"best", exact=True')[:2] == ["native", True]
     assert app.ask('"best", "cudnn", exact=True')[:2] == ["_native_cudnn", True]
@@ -243,7 +242,7 @@ from kerneldoctor.rules import ranking
 ranking.SHORT_MS = 0  # so that a tiny call is raced
 warnings.simplefilter("error")
 answers = []
-for options in ({}, {}, {"exact": True}):  # the second is a stored answer
+for options in ({}, {}, {"exact": True}):  # the second finds stored times
     backend = kerneldoctor.ensure_backend("best", gpu="H100", install=False, app="torch", **options)
     with backend.patch_sdpa() as report:
         imported = "sageattention" in sys.modules
@@ -296,6 +295,48 @@ def test_the_only_kernel_crashing_on_import_does_not_kill_an_app_that_asked_for_
 
 def test_a_name_before_best_is_a_named_backend(app, tmp_path):
     app.add(wheels.light_sage(tmp_path))
-    for _ in range(2):  # the second answers are stored ones
-        assert app.script(RIVALS.format('"cudnn", "best"'))[:3] == ["_native_cudnn", False, []]
-        assert app.script(RIVALS.format('"flash", "best", install=False'))[:3] == ["sage", True, ["sage"]]
+    assert app.script(RIVALS.format('"cudnn", "best"'))[:3] == ["_native_cudnn", False, []]
+    assert app.script(RIVALS.format('"flash", "best", install=False'))[:3] == ["sage", True, ["sage"]]
+
+
+COUNTING = """
+import json, os, pickle, kerneldoctor
+from kerneldoctor.probe.machine import Machine
+scans, scan = [], Machine.__init__
+Machine.__init__ = lambda *args: scans.append(scan(*args)) or meanwhile()
+meanwhile = lambda: None
+"""
+
+
+@pytest.mark.torch
+def test_ensure_backend_and_apply_scan_once_between_them(venv, tmp_path):
+    venv.add(wheels.sage(tmp_path))
+    program = """
+import torch
+backend = kerneldoctor.ensure_backend("best", gpu="sm_86", app="torch")
+copy = pickle.loads(pickle.dumps(backend))  # as for a spawned worker
+backend.apply(torch.nn.Identity())
+print(json.dumps([backend.name, "sage" in backend.rivals, copy.rivals == backend.rivals, len(scans)]))
+"""
+    assert venv.script(COUNTING + program) == ["sage", True, True, 1]
+
+
+def test_an_install_that_ends_during_the_scan_is_seen_whole(app, tmp_path):
+    app.add(wheels.light_sage(tmp_path))
+    package, aside = app.site / "sageattention", tmp_path / "aside"
+    package.rename(aside)
+    program = f"meanwhile = lambda: os.rename({str(aside)!r}, {str(package)!r}) if len(scans) == 1 else None"
+    assert app.script(COUNTING + program + ASK.format('"sage", install=False')) == ["sage", True, []]
+
+
+@pytest.mark.parametrize(
+    ("names", "verb"), [('"sage"', "install"), ('"best"', "install"), ('"sage", exact=True', "check")]
+)
+def test_a_fallback_logs_one_short_line_with_one_command(app, house, names, verb):
+    wheels.light_sage(house)
+    env = {"PYTHONPATH": ROOT}
+    (line,) = run(app.python, "-c", ASK.format(f"{names}, install=False"), env=env).stderr.splitlines()
+    reason, command = line.split(". Run: ")
+    assert (len(reason) < 200, f"kerneldoctor {verb}" in command) == (True, True), line
+    answer = shell(f"{command} --yes" if verb == "install" else command, env)
+    assert (answer.returncode, "sage" in answer.stdout) == (int(verb == "check"), True), answer.stderr

@@ -13,7 +13,6 @@ from kerneldoctor.core.errors import KernelDoctorError, UsageError, bad_input
 from kerneldoctor.core.finding import Command, Finding, error, errors, note, warning
 from kerneldoctor.core.settings import Settings, is_true
 from kerneldoctor.core.text import shorten
-from kerneldoctor.core.watch import Watch
 from kerneldoctor.hub import grants, saved
 from kerneldoctor.hub.trust import COMMIT, Grant, Offer, granted_commits, is_repo
 from kerneldoctor.probe import interpreter
@@ -83,7 +82,7 @@ def _install_for(offer: Offer, python: settings.StrPath | None) -> Command | Non
 def _offer(repo: str, revision: str, python: settings.StrPath | None, find_links: settings.Many) -> Offer:
     # The branch that the app asks for is the one that will be loaded.
     target = interpreter.find(None if python is None else os.fspath(python), needed=False)
-    dispatcher = Machine(target, Hardware(), (), Watch(), CallingApp.of(None)).env.dispatcher
+    dispatcher = Machine(target, Hardware(), (), CallingApp.of(None)).env.dispatcher
     used = next((ref for ref in dispatcher.hub.values() if ref.repo.lower() == repo.lower()), None)
     if used:
         repo = used.repo

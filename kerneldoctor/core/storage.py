@@ -9,10 +9,8 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
-
-from filelock import FileLock, Timeout
 
 from kerneldoctor.core.deadline import time_left
 from kerneldoctor.core.errors import KernelDoctorError
@@ -53,6 +51,15 @@ def expand_home(path: str) -> str:
     if path == "~" or path.startswith(("~/", f"~{os.sep}")):
         return home().rstrip(os.sep) + (path[1:] or os.sep)
     return os.path.expanduser(path)
+
+
+def real_paths(folders: Iterable[str]) -> list[str]:
+    """Each once. A relative one is left out if the current folder no longer exists."""
+    found: dict[str, None] = {}
+    for folder in folders:
+        with contextlib.suppress(OSError, TypeError, ValueError):
+            found[os.path.realpath(folder)] = None
+    return list(found)
 
 
 def make_folder(folder: str) -> None:
@@ -106,13 +113,10 @@ def writable(folder: str) -> bool:
         return os.access(folder, os.W_OK)
     # os.access says yes to every folder here, and tempfile, which believes it, would try names for ever.
     try:
-        before = os.stat(folder)
         name = os.path.join(folder, f"{os.urandom(4).hex()}.tmp")
         os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_TEMPORARY))
     except OSError:
         return False
-    with contextlib.suppress(OSError):  # stored answers hold only while the folder looks unchanged
-        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
     return True
 
 
@@ -243,6 +247,8 @@ log = logging.getLogger("kerneldoctor")
 @contextlib.contextmanager
 def lock(path: str, *, wait: bool = True) -> Iterator[bool]:
     """Yields whether the lock is held. The system frees it when its holder dies, so it is never stale."""
+    from filelock import FileLock, Timeout
+
     deadline = seconds("KERNELDOCTOR_LOCK_TIMEOUT", round(max(1, min(900, time_left()))))
     os.makedirs(os.path.dirname(path), exist_ok=True)
     lock = FileLock(path)

@@ -39,8 +39,6 @@ def probe_app(caller: CallingApp, interpreter: Interpreter, site: Site, env: Env
     homes = dict.fromkeys([interpreter.prefix, os.path.dirname(interpreter.executable)])
     own = next(filter(None, map(comfyui.around, homes)), None)
     if caller.in_process:
-        for folder in site.path:
-            site.watch.exists(os.path.join(folder, catalogue.comfy_layout().marker))
         install = own or next(map(comfyui.at, filter(comfyui.is_source, site.path)), None)
     else:
         install = own or comfyui.here()
@@ -48,7 +46,7 @@ def probe_app(caller: CallingApp, interpreter: Interpreter, site: Site, env: Env
     name = caller.app or (_COMFYUI if install else apps.detect(libraries))
     app = App(name, option=caller.app or (name if install and not own else None))
     if install or name == _COMFYUI:
-        app = app._replace(pins=_pins(install, site, env))
+        app = app._replace(pins=_pins(install, env))
     if name != _COMFYUI:
         return app
     if caller.in_process:  # kerneldoctor does the calling, so ComfyUI's switches do not limit it
@@ -56,12 +54,11 @@ def probe_app(caller: CallingApp, interpreter: Interpreter, site: Site, env: Env
     return _described(app, install, env) if install else app
 
 
-def _pins(install: comfyui.Install | None, site: Site, env: Environment) -> dict[str, str]:
+def _pins(install: comfyui.Install | None, env: Environment) -> dict[str, str]:
     """The version that is installed stays; for one that is absent, ComfyUI's requirements decide."""
     owned, pins = catalogue.apps()[_COMFYUI].owns, {}
     if install and install.source:
         path = os.path.join(install.source, catalogue.comfy_layout().requirements)
-        site.watch.exists(path)
         lines = (line.partition("#")[0].strip("\ufeff \t\\") for line in read_text(path).splitlines())
         pins = {
             item.name: str(item.specifier)

@@ -17,8 +17,8 @@ from kerneldoctor.core import child
 from kerneldoctor.core.environment import Python
 from kerneldoctor.core.errors import bad_input
 from kerneldoctor.core.serial import from_json
+from kerneldoctor.core.storage import real_paths
 from kerneldoctor.core.versions import numbers
-from kerneldoctor.core.watch import real_paths
 from kerneldoctor.probe import comfyui, self_report
 
 STATE = ".kerneldoctor"

@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Gpu, Libraries, Package, Torch
+from kerneldoctor.core.storage import real_paths
 from kerneldoctor.core.versions import numbers
-from kerneldoctor.core.watch import real_paths
 from kerneldoctor.probe.binaries import BadBinary, Elf, open_binary
 from kerneldoctor.probe.interpreter import Interpreter
 from kerneldoctor.probe.site import Site
@@ -71,9 +71,9 @@ _PACKAGERS = {"debian": "apt-get", "ubuntu": "apt-get", "fedora": "dnf", "rhel":
 
 def with_headers(libraries: Libraries, interpreter: Interpreter, site: Site) -> Libraries:
     """These facts, and those about the headers. They count before triton is installed, since an install may add it."""
-    present = any(site.watch.exists(os.path.join(folder, "Python.h")) for folder in _include_path(interpreter))
+    present = any(os.path.exists(os.path.join(folder, "Python.h")) for folder in _include_path(interpreter))
     if present and interpreter.platform.startswith("win"):
-        present = any(map(site.watch.exists, _import_libraries(interpreter, site)))
+        present = any(map(os.path.exists, _import_libraries(interpreter, site)))
     if present:
         return libraries._replace(python_headers=True)
     base = interpreter.base_prefix if interpreter.is_venv else None
@@ -141,15 +141,15 @@ def probe_libraries(
     if torch and torch.cuda:
         cudnn = packages.get(f"nvidia-cudnn-cu{numbers(torch.cuda)[0]}")
         libraries = Libraries(cudnn=cudnn.version if cudnn else None, missing=_missing(loader))
-        libraries = _with_shadow(libraries, loader, site)
+        libraries = _with_shadow(libraries, loader)
     triton = site.module("triton")
     if triton:
         libraries = libraries._replace(
-            compiler=_has_compiler(triton, site),
-            ptxas_cuda=_ptxas(triton, site) if gpu and catalogue.architecture(gpu).cuda else None,
+            compiler=_has_compiler(triton),
+            ptxas_cuda=_ptxas(triton) if gpu and catalogue.architecture(gpu).cuda else None,
         )
     if interpreter.platform.startswith("win"):
-        libraries = libraries._replace(msvc_runtime=_msvc_runtime(interpreter, site))
+        libraries = libraries._replace(msvc_runtime=_msvc_runtime(interpreter))
     return with_headers(libraries, interpreter, site)
 
 
@@ -164,11 +164,11 @@ def _missing(loader: Loader) -> tuple[str, ...]:
     return ()
 
 
-def _with_shadow(libraries: Libraries, loader: Loader, site: Site) -> Libraries:
+def _with_shadow(libraries: Libraries, loader: Loader) -> Libraries:
     soname = f"libcudnn.so.{numbers(libraries.cudnn)[0]}"
     ours = {os.path.realpath(folder) for folder in loader.bundled}
     for folder in library_path() if libraries.cudnn else ():
-        if site.watch.exists(path := os.path.join(folder, soname)):
+        if os.path.exists(path := os.path.join(folder, soname)):
             if os.path.dirname(os.path.realpath(path)) in ours:
                 break
             names = (os.path.basename(os.path.realpath(path)), *entries(folder))
@@ -177,31 +177,30 @@ def _with_shadow(libraries: Libraries, loader: Loader, site: Site) -> Libraries:
     return libraries
 
 
-def _has_compiler(triton: str, site: Site) -> bool:
-    if site.watch.exists(os.path.join(triton, "runtime", "tcc")):  # triton-windows brings its own
+def _has_compiler(triton: str) -> bool:
+    if os.path.exists(os.path.join(triton, "runtime", "tcc")):  # triton-windows brings its own
         return True
     suffix = ".exe" if sys.platform == "win32" else ""
     names = os.environ.get("CC", "").split()[:1] or [name + suffix for name in ("gcc", "clang", "cl")]
     paths = (os.path.join(folder, name) for folder in os.get_exec_path() for name in names)
-    return any(site.watch.exists(path) and os.path.isfile(path) for path in paths)
+    return any(map(os.path.isfile, paths))
 
 
-def _ptxas(triton: str, site: Site) -> str | None:
+def _ptxas(triton: str) -> str | None:
     folder = os.path.join(triton, "backends", "nvidia", "bin")
     paths = [os.path.join(folder, name) for name in entries(folder) if name.startswith("ptxas")]
     chosen = os.environ.get("TRITON_PTXAS_PATH")
     if chosen:
         paths.append(chosen)
-    texts = (text for path in filter(site.watch.exists, paths) for text in scan(path, b"tools, release ", ".rodata"))
+    texts = (text for path in paths for text in scan(path, b"tools, release ", ".rodata"))
     found = [match[1].decode() for text in texts if (match := re.match(rb"tools, release (\d+\.\d+)", text))]
     return max(found, key=numbers, default=None)
 
 
-def _msvc_runtime(interpreter: Interpreter, site: Site) -> str | None:
+def _msvc_runtime(interpreter: Interpreter) -> str | None:
     """The version of the first msvcp140.dll: one beside python.exe wins over the system's."""
     for folder in (interpreter.base_prefix, os.path.join(os.environ.get("SYSTEMROOT", ""), "System32")):
         path = os.path.join(folder, "msvcp140.dll")
-        site.watch.exists(path)
         for info in scan(path, b"\xbd\x04\xef\xfe"):  # VS_FIXEDFILEINFO
             if len(info) >= 12:
                 minor, major = struct.unpack_from("<HH", info, 8)

@@ -16,7 +16,6 @@ from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Dispatcher, Environment, Hardware, HubRef, UvProject
 from kerneldoctor.core.settings import Settings
 from kerneldoctor.core.text import conceal, redact
-from kerneldoctor.core.watch import Watch
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.app import CallingApp, probe_app
 from kerneldoctor.probe.binaries import Elf, Pe
@@ -41,7 +40,6 @@ def probe_dispatcher(site: Site) -> Dispatcher:
     if folder is None:
         return catalogue.builtin_dispatcher()
     path = os.path.join(folder, "models", "attention_dispatch.py")
-    site.watch.exists(path)
     return parse_dispatcher(read_source(path))
 
 
@@ -115,7 +113,7 @@ _LOCKED = r'(?m)^\[\[package\]\]\nname = "([^"]+)"\nversion = "([^"]+)"'
 def probe_uv(prefix: str, site: Site, names: Collection[str]) -> UvProject | None:
     """None where `uv sync` would leave this environment alone."""
     folder = _project_folder(prefix)
-    if folder is None or not site.watch.exists(os.path.join(folder, "uv.lock")):
+    if folder is None or not os.path.exists(os.path.join(folder, "uv.lock")):
         return None
     locked: dict[str, tuple[str, ...]] = {}
     for name, version in re.findall(_LOCKED, read_text(os.path.join(folder, "uv.lock"))):
@@ -199,13 +197,12 @@ class Machine:
         interpreter: Interpreter,
         hardware: Hardware,
         focus: Collection[str] | None,
-        watch: Watch,
         caller: CallingApp,
     ) -> None:
         """`focus` names the kernel packages that will be asked about; None means all."""
         self.interpreter = interpreter
         self.focus, self.caller = focus, caller
-        self.site = site = Site(interpreter.path, watch)
+        self.site = site = Site(interpreter.path)
         self.loader = Loader(interpreter, site)
         torch = probe_torch(site)
         if torch and _by_conda(interpreter, site):

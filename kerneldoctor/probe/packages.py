@@ -22,12 +22,15 @@ from kerneldoctor.probe.site import (
     comes_before,
     declared_version,
     is_as_recorded,
+    is_denied,
     is_payload,
     is_within,
     linked_folders,
+    modified,
     read_text,
     record_rows,
     root_of,
+    size_of,
 )
 from kerneldoctor.probe.torch_build import Loader, entries
 from kerneldoctor.rules.requirements import applying, name_of
@@ -41,20 +44,6 @@ def package_of(dist: Dist) -> str | None:
     if record:
         return os.path.basename(record[0]).rsplit("-", 2)[0]
     return dist.name if read_text(os.path.join(dist.info, "INSTALLER"), 100).strip() == "conda" else None
-
-
-def conda_files(dist: Dist, site: Site) -> set[str] | None:
-    """The files of its conda package, as RECORD spells them, or None if that is unknown.
-
-    One build may be split into several conda packages, and RECORD still lists the files of them all.
-    """
-    prefix, record = _prefix(dist.root), _record(dist)
-    if prefix:
-        site.watch.exists(os.path.join(prefix, "conda-meta"))
-    if record is None:
-        return None
-    site.watch.exists(record[0])
-    return record[1]
 
 
 def _record(dist: Dist) -> tuple[str, set[str]] | None:
@@ -134,7 +123,7 @@ def _neighbour(name: str, site: Site) -> Package | None:
         return package
     if declared and name in _SELF_DECLARED:
         return Package(name, declared, location=root, checkout=root)
-    if declared or site.watch.exists(os.path.join(module, "version.py")):
+    if declared or os.path.exists(os.path.join(module, "version.py")):
         return package._replace(checkout=root)
     return package._replace(shadowed_by=module)  # it only bears the name
 
@@ -149,7 +138,7 @@ def _with_access(package: Package, site: Site) -> Package:
     if module is None:
         root = closed(name, dist, site)
         return package._replace(denied_files=(name,), checkout=None if root == dist.root else root) if root else package
-    if site.watch.is_denied(os.path.join(module, "__init__.py")):
+    if is_denied(os.path.join(module, "__init__.py")):
         package = package._replace(denied_files=(f"{name}/__init__.py",))
     return torch_build.with_faults(package, dist, site) if name == "torch" else package
 
@@ -171,7 +160,7 @@ def _kernel(spec: PackageSpec, copies: list[Dist], site: Site, loader: Loader | 
         hides=tuple(copy.info for copy in copies[1:] if not _is_same_checkout(dist, copy, site)),
         checkout=None if checkout == dist.root else checkout,
     )
-    return _examine(package, dist, names, site, loader, importable=bool(module)) if loader else package
+    return _examine(package, dist, names, loader, importable=bool(module)) if loader else package
 
 
 def _is_same_checkout(one: Dist, other: Dist, site: Site) -> bool:
@@ -181,18 +170,16 @@ def _is_same_checkout(one: Dist, other: Dist, site: Site) -> bool:
 
 
 def _companion(spec: Addon, dist: Dist, site: Site, loader: Loader) -> Package:
-    """Only the few files that decide whether it imports are read, since every start of an app looks at them again."""
-    for name in ("RECORD", "INSTALLER"):
-        site.watch.exists(os.path.join(dist.info, name))
+    """Only the few files that decide whether it imports are read, since every start of an app reads them."""
     package = outline(spec.name, dist)
     if site.module(spec.name) != os.path.join(dist.root, spec.name):  # these are not the files that would be imported
         return package
     rows = record_rows(dist.record())
-    paths = [path for path, _, _ in rows] or _walk(dist.root, (spec.name,), site)
+    paths = [path for path, _, _ in rows] or _walk(dist.root, (spec.name,))
     marked = {mark.file for mark in catalogue.marks() if mark.package == spec.name}
     loads = re.compile(spec.loads) if spec.loads else None
     wanted = [path for path in paths if path in marked or (loads and loads.match(path))]
-    present = [path for path in wanted if site.watch.exists(os.path.join(dist.root, path))]
+    present = [path for path in wanted if os.path.exists(os.path.join(dist.root, path))]
     opener = _opener(dist.root)
     try:
         marks = contents.read_marks(spec.name, present, opener)
@@ -200,7 +187,7 @@ def _companion(spec: Addon, dist: Dist, site: Site, loader: Loader) -> Package:
     except OSError:  # it went away, or cannot be read
         return package
     absent = [path for path in wanted if path not in present and path not in marked]
-    missing = _lost(package, dist, absent, site)
+    missing = _lost(package, dist, absent)
     build = contents.build_id(rows) if rows else ""
     return package._replace(build=build, marks=marks, extensions=extensions, missing_files=missing)
 
@@ -219,18 +206,19 @@ def altered_files(dist: Dist) -> list[str]:
             continue
         except OSError:
             found.append(path)
-    return list(_lost(outline(dist.name, dist), dist, found, Site(())))
+    return list(_lost(outline(dist.name, dist), dist, found))
 
 
-def _lost(package: Package, dist: Dist, absent: list[str], site: Site) -> tuple[str, ...]:
+def _lost(package: Package, dist: Dist, absent: list[str]) -> tuple[str, ...]:
     """Of the files that RECORD lists and that were not found, those that ought to be there."""
-    absent = [path for path in absent if not site.watch.is_denied(os.path.join(package.checkout or dist.root, path))]
+    absent = [path for path in absent if not is_denied(os.path.join(package.checkout or dist.root, path))]
     if not (absent and package.conda):
         return tuple(absent)
-    own = conda_files(dist, site)
-    if own is None:  # then only what no split of a package would part with is known to be its own
+    # One build may be split into several conda packages, and RECORD still lists the files of them all.
+    record = _record(dist)
+    if record is None:  # then only what no split of a package would part with is known to be its own
         return tuple(path for path in absent if re.fullmatch(r"[^/]+/__init__\.py", path) and _is_main(package, path))
-    return tuple(path for path in absent if path in own)
+    return tuple(path for path in absent if path in record[1])
 
 
 def _is_main(package: Package, path: str) -> bool:
@@ -249,9 +237,8 @@ def _linked_dependencies(
         dist = site.dist(name)
         if dist is None:
             continue
-        site.watch.exists(os.path.join(dist.info, "RECORD"))
         listed = (path for path, _, _ in record_rows(dist.record()) if contents.is_binary(path))
-        files = [path for path in listed if site.watch.exists(os.path.join(dist.root, path))]
+        files = [path for path in listed if os.path.exists(os.path.join(dist.root, path))]
         opener = _opener(dist.root)
         with contextlib.suppress(OSError):
             if contents.links_torch(files, opener):
@@ -287,26 +274,22 @@ def outline(name: str, dist: Dist) -> Package:
     return Package(name, version, tuple(fields.get("requires-dist", ())), dist.root, conda=by_conda)
 
 
-def _examine(
-    package: Package, dist: Dist, modules: tuple[str, ...], site: Site, loader: Loader, *, importable: bool
-) -> Package:
-    root, watch = package.checkout or dist.root, site.watch
-    watch.exists(os.path.join(dist.info, "RECORD"))
-    watch.exists(os.path.join(dist.info, "INSTALLER"))
+def _examine(package: Package, dist: Dist, modules: tuple[str, ...], loader: Loader, *, importable: bool) -> Package:
+    root = package.checkout or dist.root
     rows = [] if package.checkout else record_rows(dist.record())
     if not rows:  # editable, egg and distro installs list no files
-        rows = [[path, f"mtime={_mtime(os.path.join(root, path))}", ""] for path in _walk(root, modules, site)]
+        rows = [[path, f"mtime={modified(os.path.join(root, path))}", ""] for path in _walk(root, modules)]
     sizes = {
         path: int(size) if size.isdecimal() and len(size) < 20 else 0 for path, _, size in rows if is_payload(path)
     }
-    found = {path: watch.size(os.path.join(root, path)) for path in sizes}
+    found = {path: size_of(os.path.join(root, path)) for path in sizes}
     entry = f"{modules[0]}/__init__.py".replace(os.sep, "/")
     code = [path for path in dict.fromkeys([entry, *sizes]) if path.endswith(".py") or contents.is_binary(path)]
-    denied = [path for path in code if watch.is_denied(os.path.join(root, path))]
+    denied = [path for path in code if is_denied(os.path.join(root, path))]
     # A patched source file is its owner's business; an emptied or absent one is damage.
     emptied = [path for path, size in found.items() if size == 0 and sizes[path]]
     missing = [] if importable or entry in denied else [modules[0]]
-    missing += [*_lost(package, dist, [path for path, size in found.items() if size is None], site), *emptied]
+    missing += [*_lost(package, dist, [path for path, size in found.items() if size is None]), *emptied]
     present = [path for path, size in found.items() if size is not None and path not in (*emptied, *denied)]
     package = package._replace(denied_files=tuple(denied))
     opener = _opener(root)
@@ -325,21 +308,12 @@ def _examine(
     )
 
 
-def _mtime(path: str) -> float:
-    try:
-        return os.path.getmtime(path)
-    except OSError:  # a rebuild is under way
-        return 0
-
-
-def _walk(root: str, modules: tuple[str, ...], site: Site) -> list[str]:
-    """The files of these modules, and extensions beside them such as flash_attn_2_cuda. A new one is a change."""
-    site.watch.exists(root)
+def _walk(root: str, modules: tuple[str, ...]) -> list[str]:
+    """The files of these modules, and extensions beside them such as flash_attn_2_cuda."""
     beside = [name for name in entries(root) if name.startswith(modules) and contents.is_binary(name)]
     paths = [os.path.join(root, name) for name in (*beside, *(f"{module}.py" for module in modules))]
     for module in modules:
         for folder, inner, names in os.walk(os.path.join(root, module)):
-            site.watch.exists(folder)
             inner[:] = sorted(set(inner) - {"__pycache__"})
             paths += [os.path.join(folder, name) for name in sorted(names)]
-    return [os.path.relpath(path, root).replace(os.sep, "/") for path in paths if site.watch.exists(path)]
+    return [os.path.relpath(path, root).replace(os.sep, "/") for path in paths if os.path.exists(path)]

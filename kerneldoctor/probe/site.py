@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from kerneldoctor.core.storage import real_paths
 from kerneldoctor.core.versions import canonical, numbers
-from kerneldoctor.core.watch import Watch, real_paths
 
 # Zip files on the import path. `import` reads Python source from them as from a folder.
 
@@ -97,6 +97,31 @@ def read_text(path: str, limit: int = 64 << 20) -> str:
             return "".join(pieces)
     except (OSError, ValueError):
         return ""
+
+
+def size_of(path: str) -> int | None:
+    """None if it is absent or out of this user's reach."""
+    try:
+        return os.path.getsize(path)
+    except (OSError, ValueError):
+        return None
+
+
+def modified(path: str) -> float:
+    """Its time, or 0 if it is gone."""
+    try:
+        return os.path.getmtime(path)
+    except OSError:
+        return 0
+
+
+def is_denied(path: str) -> bool:
+    """Is this user kept from reading it, or from entering its folder?"""
+    try:
+        os.stat(path)
+    except (OSError, ValueError) as exc:
+        return isinstance(exc, PermissionError)
+    return not os.access(path, os.R_OK)
 
 
 def local_path(url: str) -> str:
@@ -203,40 +228,29 @@ class Dist(NamedTuple):
 
 
 class Site:
-    """An import path. Whatever is looked up through it goes into `watch`."""
+    """An import path."""
 
-    def __init__(self, path: Iterable[str], watch: Watch | None = None) -> None:
-        self.watch = watch or Watch()
+    def __init__(self, path: Iterable[str]) -> None:
         self.path = real_paths(path)
         self._dists: dict[str, list[Dist]] = {}
         self._ordered: set[str] = set()
         self._pth_files: list[str] = []
         self._zipped: dict[str, frozenset[str]] = {}
         for folder in self.path:
-            before = self.watch.signature(folder)
             names = _listing(folder)
-            if not names and (zipped := split_zip_path(folder)) and self.watch.exists(zipped[0]):
+            if not names and (zipped := split_zip_path(folder)):
                 self._zipped[folder] = names_in_zip(*zipped)
-            found = list(_dists_among(names, folder))
-            for dist in found:
+            for dist in _dists_among(names, folder):
                 self._dists.setdefault(dist.name, []).append(dist)
-            is_site = os.path.basename(folder).endswith("-packages")
-            if is_site:
+            if folder.endswith("-packages"):
                 self._pth_files += sorted(os.path.join(folder, name) for name in names if name.endswith(".pth"))
-            # An app's own folder changes all the time, so there only the modules that are looked for are watched.
-            watched = self.watch.seen if found or not before or is_site else self.watch.bare
-            watched[folder] = before
 
     def copies(self, name: str) -> list[Dist]:
         """Every installed copy of a distribution: the one that is in force, then the others."""
         copies = self._dists.get(name, [])
-        if name not in self._ordered:
+        if len(copies) > 1 and name not in self._ordered:
             self._ordered.add(name)
-            for copy in copies:
-                self.watch.exists(copy.info)
-                self.watch.exists(copy.metadata_path)
-            if len(copies) > 1:
-                copies[:] = sorted(copies, key=self._claim, reverse=True)
+            copies[:] = sorted(copies, key=self._claim, reverse=True)
         return copies
 
     def dist(self, name: str) -> Dist | None:
@@ -245,10 +259,9 @@ class Site:
 
     def _claim(self, dist: Dist) -> tuple[object, ...]:
         """Highest for the first on the path whose files are there. Installers leave old metadata behind."""
-        self.watch.exists(os.path.join(dist.info, "RECORD"))
         rows = [row for row in record_rows(dist.record()) if is_payload(row[0])]
         sources = sorted((row for row in rows if row[0].endswith(".py")), key=lambda row: row[0].count("/"))
-        present = not rows or any(self.watch.exists(os.path.join(dist.root, row[0])) for row in sources or rows)
+        present = not rows or any(os.path.exists(os.path.join(dist.root, row[0])) for row in sources or rows)
         place = -self.path.index(dist.root)
         if sum(copy.root == dist.root for copy in self._dists[dist.name]) == 1:
             return present, place
@@ -256,12 +269,12 @@ class Site:
         declared = declared_version(module) if module else None
         same_version = declared is not None and numbers(declared) == numbers(dist.version())
         fits = bool(rows) and all(self._is_intact(dist, row) for row in sources[:_SAMPLE])
-        return present, place, same_version, fits, self.watch.signature(dist.info) or [], dist.info
+        return present, place, same_version, fits, modified(dist.info), dist.info
 
     def _is_intact(self, dist: Dist, row: list[str]) -> bool:
         path = os.path.join(dist.root, row[0])
         try:
-            return self.watch.exists(path) and is_as_recorded(path, row[1])
+            return is_as_recorded(path, row[1])
         except OSError:
             return False
 
@@ -291,9 +304,9 @@ class Site:
         return None
 
     def _module_at(self, base: str) -> str | None:
-        if self.watch.exists(os.path.join(base, "__init__.py")):
+        if os.path.exists(os.path.join(base, "__init__.py")):
             return base
-        return f"{base}.py" if self.watch.exists(f"{base}.py") else None
+        return f"{base}.py" if os.path.exists(f"{base}.py") else None
 
     def _by_unknown_hook(self, name: str) -> str | None:
         """A hook that names the module, in a way that is not understood, most likely serves the usual place."""
@@ -311,11 +324,9 @@ class Site:
     def _hooks(self) -> list[str]:
         """The source of each module that a .pth file starts."""
         sources = []
-        for pth in filter(self.watch.exists, self._pth_files):
+        for pth in self._pth_files:
             for name in hooks_started_by(read_text(pth, 1 << 20)):
-                path = os.path.join(os.path.dirname(pth), f"{name}.py")
-                if self.watch.exists(path):
-                    sources.append(read_text(path, 8 << 20))
+                sources.append(read_text(os.path.join(os.path.dirname(pth), f"{name}.py"), 8 << 20))
         return sources
 
 
@@ -352,12 +363,11 @@ def root_of(module: str, name: str) -> str:
 
 def linked_folders(dist: Dist, site: Site) -> list[str]:
     """Where an editable install says that its code lies. Empty for any other."""
-    site.watch.exists(os.path.join(dist.info, "direct_url.json"))
     checkout = dist.editable_folder()
     folders = [checkout] if checkout else []
     record = dist.record()
     for path, _, _ in record_rows(record) if ".pth," in record else ():
-        if path.endswith(".pth") and site.watch.exists(os.path.join(dist.root, path)):
+        if path.endswith(".pth"):
             lines = folders_in(read_text(os.path.join(dist.root, path), 1 << 20))
             folders += [os.path.join(dist.root, line) for line in lines]
     return [os.path.realpath(folder) for folder in folders]
@@ -386,6 +396,6 @@ def closed(name: str, dist: Dist, site: Site) -> str | None:
     """The folder that holds the distribution's package, if `import name` misses it as this user may not look there."""
     linked = linked_folders(dist, site)
     for root in (dist.root, *linked, *(os.path.join(folder, "src") for folder in linked)):
-        if site.watch.is_denied(os.path.join(root, name, "__init__.py")):
+        if is_denied(os.path.join(root, name, "__init__.py")):
             return root
     return None

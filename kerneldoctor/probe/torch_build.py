@@ -12,7 +12,7 @@ from kerneldoctor.core.environment import Package, Torch
 from kerneldoctor.core.versions import numbers
 from kerneldoctor.probe.binaries import BadBinary, Elf, Pe, open_binary
 from kerneldoctor.probe.interpreter import Interpreter
-from kerneldoctor.probe.site import Dist, Site, closed, read_text
+from kerneldoctor.probe.site import Dist, Site, closed, is_denied, read_text
 
 # What kind of torch is installed, from its files.
 
@@ -25,10 +25,10 @@ _VITAL_LIBRARIES = (*_PYTHON_LIBRARIES, "libc10.so", "libtorch_cpu.so", "libtorc
 def built_folder(site: Site) -> str | None:
     """The folder with torch's version.py and lib. An editable install may keep those apart from the checkout."""
     folder, dist = site.module("torch"), site.dist("torch")
-    if folder is None or dist is None or site.watch.exists(os.path.join(folder, "version.py")):
+    if folder is None or dist is None or os.path.exists(os.path.join(folder, "version.py")):
         return folder
     installed = os.path.join(dist.root, "torch")
-    apart = dist.editable_folder() and site.watch.exists(os.path.join(installed, "version.py"))
+    apart = dist.editable_folder() and os.path.exists(os.path.join(installed, "version.py"))
     return installed if apart else folder
 
 
@@ -39,15 +39,12 @@ def probe_torch(site: Site) -> Torch | None:
         dist = site.dist("torch")
         return Torch(dist.version(), build_known=False) if dist and closed("torch", dist, site) else None
     path = os.path.join(folder, "version.py")
-    site.watch.exists(path)
     values = dict(re.findall(r"""(?m)^(\w+)(?:\s*:[^=\n]+)?\s*=\s*["']([^"'\n]+)["']""", read_text(path)))
     if "__version__" not in values:
         dist = site.dist("torch")
         return Torch(dist.version(), build_known=False) if dist else None
     torch = Torch(values["__version__"], values.get("cuda"), values.get("hip"), values.get("xpu"))
     lib = os.path.join(folder, "lib")
-    for name in (*_PYTHON_LIBRARIES, "libc10.so"):
-        site.watch.exists(os.path.join(lib, name))
     archs = None
     if torch.cuda:
         archs = _archs(lib, b"sm_", _NVIDIA)
@@ -62,8 +59,8 @@ def with_faults(package: Package, dist: Dist, site: Site) -> Package:
     if folder is None:
         return package
     version, lib = os.path.join(folder, "version.py"), os.path.join(folder, "lib")
-    denied = ["torch/version.py"] if site.watch.is_denied(version) else []
-    libraries = [name for name in _VITAL_LIBRARIES if site.watch.is_denied(os.path.join(lib, name))]
+    denied = ["torch/version.py"] if is_denied(version) else []
+    libraries = [name for name in _VITAL_LIBRARIES if is_denied(os.path.join(lib, name))]
     # In a closed folder, even the names of another system are refused.
     denied += ["torch/lib"] if len(libraries) == len(_VITAL_LIBRARIES) else [f"torch/lib/{name}" for name in libraries]
     # A frozen app may hold it as bytecode alone, and has no RECORD to go by.
@@ -152,8 +149,6 @@ class Loader:
         self._defined: dict[str | None, list[str]] = {}
         torch = built_folder(site)
         self.torch_lib = os.path.join(torch, "lib") if torch else None
-        if self.torch_lib:
-            site.watch.exists(self.torch_lib)
 
     def missing_from_torch(self, symbols: Iterable[str], kind: type[Elf | Pe]) -> set[str] | None:
         """Those that no library of torch exports; None if its libraries cannot be read or are another system's."""
@@ -163,7 +158,6 @@ class Loader:
         for name in entries(self.torch_lib):
             if unresolved and re.fullmatch(_TORCH_LIBRARY, name):
                 path = os.path.join(self.torch_lib, name)
-                self._site.watch.exists(path)
                 try:
                     with open(path, "rb") as file:
                         binary = open_binary(file)
@@ -178,10 +172,10 @@ class Loader:
         """Where an ELF library is. Those of torch and its NVIDIA packages count, as torch has loaded them by then."""
         for folder in (*first, *self._folders):
             path = os.path.join(folder, name)
-            if self._site.watch.exists(path):
+            if os.path.exists(path):
                 return path
         match = re.search(rb"\0(/[^\0]{0,300}/%s)\0" % re.escape(os.fsencode(name)), self._cache)
-        return os.fsdecode(match[1]) if match and self._site.watch.exists(os.fsdecode(match[1])) else None
+        return os.fsdecode(match[1]) if match and os.path.exists(os.fsdecode(match[1])) else None
 
     def missing_versions(self, needed: Iterable[tuple[str, str]], first: Iterable[str]) -> tuple[str, ...]:
         """The symbol versions that the runtime libraries surely lack. glibc's releases are compared by number."""
@@ -210,7 +204,6 @@ class Loader:
         folders = [self.torch_lib] if self.torch_lib else []
         for site in self._site.path:
             nvidia = os.path.join(site, "nvidia")
-            self._site.watch.exists(nvidia)
             folders += [os.path.join(nvidia, name, "lib") for name in entries(nvidia)]
         return folders
 
@@ -229,7 +222,6 @@ class Loader:
 
     @cached_property
     def _cache(self) -> bytes:
-        self._site.watch.exists(_LOADER_CACHE)
         with contextlib.suppress(OSError), open(_LOADER_CACHE, "rb") as file:
             return file.read()
         return b""

@@ -20,8 +20,8 @@ from kerneldoctor.adapter import binding
 from kerneldoctor.attention.importing import import_module, resolve
 from kerneldoctor.catalogue.types import PackageSpec
 from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.storage import real_paths
 from kerneldoctor.core.text import shorten
-from kerneldoctor.core.watch import real_paths
 from kerneldoctor.hub import cache
 from kerneldoctor.hub.load import load
 

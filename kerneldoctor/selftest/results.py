@@ -57,7 +57,7 @@ def _sources(package: Package | None, site: Site) -> list[str]:
 
 def _state(env: Environment, site: Site, files: Sequence[str], absent: str | None) -> str:
     variables = sorted(item for item in env.variables.items() if item[0].startswith("XFORMERS_"))
-    contents = [_content(file) if site.watch.exists(file) else None for file in files]
+    contents = [_content(file) for file in files]
     facts = (env.python.version, variables, contents, absent and _is_there(absent, site))
     return f"{zlib.crc32(ascii(facts).encode()):08x}"
 
@@ -79,9 +79,7 @@ def _is_there(module: str, site: Site) -> bool:
     if site.module(os.path.join(*parents, name)):
         return True
     folders = [os.path.join(folder, *parents) for folder in site.path if folder.endswith("-packages")]
-    return any(
-        entry.partition(".")[0] == name for folder in filter(site.watch.exists, folders) for entry in entries(folder)
-    )
+    return any(entry.partition(".")[0] == name for folder in folders for entry in entries(folder))
 
 
 # What trials and benches found, stored against the GPU, driver and versions that it holds for.

@@ -25,7 +25,7 @@ from kerneldoctor.rules.conflicts import model_blockers
 from kerneldoctor.rules.status import verdict
 from kerneldoctor.rules.steps import without
 from kerneldoctor.scan import rescan
-from kerneldoctor.selftest import results, runner, verdicts
+from kerneldoctor.selftest import imports, results, runner, verdicts
 from kerneldoctor.workflow.planning import Proposal
 
 if TYPE_CHECKING:
@@ -120,7 +120,7 @@ def carry_out(
         after = rescan(machine).env
     for name in names:
         if outcomes[name].finding is None:
-            verdicts.note_pass(machine, name, builds.get(name, ()))
+            imports.note_pass(machine, name, builds.get(name, ()))
     return [verdicts.after_trial(after, verdict(after, name), outcomes[name]) for name in names], problems
 
 

@@ -13,16 +13,15 @@ from kerneldoctor import catalogue
 from kerneldoctor.core import child, settings, storage
 from kerneldoctor.core.environment import Environment
 from kerneldoctor.core.errors import KernelDoctorError
-from kerneldoctor.core.finding import USABLE, Finding, error, errors, note
+from kerneldoctor.core.finding import USABLE, Action, Command, Finding, Severity, error, errors, note
 from kerneldoctor.core.plan import Progress
 from kerneldoctor.core.settings import Settings
-from kerneldoctor.core.watch import Watch
 from kerneldoctor.installer import sources
 from kerneldoctor.probe.machine import Machine
+from kerneldoctor.probe.site import modified, size_of
 from kerneldoctor.rules import fixes, triton
 from kerneldoctor.rules.status import needs_replacing, obstacles, verdict
 from kerneldoctor.scan import rescan
-from kerneldoctor.workflow import ready
 
 if TYPE_CHECKING:
     from kerneldoctor.workflow.planning import Proposal
@@ -45,7 +44,7 @@ class Terms(NamedTuple):
 def make_ready(machine: Machine, name: str, terms: Terms) -> tuple[Machine, list[Finding]]:
     """The backend's findings after any install; it is ready if none is an error."""
     judged = verdict(machine.env, name)
-    if judged.status in (*USABLE, "unsupported") or catalogue.package_of(name) is None:
+    if judged.status in (*USABLE, Action, "unsupported") or catalogue.package_of(name) is None:
         return machine, list(judged.findings)
     try:
         child.check_can_spawn()
@@ -57,8 +56,7 @@ def make_ready(machine: Machine, name: str, terms: Terms) -> tuple[Machine, list
         return machine, [*blocked, *judged.findings]
     subject = env.dispatcher.hub[name].repo if name in env.dispatcher.hub else _package(name)
     # Mid-swap, a package looks broken; only the lock tells that from one that is.
-    unsettled = env.interrupted_install or machine.site.watch.changed()
-    if terms.gate == "off" or (not unsettled and needs_replacing(env, name) and terms.gate != "replace"):
+    if terms.gate == "off" or (not env.interrupted_install and needs_replacing(env, name) and terms.gate != "replace"):
         return machine, [*judged.findings, *_why_not(env, name, terms)]
     asked = (subject, terms.options, terms.gate, terms.no_legacy and _has_legacy(name))
     if asked in _attempts:
@@ -108,7 +106,7 @@ def _install(machine: Machine, name: str, asked: object, terms: Terms) -> list[F
             entry = _failure_entry(machine, name, asked, terms.options)
             failure = storage.recall(entry)
             if 0 <= time.time() - failure.get("time", 0) < _FAILURE_SECONDS:
-                return [ready.from_row(*row) for row in failure["findings"]]
+                return [_from_row(*row) for row in failure["findings"]]
             vetoes: list[Finding] = []
 
             def confirm(proposal: Proposal) -> bool:
@@ -128,7 +126,7 @@ def _install(machine: Machine, name: str, asked: object, terms: Terms) -> list[F
             except KernelDoctorError as exc:
                 found = list(exc.findings)
             if found and not vetoes:
-                storage.remember(entry, {"time": time.time(), "findings": list(map(ready.to_row, found))})
+                storage.remember(entry, {"time": time.time(), "findings": list(map(_to_row, found))})
             return vetoes or found
     except KernelDoctorError as exc:
         return list(exc.findings)
@@ -157,6 +155,24 @@ def _failure_entry(machine: Machine, name: str, asked: object, options: Settings
     variables = sorted(
         item for item in os.environ.items() if item[0].startswith(("PIP_", "HF_", "KERNELDOCTOR_", "DIFFUSERS_"))
     )
-    stamps = [(place, Watch.signature(place)) for place in sorted(places)]
+    stamps = [(place, modified(place), size_of(place)) for place in sorted(places)]
     digest = storage.digest(name, asked, env.hardware.spec, env.versions, variables, stamps)
     return f"failures/{digest}.json"
+
+
+def _to_row(finding: Finding) -> list[object]:
+    """For this user's own cache, with the words of its command."""
+    fix = finding.fix
+    return [*finding, finding.command, fix.verb if isinstance(fix, Command) else None]
+
+
+def _from_row(
+    code: str, severity: Severity, message: str, fix: str, argv: list[str] | None = None, verb: str | None = None
+) -> Finding:
+    """The finding that `_to_row` was given."""
+    if argv is None:
+        return Finding(code, severity, message, fix)
+    command = Command(fix)
+    at = argv.index(verb) if verb else len(argv)
+    command.action = Action(tuple(argv[:at]), verb, tuple(argv[at + 1 :]))
+    return Finding(code, severity, message, command)
