@@ -197,7 +197,7 @@ def test_an_amd_gpu_is_never_absent_where_there_is_no_kfd(tmp_path, python, wsl)
     assert "no-gpu" not in codes(report.findings) and "unknown" in codes(report.findings, "note")
     assert (status["kitchen"], status["_native_cudnn"], report.next[1]) == ("missing", "unsupported", "install")
     assert replayed(Torch("2.9.1+rocm", hip="7.1", archs=("gfx1151",))).environment.gpu.arch == "gfx1151"
-    assert "whether there is an AMD one is unknown" in replayed(Torch("2.9.1+cpu")).findings[0].message
+    assert "an AMD GPU shows only with a ROCm torch" in replayed(Torch("2.9.1+cpu")).findings[0].message
 
 
 def test_wsl_is_noticed(tmp_path):

@@ -92,7 +92,8 @@ def test_every_machine_ends_with_a_kernel_or_a_reason(gpu, python):
         assert not errors(pick.findings + exact.findings)
         assert catalogue.backends()[exact.backend].exact
         if pick.backend == "native":
-            assert pick.why.startswith(("native is the best here: ", "native is all there is until")) and pick.findings
+            assert pick.why.startswith(("native is the best here", "native for now: ")) and pick.findings
+            assert len(pick.why) <= 80
         else:
             assert pick.why.startswith(f"{pick.backend} ({'8-bit' if pick.backend == 'kitchen' else 'exact'})")
 
@@ -115,7 +116,7 @@ def test_a_gpu_with_no_list_gets_native_and_no_suggestion(gpu):
     env = environment(gpu)
     report = diagnose(env._replace(torch=Torch("2.9.1", build_known=False)))
     assert (report.best, report.use, report.next) == ("native", None, None)
-    assert report.why.startswith("native is the best here: no " if gpu else "native is all there is until")
+    assert report.why.startswith("native is the best here: no " if gpu else "native for now: no GPU")
 
 
 def test_check_stops_at_a_ready_kernel_and_only_install_looks_higher(light, house):
@@ -133,19 +134,19 @@ def test_check_stops_at_a_ready_kernel_and_only_install_looks_higher(light, hous
 
 def test_check_is_short_and_leads_with_the_answer(light, house):
     lines = light.cli("check").stdout.splitlines()
-    assert lines[0].startswith("Best     native for now; an install takes the first that fits of sage (8-bit)")
+    assert lines[0].startswith("Best     native for now; an install tries sage (8-bit)")
     kitchen.light(house)
     assert shell(lines[-1].removeprefix("Next: ") + " --yes", env={"PYTHONPATH": ROOT}).returncode == 0
     lines = light.cli("check").stdout.splitlines()
     assert len(lines) <= 15 and lines[0].startswith("Best     kitchen (8-bit)") and lines[-1].startswith("Use: ")
-    assert "kerneldoctor itself must be installed" in lines[-2] and not any("Next" in line for line in lines)
+    assert "install kerneldoctor for" in lines[-2] and not any("Next" in line for line in lines)
 
 
 def test_where_nothing_can_be_had_native_is_no_error_and_check_does_not_loop(light, house):
     before = light.snapshot()
     result = light.cli("install", "--yes", "--json")
     assert (result.returncode, result.doc["best"], result.doc["use"], result.doc["next"]) == (0, "native", None, None)
-    assert "sage [no-wheel], kitchen [no-wheel]" in result.doc["why"]
+    assert "not available: sage, kitchen" in result.doc["why"]
     assert (light.snapshot(), light.cli("check", "--json").doc["next"]) == (before, None)
 
 
@@ -228,7 +229,7 @@ def test_a_driver_below_the_floor_passes_kitchen_over(light, house, tmp_path, mo
 def test_a_failure_long_ago_does_not_silence_check(light, house, monkeypatch):
     assert light.cli("check", "--json").next[0] == "install"
     assert light.cli("install", "--yes").returncode == 0
-    assert "could not get sage (8-bit), kitchen (8-bit)" in light.cli("check", "--json").doc["why"]
+    assert "sage, kitchen, flash, flash_hub failed to install" in light.cli("check", "--json").doc["why"]
     later = time.time() + 3601
     monkeypatch.setattr(time, "time", lambda: later)
     assert "install" in kerneldoctor.check(python=light.python).next
@@ -237,7 +238,9 @@ def test_a_failure_long_ago_does_not_silence_check(light, house, monkeypatch):
 def test_check_says_what_a_newer_driver_would_add():
     for gpu in ("T4", "4090"):
         env = environment(gpu, hardware=Hardware((find_gpu(gpu),), "570.133.07", "12.8"))
-        assert "kitchen is built with CUDA 13.0, which needs driver 580" in diagnose(env).why
+        report = diagnose(env)
+        assert "kitchen needs a newer driver" in report.why
+        assert any("CUDA 13.0, which needs driver 580" in finding.message for finding in report.findings)
 
 
 def test_a_backend_that_this_gpu_cannot_run_points_to_one_that_it_can(light, house):

@@ -37,7 +37,7 @@ def test_one_command_and_one_line(request, which):
     result = venv.cli("install", *GPU, "--source", "pip", "--yes")
     (added,) = set(venv.pip("freeze").split()) ^ before
     assert (result.returncode, added.partition("==")[0]) == (0, "comfy-kitchen")
-    assert "kitchen (8-bit) is the first that can be had" in result.stderr
+    assert "kitchen (8-bit) is the best available kernel" in result.stderr
     assert "Not contacted without your consent: Astral" in result.stdout
     checked = venv.cli("check", *GPU, "--json").doc
     assert (checked["ok"], checked["best"], checked["next"]) == (True, "kitchen", None)

@@ -78,6 +78,28 @@ def test_aliases_follow_the_installed_diffusers():
 
 
 @pytest.mark.parametrize(
+    ("typed", "meant"), [("sageattn", "sage"), ("flashattn", "flash"), ("kichen", "kitchen"), ("xformer", "xformers")]
+)
+def test_a_mistyped_backend_gets_a_suggestion(typed, meant):
+    with pytest.raises(ValueError, match=rf"did you mean {meant}\?"):
+        backend_name(typed, NAMES)
+
+
+@pytest.mark.parametrize(
+    ("typed", "hint"),
+    [
+        ("RTX 409", "did you mean 'RTX 4090'"),
+        ("NVIDIA H1000", "did you mean 'H100'"),
+        ("A100,MI3000X", "did you mean 'MI300X'"),
+        ("potato", "'potato'; name it like sm_89"),
+    ],
+)
+def test_a_mistyped_gpu_gets_a_suggestion(typed, hint):
+    with pytest.raises(ValueError, match=hint):
+        assumed_hardware(typed)
+
+
+@pytest.mark.parametrize(
     ("spec", "arch"),
     [
         *[(spec, "sm_89") for spec in ("sm_89", "SM89", "8.9", "RTX 4090", "rtx4070ti", "4090", "RTX 4090D", "L40S")],

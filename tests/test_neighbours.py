@@ -109,7 +109,7 @@ def test_the_command(env, ending):
 def test_no_command_is_made_up_where_no_index_has_another_build(env):
     (blocker,) = addons.blockers(env)
     assert blocker.command is None
-    assert f"made for torch {env.torch.version}" in blocker.fix
+    assert f"a build for torch {env.torch.version}" in blocker.fix
     assert blocker.fix.endswith("pip uninstall torchvision")
     assert "uninstall" not in addons.blockers(env._replace(app=App("comfyui")))[0].fix
 

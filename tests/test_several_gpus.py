@@ -128,8 +128,8 @@ def test_another_torch_suits_the_whole_list():
         return fixes.another_torch(on(gpus, torch="2.9.1+cpu", cuda=None).each_gpu()[0])
 
     assert advised("A100").endswith("cu126") and advised("A100,B200").endswith("cu128")
-    assert advised("P100,B200").startswith("No other torch")
-    assert advised("A100,MI300X").startswith("No torch serves both")
+    assert advised("P100,B200").startswith("No other known torch")
+    assert advised("A100,MI300X").startswith("No torch supports both")
 
 
 def test_fix_does_not_remove_a_build_that_serves_one_of_the_gpus():

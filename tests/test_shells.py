@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from kerneldoctor.core.finding import error
 from kerneldoctor.rules import fixes
 from kerneldoctor.rules.fixes import for_windows
 from tests.support.envs import run
@@ -42,3 +43,14 @@ def test_powershell_runs_it(tmp_path, more):
     quiet = {"POWERSHELL_TELEMETRY_OPTOUT": "1", "POWERSHELL_UPDATECHECK": "Off"}
     result = run("pwsh", "-NoProfile", "-Command", line, cwd=tmp_path, env=quiet)
     assert json.loads(result.stdout) == [*ARGUMENTS, *more], result.stderr
+
+
+@pytest.mark.parametrize("shell", ["posix", "cmd"])
+def test_a_command_is_changed_as_data_and_quoted_once(shell):
+    fix = fixes.from_words(["/my env/python", "-m", "kerneldoctor", "install", "sage", "--app", "comfyui"], shell)
+    assert (fix.verb, fix.action.args, fix.action.options) == ("install", ("sage",), ("--app", "comfyui"))
+    longer = fixes.with_options(fix, "--find-links", "my wheels")
+    assert longer == fixes.command(WINDOWS._replace(shell=shell), *fix.argv, "--find-links", "my wheels")
+    found = error("package-missing", "absent", longer)
+    assert found.runs("install") and found.runs("install", "sage") and not found.runs("install", "flash")
+    assert not found._replace(fix=str(longer)).runs("install")

@@ -162,7 +162,7 @@ def comfy_layout() -> ComfyLayout:
 
 @cache
 def marks() -> list[BuildMark]:
-    """What to look for in the files of a build."""
+    """What to search for in the files of a build."""
     return _rows(BuildMark, "builds", "marks")
 
 
@@ -186,7 +186,7 @@ def addons() -> Mapping[str, Addon]:
 
 @cache
 def imports() -> list[Import]:
-    """Who imports which companion."""
+    """Who imports which add-on."""
     return _rows(Import, "builds", "imports")
 
 
@@ -221,7 +221,7 @@ def version_table(name: str) -> Mapping[str, str]:
 
 
 def floor(name: str) -> str:
-    """One of the versions that kerneldoctor's own rules turn on."""
+    """One of the versions that kerneldoctor's own rules compare with."""
     return version_table("floors")[name]
 
 
@@ -262,8 +262,3 @@ def architecture(gpu: Gpu) -> Architecture:
     desktop = {Gpu(arch, arch).sm: row for arch, row in known.items() if arch.startswith("sm_") and not row.jetson}
     before = max((sm for sm in desktop if sm < gpu.sm), default=min(desktop))
     return desktop[before]._replace(cards=())
-
-
-def gpu_names() -> Mapping[str, tuple[str, ...]]:
-    """The cards of each architecture."""
-    return {arch: row.cards for arch, row in architectures().items()}

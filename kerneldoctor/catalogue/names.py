@@ -10,8 +10,8 @@ from kerneldoctor.core.environment import Gpu, Hardware
 from kerneldoctor.core.errors import bad_input
 from kerneldoctor.core.text import shorten
 
-# One GPU's name may hold commas, as nvidia-smi, lspci and torch print it: within brackets, in its maker's name, and
-# before a size or a version. Any other comma parts two GPUs.
+# One GPU's name may hold commas, as nvidia-smi, lspci and torch print it: within brackets, in its vendor's name, and
+# before a size or a version. Any other comma separates two GPUs.
 _DETAIL = r"[\d.]+ ?[mg]i?b?(?: \w+)?|\d{3}(?:\.\d+)+|(?:compute|driver|cuda) [a-z :]*[\d.]+"
 _BETWEEN_GPUS = rf"(?i),(?![^(\[]*[)\]])(?!\s*(?:inc|ltd)\b)(?!\s*(?:{_DETAIL})\s*(?:,|$))"
 _BRACKETS = r"[(\[][^()\[\]]*[)\]]"
@@ -20,10 +20,14 @@ _LONGEST_LIST = 10_000
 
 def suggestion(word: str, known: Iterable[str]) -> str:
     """A "did you mean" to end a message with, or nothing."""
+    close = _closest(word, known)
+    return f"; did you mean {close}?" if close else ""
+
+
+def _closest(word: str, known: Iterable[str], cutoff: float = 0.6) -> str | None:
     import difflib
 
-    close = difflib.get_close_matches(word[:100], list(known), n=1, cutoff=0.6)
-    return f"; did you mean {close[0]}?" if close else ""
+    return next(iter(difflib.get_close_matches(word[:100], list(known), n=1, cutoff=cutoff)), None)
 
 
 def app_name(typed: str) -> str:
@@ -52,7 +56,9 @@ def backend_name(typed: str, installed: Iterable[str], *, packages: bool = False
     for name in (word, f"_{word}"):
         if name in known:
             return name
-    hint = suggestion(word, [*known, *catalogue.aliases()]) or "; `kerneldoctor check --all` lists them"
+    # Apps and packages add "attn" to the name: sageattn is sage, though sageattn3 is spelled more like it.
+    stem = re.sub("_?att(?:n|ention)", "", word)
+    hint = suggestion(stem, [*known, *catalogue.aliases()]) or "; `kerneldoctor check --all` lists them"
     raise bad_input(f"unknown backend {shorten(str(typed), 60)!r}{hint}")
 
 
@@ -79,12 +85,16 @@ def find_gpu(text: str) -> Gpu | None:
     return Gpu(name, arch)
 
 
-def _cards_in(words: str) -> list[tuple[str, str, str]]:
-    """The words, name and architecture of each card that is named, the longest first."""
-    cards = [(_words(name), name, arch) for arch, names in catalogue.gpu_names().items() for name in names]
+def _cards() -> list[tuple[str, str, str]]:
+    """The words, name and architecture of each known card."""
+    cards = [(_words(name), name, arch) for arch, row in catalogue.architectures().items() for name in row.cards]
     # People leave out "RTX" before a GeForce number, but "6000" alone could be three different cards.
-    cards += [(key[4:], name, arch) for key, name, arch in cards if re.fullmatch(r"[rg]tx \d\d[1-9]0", key)]
-    found = [card for card in cards if f" {card[0]} " in f" {words} "]
+    return cards + [(key[4:], name, arch) for key, name, arch in cards if re.fullmatch(r"[rg]tx \d\d[1-9]0", key)]
+
+
+def _cards_in(words: str) -> list[tuple[str, str, str]]:
+    """Those that are named in these words, the longest first."""
+    found = [card for card in _cards() if f" {card[0]} " in f" {words} "]
     return sorted(found, key=lambda card: -len(card[0]))
 
 
@@ -98,6 +108,13 @@ def _names_several(item: str) -> bool:
     return len(archs) > 1
 
 
+def _gpu_hint(item: str) -> str:
+    names = {**{arch: arch for arch in catalogue.architectures()}, **{key: name for key, name, _ in _cards()}}
+    close = _closest(re.sub(r"\b(?:nvidia|geforce|amd) ", "", _words(item)), names, cutoff=0.7)
+    forms = "it like sm_89, 8.9, gfx942 or 'RTX 4090'"
+    return f"; did you mean {names[close]!r}? If not, name {forms}" if close else f"; name {forms}"
+
+
 def assumed_hardware(spec: str) -> Hardware:
     """The GPUs of --gpu, each once. Raises UsageError for an item that names none."""
     if len(spec) > _LONGEST_LIST:
@@ -108,8 +125,7 @@ def assumed_hardware(spec: str) -> Hardware:
         gpu = find_gpu(item)
         if gpu is None:
             where = f" in the list {shorten(spec, 100)!r}" if len(items) > 1 else ""
-            hint = "name it like sm_89, 8.9, gfx942 or 'RTX 4090'"
-            raise bad_input(f"unknown GPU {shorten(item.strip(), 60)!r}{where}; {hint}")
+            raise bad_input(f"unknown GPU {shorten(item.strip(), 60)!r}{where}{_gpu_hint(item)}")
         if _names_several(item):
             raise bad_input(f"{shorten(item.strip(), 100)!r} names several GPUs; separate them with commas")
         found.append(gpu._replace(assumed=True))

@@ -89,7 +89,7 @@ class ExtensionUse(NamedTuple):
 
 
 class Needs(NamedTuple):
-    """What a package asks of the machine and does not declare, for the GPUs of one maker."""
+    """What a package asks of the machine and does not declare, for the GPUs of one vendor."""
 
     version: str  # its first release with the kernel
     torch: str
@@ -136,7 +136,7 @@ class PackageSpec(NamedTuple):
     wakes_cuda: bool = False  # importing it initialises CUDA
     extensions: tuple[ExtensionUse, ...] = ()
     imports_all: bool = False  # it cannot do without an extension, even one that this GPU does not use
-    needs: Mapping[str, Needs] = {}  # by the GPU's maker
+    needs: Mapping[str, Needs] = {}  # by the GPU's vendor
     signature: Signature | None = None
     shared: bool = False  # apps install it for other uses, so a copy that has no attention is no fault
     guide: str = ""  # its own instructions for compiling it
@@ -160,7 +160,7 @@ class LibraryChoice(NamedTuple):
 
 
 class Addon(NamedTuple):
-    """A package that holds no attention kernel, fits only some releases of torch, and may be imported unasked."""
+    """It holds no attention kernel, fits only some releases of torch, and may be imported unasked."""
 
     name: str
     source: str
@@ -170,15 +170,15 @@ class Addon(NamedTuple):
 
 
 class Import(NamedTuple):
-    """A companion that is imported whenever it is installed, with nothing to catch a failure."""
+    """An add-on that is imported whenever it is installed, with nothing to catch a failure."""
 
     package: str
     by: str  # an app, or a library whose models an app imports
     source: str
     since: str | None = None  # the first and the last series of that library in which this was seen
     through: str | None = None
-    package_from: str | None = None  # an older release of the companion is left alone
-    fails_from: str | None = None  # the importer itself fails on the companion's releases from this one
+    package_from: str | None = None  # an older release of the add-on is left alone
+    fails_from: str | None = None  # the importer itself fails on the add-on's releases from this one
 
 
 class Models(NamedTuple):
@@ -238,7 +238,7 @@ class TorchRelease(NamedTuple):
 
 
 class Behind(NamedTuple):
-    """Kernels that are not worth a race on some GPUs."""
+    """Kernels that are not worth timing on some GPUs."""
 
     backends: tuple[str, ...]
     source: str

@@ -85,7 +85,7 @@ class _Text(NamedTuple):
 class Finding(_Text):
     """One thing that was found. `fix` is a command to paste where there is one, else a sentence.
 
-    It is a tuple of those four. Its facts ride along, and take no part in comparisons or in JSON.
+    It is a tuple of those four. Its facts take no part in comparisons or in JSON.
     """
 
     @property

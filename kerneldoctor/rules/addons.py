@@ -16,7 +16,8 @@ from kerneldoctor.rules.binaries import is_released, load_findings, source_findi
 from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.requirements import applying, bound
 
-# Who imports one of torch's companions here, although nobody asked for it.
+_INDEX_BUILD = r"cu\d+|rocm[\d.]+|cpu|xpu"
+_TORCHS_GPU_LIBRARY = r"(c10|torch)_(cuda|hip)"
 
 
 def importers_of(env: Environment, package: Package) -> str | None:
@@ -54,11 +55,9 @@ def _holds(env: Environment, row: Import) -> bool:
 
 # Commands that replace or remove a package which stops an app's models. None of them changes torch.
 
-_INDEX_BUILD = r"cu\d+|rocm[\d.]+|cpu|xpu"
-
 
 def addon_fix(env: Environment, package: Package) -> str:
-    """The fix for an installed companion that does not work."""
+    """The fix for an installed add-on that does not work."""
     command = replacement(env, package)
     if command:
         return command
@@ -67,14 +66,12 @@ def addon_fix(env: Environment, package: Package) -> str:
     if not catalogue.addons()[package.name].with_torch:
         return removal(env, package)
     version = env.torch.version if env.torch else ""
-    other = f"Install another build of {package.name} than this {package.version}, made for torch {version}"
-    if is_required(env, package.name):
-        return f"{other}, from where that torch came."
-    return f"{other}, from where that torch came. Or do without it: {removal(env, package)}"
+    other = f"Replace {package.name} {package.version} with a build for torch {version}, from that torch's source."
+    return other if is_required(env, package.name) else f"{other} Or remove it: {removal(env, package)}"
 
 
 def replacement(env: Environment, package: Package) -> str | None:
-    """Installs the build of this companion that goes with this torch, if one is known and it is not this one."""
+    """Installs the build of this add-on that goes with this torch, if one is known and it is not this one."""
     torch = env.torch
     if torch is None:
         return None
@@ -84,7 +81,7 @@ def replacement(env: Environment, package: Package) -> str | None:
     if wanted is None:
         return None
     if torch.conda:  # its C++ libraries are conda's own, so only conda's builds fit them
-        is_that = package.conda and minor(package.version) == paired_release(package.name, torch)
+        is_that = package.conda and minor(package.version) == _paired_release(package.name, torch)
         return None if is_that else _conda(env, [wanted])
     build = _index_build(env, torch)
     if not is_released(torch) or (build and not re.fullmatch(_INDEX_BUILD, build)):
@@ -95,7 +92,7 @@ def replacement(env: Environment, package: Package) -> str | None:
 
 def _series(name: str, torch: Torch) -> str | None:
     """The requirement for the releases that go with this torch."""
-    series = paired_release(name, torch)
+    series = _paired_release(name, torch)
     if series:
         return f"{name}=={series}.*"
     floor = catalogue.addons()[name].any_torch_from
@@ -106,7 +103,7 @@ def _series(name: str, torch: Torch) -> str | None:
 def _in_place_of(env: Environment, package: Package, torch: Torch, wanted: str, build: str) -> list[str]:
     """pip's arguments. It does nothing where the installed release already meets them."""
     floor = catalogue.addons()[package.name].any_torch_from
-    series = paired_release(package.name, torch)
+    series = _paired_release(package.name, torch)
     if minor(package.version) != (series or minor(floor or "")):
         return ["--no-deps", wanted]
     if floor and minor(floor) == minor(package.version):
@@ -120,7 +117,7 @@ def _in_place_of(env: Environment, package: Package, torch: Torch, wanted: str, 
 
 
 def _pins_another_patch(env: Environment, package: Package, torch: Torch) -> bool:
-    """Where a companion pins torch, their last numbers go in step."""
+    """Where an add-on pins torch, their last numbers go in step."""
     pin = _declared_torch(env, package)
     if pin is None or pin[0] != "==":
         return False
@@ -128,7 +125,7 @@ def _pins_another_patch(env: Environment, package: Package, torch: Torch) -> boo
 
 
 def _another_release(env: Environment, package: Package, torch: Torch) -> str | None:
-    series = paired_release(package.name, torch)
+    series = _paired_release(package.name, torch)
     for row in import_rows(env, package.name):
         if series and row.fails_from and not older(series, row.fails_from):
             earlier = [
@@ -142,14 +139,14 @@ def _another_release(env: Environment, package: Package, torch: Torch) -> str | 
 
 
 def removal(env: Environment, package: Package) -> str:
-    """Takes this package away, and no other."""
+    """Removes this package, and no other."""
     if package.conda:
         return fixes.conda_remove(env, package.name)
     return fixes.pip(env, "uninstall", package.name)
 
 
 def reinstallation(env: Environment, package: Package) -> str:
-    """Writes the files of this very release again. A kernel's may be on no index, so that is taken away."""
+    """Writes the files of this very release again. A kernel's may be on no index, so that is removed."""
     if package.name in catalogue.packages():
         return removal(env, package)
     if package.name == "torch" and (rebuild := fixes.rebuild_torch(env)):
@@ -158,7 +155,7 @@ def reinstallation(env: Environment, package: Package) -> str:
     is_pytorchs = package.name in catalogue.addons() and re.fullmatch(_INDEX_BUILD, build)
     index = _index(build) if is_pytorchs else []
     if "dev" in release or (build and not index):
-        return f"Install {package.name} {package.version} again, from where it came."
+        return f"Install {package.name} {package.version} again, from its original source."
     if package.conda:
         return _conda(env, ["--force-reinstall", f"{package.name}=={release}"])
     return fixes.pip(env, "install", "--force-reinstall", "--no-deps", f"{package.name}=={release}", *index)
@@ -177,11 +174,11 @@ def later_release(env: Environment, package: Package) -> str:
     if package.name == "torch" and (rebuild := fixes.rebuild_torch(env)):
         return rebuild
     command = addition(env, package, [f"{package.name}>{package.version.partition('+')[0]}"])
-    return f"No release of {package.name} is known to mend this. If there is a later one, try it: {command}"
+    return f"No release of {package.name} is known to fix this. Try a later one, if there is one: {command}"
 
 
-def paired_release(name: str, torch: Torch) -> str | None:
-    """The series of a companion that was released for this torch, where that is known."""
+def _paired_release(name: str, torch: Torch) -> str | None:
+    """The series of an add-on that was released for this torch, where that is known."""
     return catalogue.version_table(name).get(minor(torch.version))
 
 
@@ -219,8 +216,6 @@ def _conda(env: Environment, words: Sequence[str]) -> str:
 
 # torchvision, torchaudio and torchao: whether each can be imported beside this torch, and whom that stops.
 
-_TORCHS_GPU_LIBRARY = r"(c10|torch)_(cuda|hip)"
-
 
 def blockers(env: Environment) -> list[Finding]:
     """An error for each one that surely fails, and that this app's models surely import."""
@@ -250,7 +245,7 @@ def doubts(env: Environment) -> list[Finding]:
 
 
 def of_wheel(env: Environment, package: Package, found: list[Finding]) -> list[Finding]:
-    """What was found in a companion's wheel, weighed as it would be once that is installed."""
+    """What was found in an add-on's wheel, weighed as it would be once that is installed."""
     if catalogue.addons()[package.name].loads is None:  # it goes on without a library that does not load
         weighed = []
         for finding in found:
@@ -313,5 +308,5 @@ def _fits(env: Environment, package: Package, torch: Torch) -> bool:
     declared = declares(env, package, torch)
     if declared is not None:
         return declared
-    paired = paired_release(package.name, torch)
+    paired = _paired_release(package.name, torch)
     return paired is None or minor(package.version) == paired

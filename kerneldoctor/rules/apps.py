@@ -15,8 +15,6 @@ from kerneldoctor.core.text import printable, redact
 from kerneldoctor.core.versions import older
 from kerneldoctor.rules import fixes
 
-# Who will call the kernel: which app that is, which backends it can call, and what it accepts.
-
 PLAIN = "torch"
 
 
@@ -68,7 +66,7 @@ def switch(env: Environment, backend: str) -> Switch | None:
 
 
 def can_call(env: Environment, backend: str) -> bool:
-    """Can this copy of the app use the backend by itself? A switch that cannot be looked for is taken to be there."""
+    """Can this copy of the app use the backend by itself? A switch that cannot be checked is assumed to exist."""
     app, found = spec(env), switch(env, backend)
     if not app.calls:
         listed = catalogue.backends().get(backend)
@@ -100,7 +98,7 @@ class Use(NamedTuple):
 
 
 def how_to_use(env: Environment, backends: Sequence[str], *, as_best: bool = False, exact: bool = False) -> Use:
-    """For the first of these. `as_best` says that the walk chose it, so code may simply ask for "best"."""
+    """For the first of these. `as_best` says that `best` chose it, so code may simply ask for "best"."""
     app = spec(env)
     switches = [switch(env, name) for name in backends if can_call(env, name) and not is_from_wheelhouse(env, name)]
     own = next(filter(None, switches), None)
@@ -116,7 +114,7 @@ def how_to_use(env: Environment, backends: Sequence[str], *, as_best: bool = Fal
         arguments.append(f'app="{env.app.option}"')
     # What an app cannot call by itself, kerneldoctor calls for it.
     template = app.use if app.switched_by == "code" else catalogue.apps()[PLAIN].use
-    needs = f"To switch it on, kerneldoctor itself must be installed for {env.python.executable}; it brings no torch."
+    needs = f"To switch it on, install kerneldoctor for {env.python.executable}. That does not change torch."
     return Use(template.format(", ".join(arguments)), None if env.python.has_kerneldoctor else needs)
 
 
@@ -133,7 +131,7 @@ def not_callable(env: Environment, backends: Sequence[str]) -> list[Finding]:
 
 
 def is_from_wheelhouse(env: Environment, backend: str) -> bool:
-    """transformers seeks a Hub kernel in the Hub's cache, where one from a wheelhouse does not lie."""
+    """transformers cannot load such a Hub kernel: it reads only the Hub's cache."""
     return backend in env.hub and env.hub[backend].carried
 
 
@@ -158,7 +156,7 @@ def _flag_line(env: Environment, item: Switch) -> str | None:
         entries = ", ".join(f'"{flag.removeprefix("--")}": ""' for flag in flags)
         return f'{said}; with ComfyUI closed, add {entries} to "{layout.desktop_key}" in {app.launcher}'
     if not (app.launcher and app.start):
-        return f"{said}; add it to the command that starts ComfyUI, in place of any other attention flag"
+        return f"{said}; add it to ComfyUI's start command, and remove any other attention flag"
     launcher, words = ntpath.basename(app.launcher), app.start.split()
     if all(flag in words for flag in flags):
         return f"{said}; {launcher} has it already"

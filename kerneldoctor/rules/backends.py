@@ -12,13 +12,14 @@ from kerneldoctor.rules import addons, apps, builds, fixes, machine, multigpu, r
 from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.hardware import accepts, least_cuda
 
-# An installed package that `import` does not reach. The package is sound, so no install cures that.
+# What an install fixes by adding something. Any other error in an installed package makes it broken.
+_ADDABLE = ("package-missing", "dependency-missing", "triton-missing", "triton-toolchain", "torch-missing")
 
 
 def shadowed(package: Package, module: str) -> Finding:
     """The error for a package that has a `shadowed_by`."""
     message = f"`import {module}` finds {package.shadowed_by} instead of the installed {Subject.of(package).label}"
-    return error("package-clash", message, f"Rename or remove {package.shadowed_by}, or run from another folder.")
+    return error("package-clash", message, f"Rename or remove {package.shadowed_by}.")
 
 
 def denied(package: Package, module: str) -> list[Finding]:
@@ -27,7 +28,7 @@ def denied(package: Package, module: str) -> list[Finding]:
         return []
     subject, stem = Subject.of(package), module.replace(".", "/")
     predicate = f"has files that this user may not read: {listing(package.denied_files, 3)}"
-    fix = f"Have their owner make them readable; they lie in {package.checkout or package.location}."
+    fix = f"Ask their owner to make them readable. They are in {package.checkout or package.location}."
     if {f"{stem}/__init__.py", f"{stem}.py"} & set(package.denied_files):
         return [subject.error("import-failed", predicate, fix)]
     return [subject.warning("unknown", f"{predicate}; its import fails if it needs them", fix)]
@@ -38,8 +39,8 @@ def of_library(env: Environment, package: Package) -> Finding | None:
     label, place = Subject.of(package).label, package.checkout or package.location
     if package.denied_files:
         message = f"{label} is installed, but this user may not read {listing(package.denied_files, 3)} in {place}"
-        how = "" if env.python.os == "windows" else ", as `chmod -R a+rX` does"
-        fix = f"Have the owner of {place} make {package.name} readable{how}, or run as that user."
+        how = "" if env.python.os == "windows" else " (chmod -R a+rX)"
+        fix = f"Ask the owner of {place} to make {package.name} readable{how}."
         return error("import-failed", message, fix)
     if not package.missing_files:
         return None
@@ -56,18 +57,17 @@ def torch_fault(env: Environment) -> Finding | None:
 
 
 def is_out_of_reach(package: Package, module: str) -> bool:
-    """Is something in the way, or may it not be read?"""
+    """Does another file hide it, or is it unreadable?"""
     return bool(package.shadowed_by or errors(denied(package, module)))
 
 
-# What an install cures by adding something. Any other error in an installed package makes it broken.
-_ADDABLE = ("package-missing", "dependency-missing", "triton-missing", "triton-toolchain", "torch-missing")
-
-
 def own_verdict(env: Environment, name: str) -> Verdict:
-    """By the backend's hardware and packages alone. `readiness.verdict` adds the rest of the environment."""
-    if env.several_gpus:
-        return multigpu.verdict([(gpu, own_verdict(env.on(gpu), name)) for gpu in served(env, name).hardware.gpus])
+    """By the backend's hardware and packages alone. `status.verdict` adds the rest of the environment."""
+    return _judge(served(env, name), name)
+
+
+@multigpu.per_gpu(multigpu.verdict)
+def _judge(env: Environment, name: str) -> Verdict:
     barriers = _diffusers_findings(env, name) or hardware_findings(env, name)
     software = _software_findings(env, name)
     status = _status(errors(barriers), errors(software))
@@ -131,7 +131,7 @@ def _came_later(env: Environment, name: str) -> bool:
 
 
 def is_absence(finding: Finding) -> bool:
-    """Would adding a package cure it? A library that a binary links is not something that an install can add."""
+    """Would adding a package fix it? A library that a binary links is not something that an install can add."""
     return finding.code in _ADDABLE and finding.facts.path is None
 
 
@@ -142,10 +142,10 @@ def _diffusers_findings(env: Environment, name: str) -> list[Finding]:
     upgrade = fixes.pip(env, "install", "--upgrade", "diffusers")
     checkout = env.packages["diffusers"].checkout if "diffusers" in env.packages else None
     if checkout:  # pip would replace the user's own work, or leave it in the way
-        upgrade = f"Update the diffusers in {checkout}, which is the one that is imported, or do without that copy."
+        upgrade = f"Update the diffusers in {checkout}. Python imports that copy."
     least = catalogue.floor("diffusers")
     if older(version, least) and name != "native":
-        message = f"diffusers {version} has no attention backends; they came in {least}"
+        message = f"diffusers {version} has no attention backends; they need {least} or later"
         message += ". If your program calls the kernel without diffusers, name it with --app"
         return [error("package-too-old", message, upgrade)]
     if name in env.dispatcher.names:
@@ -155,13 +155,12 @@ def _diffusers_findings(env: Environment, name: str) -> list[Finding]:
     return [error("api-drift", f"this diffusers no longer has the {name} backend", instead(env, name))]
 
 
+@multigpu.per_gpu(multigpu.findings)
 def hardware_findings(env: Environment, name: str) -> list[Finding]:
     """What the GPU, its driver and this torch have against the backend, whichever build of it is used."""
-    if env.several_gpus:
-        return multigpu.on_each(env, lambda one: hardware_findings(one, name))
     spec = catalogue.backends().get(name)
     if spec is None:
-        return [note("unknown", f"{name} is newer than this kerneldoctor, so what it needs is unknown")]
+        return [note("unknown", f"{name} is newer than this kerneldoctor, so its requirements are unknown")]
     # An old generation that is refused anyway will be replaced, so it does not decide.
     version = env.versions.get(spec.package or "")
     hardware = catalogue.hardware_of(name, None if older(version, builds.floor(env, name)) else version)
@@ -171,7 +170,7 @@ def hardware_findings(env: Environment, name: str) -> list[Finding]:
         return [error("torch-too-old", message, fixes.another_torch(env, at_least=least))]
     if not (hardware.nvidia or hardware.amd):  # an NPU or TPU, which only its torch plug-in can see
         if spec.package in env.packages:
-            return [note("unknown", f"whether the device for {name} is there is unknown")]
+            return [note("unknown", f"cannot tell if this machine has the device for {name}")]
         return [error("wrong-vendor", f"{name} needs {hardware.needs}")]
     if env.gpu is None:
         return [] if hardware.cpu else [machine.no_gpu(env)]
@@ -183,12 +182,12 @@ def hardware_findings(env: Environment, name: str) -> list[Finding]:
             )
         ]
     found = _on_gpu(env, spec, hardware, env.gpu)
-    # Another torch cures a blocker and a low CUDA alike; it cannot cure the GPU.
+    # Another torch fixes a blocker and a low CUDA alike; it cannot change the GPU.
     hopeless = any(finding.code != "cuda-mismatch" for finding in errors(found))
     if hopeless:
         return found
     unmet = machine.unmet_needs(env, name)
-    if blocker:  # but no torch cures a driver that the kernel itself is too new for
+    if blocker:  # but no torch fixes a driver that the kernel itself is too new for
         return [*(finding for finding in unmet if finding.code == "driver-too-old"), blocker]
     return unmet + found
 
@@ -204,7 +203,7 @@ def _on_gpu(env: Environment, spec: BackendSpec, hardware: HardwareSpec, gpu: Gp
         message = f"on the {gpu.label}, {spec.name} needs CUDA {least} or later, and torch has {torch.cuda}"
         return [error("cuda-mismatch", message, fixes.another_torch(env, cuda_from=least))]
     if answer == "unknown":
-        message = f"whether {spec.name} runs on the {gpu.label} is unknown; it depends on the build"
+        message = f"cannot tell if {spec.name} runs on the {gpu.label}: that depends on the build"
         return [note("unknown", message, fixes.selftest(env, spec.name))]
     return []
 
@@ -229,7 +228,7 @@ def _other_gpus(env: Environment, name: str, status: Status) -> list[Finding]:
     for gpu in env.hardware.other_kinds:
         there = own_verdict(env._replace(hardware=env.hardware._replace(gpus=(gpu,))), name)
         if there.status != status:
-            cause = next(iter(errors(there.findings)), note("gpu-unsupported", "nothing in its way"))
+            cause = next(iter(errors(there.findings)), note("gpu-unsupported", "no problem was found"))
             message = f"on the other GPU, the {gpu.label}, {name} is {there.status}: {cause.message}"
             notes.append(note(cause.code, message, "Choose the GPU with CUDA_VISIBLE_DEVICES.").about(cause=cause))
     return notes
@@ -292,7 +291,7 @@ def installed_findings(env: Environment, spec: PackageSpec, package: Package, ba
 def _hub_findings(env: Environment, name: str) -> list[Finding]:
     kernel = env.hub.get(name)
     if kernel is None:
-        return [note("unknown", f"whether {env.dispatcher.hub[name].repo} is trusted and downloaded is unknown")]
+        return [note("unknown", f"cannot tell if {env.dispatcher.hub[name].repo} is trusted and downloaded")]
     found = list(kernel.findings)
     if kernel.variant is None and not errors(found):
         found.append(error("package-missing", f"{kernel.repo} is not downloaded for this torch and GPU"))

@@ -13,7 +13,9 @@ from kerneldoctor.rules import apps, machine, multigpu, ranking
 from kerneldoctor.rules.ranking import candidates, listed, ranked, row_for
 from kerneldoctor.rules.status import obstacles, verdict
 
-# What `auto` stands for.
+Obtain = Callable[[str], Sequence[Finding]]  # tries to make a backend ready; an error among the findings means no
+_TOO_OLD = {"driver-too-old": "driver", "torch-too-old": "torch", "cuda-mismatch": "ROCm"}  # for `unmet_needs`
+_UP_TO_THE_USER = ("source-consent", "install-refused")
 
 
 def auto(env: Environment, timings: Sequence[Timing]) -> str:
@@ -25,22 +27,16 @@ def auto(env: Environment, timings: Sequence[Timing]) -> str:
     return next((name for name in leaders if verdict(env, name).status == "ready"), default)
 
 
-# What `best` stands for: the first kernel in the catalogue's order for this GPU that is ready or can be had.
-
-Obtain = Callable[[str], Sequence[Finding]]  # tries to make a backend ready; an error among the findings means no
-_UP_TO_THE_USER = ("source-consent", "install-refused")
-
-
 class Pick(NamedTuple):
-    """Where the walk ended."""
+    """What `best` came to."""
 
     backend: str
     why: str  # one line
-    findings: tuple[Finding, ...] = ()  # about the kernels that were passed over
+    findings: tuple[Finding, ...] = ()  # about the kernels that were skipped
 
 
 def first_ready(env: Environment, *, exact: bool = False) -> str | None:
-    """The first listed kernel that is ready and is not torch's own. With one here, only `install` looks higher."""
+    """The first listed kernel that is ready and is not torch's own. Only `install` tries for a better one."""
     for name in listed(env, exact=exact):
         if catalogue.package_of(name) and verdict(env, name).status == "ready":
             return name
@@ -48,14 +44,14 @@ def first_ready(env: Environment, *, exact: bool = False) -> str | None:
 
 
 def takes_legacy(env: Environment) -> bool:
-    """May the walk settle for a kernel's old generation? Not while one that fits any torch is still to come."""
+    """Will a kernel's old generation do? Not while one that fits any torch is still to come."""
     return _for_any_torch(env) is None
 
 
 def _for_any_torch(env: Environment) -> str | None:
     for name in listed(env):
         package = catalogue.package_of(name)
-        if package and package.any_torch and _may_be_had(env, name):
+        if package and package.any_torch and _is_installable(env, name):
             return name
     return None
 
@@ -69,7 +65,7 @@ def better_than(env: Environment, backend: str) -> str | None:
 
 
 def outage_errors(pick: Pick) -> tuple[Finding, ...]:
-    """The errors of a walk that got no kernel while a source was down. Torch's own is then not known to be best."""
+    """The errors of a search that got no kernel while a source was down. Torch's own is then not known to be best."""
     found = [] if catalogue.package_of(pick.backend) else outages(pick.findings)
     return unique(finding._replace(severity="error") for finding in found)
 
@@ -83,10 +79,10 @@ def to_install(env: Environment) -> list[str]:
 def _absent(env: Environment) -> list[str]:
     if first_ready(env):
         return []
-    return [name for name in listed(env) if verdict(env, name).status != "ready" and _may_be_had(env, name)]
+    return [name for name in listed(env) if verdict(env, name).status != "ready" and _is_installable(env, name)]
 
 
-def _may_be_had(env: Environment, name: str) -> bool:
+def _is_installable(env: Environment, name: str) -> bool:
     return verdict(env, name).status != "untrusted" and not obstacles(env, [name])
 
 
@@ -109,7 +105,7 @@ def _for_long_calls(env: Environment, *, exact: bool) -> Pick | None:
         return None
     for name in row.for_long_calls:
         if name in candidates(env) and verdict(env, name).status == "ready":
-            return Pick(name, f"{name} ({precision(name)}) serves long calls, as in video, and native the short ones")
+            return Pick(name, f"{_with_precision(name)} for long calls (video), native for short ones")
     return None
 
 
@@ -119,46 +115,46 @@ def measured(env: Environment, instead_of: str, *, exact: bool = False) -> Pick 
         return None
     for name in ranking.ahead(env.bench, ["native", *candidates(env, exact=exact)], instead_of):
         if apps.can_call(env, name) and verdict(env, name).status == "ready":
-            return Pick(name, f"{name} ({precision(name)}) beat {instead_of} on every shape that bench has timed")
+            return Pick(name, f"{_with_precision(name)} beat {instead_of} on every shape in bench")
     return None
 
 
 def _by_catalogue(env: Environment) -> Pick:
     name = first_ready(env)
     if name:
-        return Pick(name, _why(env, name, "that is ready", exact=False))
+        return Pick(name, _why(env, name, "ready", exact=False))
     pick = first_available(env, lambda name: verdict(env, name).findings)
     absent, wanted = _absent(env), to_install(env)
     if not absent:
         return pick
-    if len(wanted) > 1:
-        outlook = f"an install takes the first that fits of {_each(wanted)}"
-    elif wanted:
-        outlook = f"an install tries {_each(wanted)}"
+    if wanted:
+        more = ", then others" if len(wanted) > 2 else ""
+        outlook = f"an install tries {', '.join(map(_with_precision, wanted[:2]))}{more}"
     else:
-        outlook = f"an install could not get {_each(absent)} within the last hour; run it again to see why"
+        outlook = f"{', '.join(absent)} failed to install in the last hour"
     return Pick(pick.backend, "; ".join([f"{pick.backend} for now", outlook, *_held_back(env)]))
 
 
 def first_available(env: Environment, obtain: Obtain, *, exact: bool = False, first: str | None = None) -> Pick:
     """Go down the list until `obtain` succeeds. `first` is tried out of its turn. It ends at native, never in error."""
-    passed: dict[str, Sequence[Finding]] = {}
+    skipped: dict[str, Sequence[Finding]] = {}
     for name in sorted(listed(env, exact=exact), key=lambda name: name != first):
         judged = verdict(env, name)
         found = judged.findings if judged.status == "unsupported" else obtain(name)
         if not errors(found):
-            return Pick(name, why(env, name, exact=exact), _remarks(passed))
-        passed[name] = found
+            return Pick(name, why(env, name, exact=exact), _remarks(skipped))
+        skipped[name] = found
     obstacle = _obstacle(env)
     if obstacle:
-        reason = f"native is all there is until this is mended: {obstacle.message}"
-        return Pick("native", reason, (obstacle._replace(severity="warning"),))
-    return Pick("native", _why_native(env, passed, exact=exact), _remarks(passed))
+        return Pick("native", f"native for now: {_in_short(env, obstacle)}", (obstacle._replace(severity="warning"),))
+    return Pick("native", _why_native(env, skipped, exact=exact), _remarks(skipped))
 
 
 def _held_back(env: Environment) -> list[str]:
     """What a newer driver, torch or app would add."""
-    unmet = [finding.message for name in listed(env) for finding in machine.unmet_needs(env, name)]
+    unmet = [
+        f"{name} needs a newer {_TOO_OLD[item.code]}" for name in listed(env) for item in machine.unmet_needs(env, name)
+    ]
     later = [name for name in ranked(env) if apps.switch(env, name) and not apps.can_call(env, name)]
     return [*unmet, *(apps.lack(env, name) for name in later)]
 
@@ -174,24 +170,23 @@ def precision(backend: str) -> str:
 
 
 def why(env: Environment, backend: str, *, exact: bool) -> str:
-    """Why the walk has come to this kernel."""
+    """Why this kernel was chosen, in one line."""
     old = next((name for name in listed(env) if better_than(env, name) == backend), None)
     if old:
-        return f"{backend} ({precision(backend)}) comes before the old release of {old}, for the {multigpu.label(env)}"
-    return _why(env, backend, "that can be had", exact=exact)
+        return f"{_with_precision(backend)} is a better choice than the old release of {old}"
+    return _why(env, backend, "available", exact=exact)
 
 
 def _why(env: Environment, backend: str, condition: str, *, exact: bool) -> str:
-    names = listed(env, exact=exact)
-    kind = "exact choice" if exact else "choice"
+    kind = "exact " if exact else ""
     gpu = multigpu.label(env)
-    if backend == names[0]:
-        return f"{backend} ({precision(backend)}) is the first {kind} for the {gpu}"
-    return f"{backend} ({precision(backend)}) is the first {condition} of {', '.join(names)}, for the {gpu}"
+    if backend == listed(env, exact=exact)[0]:
+        return f"{_with_precision(backend)} is the first {kind}choice for the {gpu}"
+    return f"{_with_precision(backend)} is the best {condition} {kind}kernel for the {gpu}"
 
 
-def _each(names: Sequence[str]) -> str:
-    return ", ".join(f"{name} ({precision(name)})" for name in names)
+def _with_precision(name: str) -> str:
+    return f"{name} ({precision(name)})"
 
 
 def _obstacle(env: Environment) -> Finding | None:
@@ -201,32 +196,47 @@ def _obstacle(env: Environment) -> Finding | None:
     return machine.no_gpu(env) if env.gpu is None else machine.gpu_blocker(env)
 
 
-def _why_native(env: Environment, passed: dict[str, Sequence[Finding]], *, exact: bool) -> str:
-    gpu, partly = multigpu.label(env), _for_long_calls(env, exact=exact)
+def _in_short(env: Environment, obstacle: Finding) -> str:
+    """The finding itself has the details."""
+    if env.torch is None:
+        return "torch is not installed"
+    if obstacle.code == "no-gpu":
+        return "no GPU is visible"
+    if obstacle == machine.gpu_blocker(env):
+        return "this torch cannot use the GPU"
+    return "no model can be imported" if obstacle.facts.stage == "models" else "an error must be fixed first"
+
+
+def _why_native(env: Environment, skipped: dict[str, Sequence[Finding]], *, exact: bool) -> str:
+    partly = _for_long_calls(env, exact=exact)
     if partly:
         return partly.why
-    if not passed:
-        caller = f" that {apps.spec(env).title} can call" if ranked(env, exact=exact) else ""
-        answer = f"native is the best here: no faster {'exact ' * exact}kernel{caller} is known for the {gpu}"
-        return "; ".join([answer, *([] if exact else _held_back(env))])
-    causes = {name: errors(found)[0].code for name, found in passed.items()}
-    when = "for now" if any(map(outages, passed.values())) else "here"
-    reasons = ", ".join(f"{name} [{code}]" for name, code in causes.items())
-    answer = f"native is the best {when}: no kernel for the {gpu} can be had: {reasons}"
-    return "; ".join([answer, *([] if exact else _held_back(env))])
+    if any(map(outages, skipped.values())):
+        return "native for now: a source of kernels did not answer"
+    held_back = [] if exact else _held_back(env)
+    if held_back:
+        return "; ".join(["native is the best here", *held_back])
+    if skipped:
+        return f"native is the best here; not available: {', '.join(skipped)}"
+    if ranked(env, exact=exact):
+        return f"native is the best here: {apps.spec(env).title} can call no faster {'exact ' * exact}kernel"
+    return f"native is the best here: no faster {'exact ' * exact}kernel is known for the {multigpu.label(env)}"
 
 
-def _remarks(passed: dict[str, Sequence[Finding]]) -> tuple[Finding, ...]:
+def _remarks(skipped: dict[str, Sequence[Finding]]) -> tuple[Finding, ...]:
     """For each kernel its first error, which is no error now, any outage, and any consent that would get it."""
     remarks = []
-    for name, found in passed.items():
+    for name, found in skipped.items():
         cause = errors(found)[0]
         offers = [finding._replace(severity="warning") for finding in outages(found) if finding is not cause]
         offers += [finding for finding in found if finding.code in _UP_TO_THE_USER and finding is not cause]
-        remark = cause._replace(severity="note", message=f"passed over {name}: {cause.message}")
-        if outages([cause]):  # something better may be had another time
+        remark = cause._replace(severity="note", message=f"skipped {name}: {cause.message}")
+        if outages([cause]):  # something better may be available later
             remark = remark._replace(severity="warning")
-        elif cause.code in ("no-wheel", "hub-no-variant"):  # its fix is another kernel, and the walk is that
+        elif cause.code in (
+            "no-wheel",
+            "hub-no-variant",
+        ):  # its fix is another kernel, and the next one is tried anyway
             remark = remark._replace(fix="")
         remarks += [remark, *offers]
     return tuple(remarks)

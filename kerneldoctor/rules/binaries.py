@@ -10,12 +10,21 @@ from kerneldoctor.core.environment import Environment, Extension, Gpu, Package, 
 from kerneldoctor.core.finding import Finding, note
 from kerneldoctor.core.text import listing, shorten
 from kerneldoctor.core.versions import minor, numbers, older
+from kerneldoctor.rules import multigpu
 from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.hardware import code_runs
 from kerneldoctor.rules.machine import can_jit, needs_of
 from kerneldoctor.rules.requirements import applying
 
-# What the name of a symbol says.
+_TAGGED = r"\.(?:cpython-|cp)3(\d+t?)[dm]*-[\w-]+\.(?:so|pyd)$"
+_PLATFORM = r"\.(?:cpython-|cp)3\d+t?[dm]*-([\w-]+)\.(?:so|pyd)$"
+_MACHINES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
+_PYTHONS_LIBRARY = r"(?:lib)?python3\.?(\d+t?)[dm]*\.(?:so|dll)"
+_CUDA_RUNTIME = r"libcudart(?:-\w+)?\.so\.(\d+)|cudart64_(\d\d)"
+_HIP_RUNTIME = r"libamdhip64\.so(?:\.(\d+))?|amdhip64(?:_(\d+))?"
+# Judged on their own, or supplied by the driver at run time.
+_JUDGED_ELSEWHERE = r"libcudart|libamdhip|libcuda\.so|libnvidia-|libtorch|libc10|libpython|ld-linux"
+_NO_LIBRARIES = ("torch", "numpy", "einops", "packaging", "ninja", "triton")
 
 
 def string_abi(symbol: str) -> bool | None:
@@ -49,24 +58,17 @@ def is_torch_symbol(symbol: str) -> bool:
 
 # Which of a package's compiled files does this backend load, with this torch and on this GPU?
 
-_TAGGED = r"\.(?:cpython-|cp)3(\d+t?)[dm]*-[\w-]+\.(?:so|pyd)$"
-_PLATFORM = r"\.(?:cpython-|cp)3\d+t?[dm]*-([\w-]+)\.(?:so|pyd)$"
-_MACHINES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
-_PYTHONS_LIBRARY = r"(?:lib)?python3\.?(\d+t?)[dm]*\.(?:so|dll)"
 
-
+@multigpu.per_gpu(multigpu.union)
 def loaded(env: Environment, package: Package, backend: str | None) -> list[Extension]:
     """Only these are judged and tested. A fault in any other harms nobody here."""
-    if env.several_gpus:
-        used = [extension for one in env.each_gpu() for extension in loaded(one, package, backend)]
-        return [extension for extension in package.extensions if extension in used]
     extensions = [extension for extension in package.extensions if _is_chosen(env, package, extension)]
     # A checkout that was built for several Pythons or systems holds a module once for each.
     served = {_module_of(extension) for extension in extensions if not _is_foreign(env, extension)}
     extensions = [e for e in extensions if not (_is_foreign(env, e) and _module_of(e) in served)]
-    companion = catalogue.addons().get(package.name)
-    if companion and companion.loads:
-        return [extension for extension in extensions if re.match(companion.loads, extension.path)]
+    addon = catalogue.addons().get(package.name)
+    if addon and addon.loads:
+        return [extension for extension in extensions if re.match(addon.loads, extension.path)]
     spec = catalogue.packages().get(package.name)
     if spec is None or spec.imports_all or env.gpu is None:
         return extensions
@@ -208,13 +210,6 @@ def _nearest_toolkit(package: Package, choice: LibraryChoice, ours: tuple[int, .
     return max((toolkit for toolkit in same_major if toolkit <= ours), default=min(same_major, default=None))
 
 
-_CUDA_RUNTIME = r"libcudart(?:-\w+)?\.so\.(\d+)|cudart64_(\d\d)"
-_HIP_RUNTIME = r"libamdhip64\.so(?:\.(\d+))?|amdhip64(?:_(\d+))?"
-# Judged on their own, or supplied by the driver at run time.
-_JUDGED_ELSEWHERE = r"libcudart|libamdhip|libcuda\.so|libnvidia-|libtorch|libc10|libpython|ld-linux"
-_NO_LIBRARIES = ("torch", "numpy", "einops", "packaging", "ninja", "triton")
-
-
 def load_findings(env: Environment, package: Package, backend: str | None = None) -> list[Finding]:
     """One finding for each kind of fault, however many files share it."""
     choice = absent_choice(env, package)
@@ -272,7 +267,7 @@ def _one(env: Environment, package: Package, extension: Extension) -> list[Findi
     if platform:
         return [file.error("wheel-tag-mismatch", f"is named for {platform}, so this Python does not import it")]
     if extension.unreadable:
-        return [note("unknown", f"whether {file.label} loads is unknown: {extension.unreadable}")]
+        return [note("unknown", f"cannot tell if {file.label} loads: {extension.unreadable}")]
     other = other_python(env, extension)
     if other:
         return [file.error("wheel-tag-mismatch", f"is built for Python {other}, and this is {python.version}")]
@@ -286,7 +281,7 @@ def _one(env: Environment, package: Package, extension: Extension) -> list[Findi
         found.append(file.error("runtime-too-old", predicate, conda))
     elif extension.missing_versions:
         library, _, version = extension.missing_versions[0].partition(" ")
-        predicate = f"needs {library} with {version}, which the one here lacks"
+        predicate = f"needs {library} with {version}, and the installed one lacks that"
         found.append(file.error("runtime-too-old", predicate, "" if version.startswith("GLIBC_") else conda))
     absent = [name for name in extension.missing_libraries if not re.match(_JUDGED_ELSEWHERE, name)]
     if absent:
@@ -326,7 +321,7 @@ def _runtime(file: Subject, extension: Extension, torch: Torch) -> list[Finding]
 
 def _symbols(file: Subject, extension: Extension, torch: Torch) -> list[Finding]:
     if extension.missing_symbols is None:
-        message = f"whether {file.label} fits this torch is unknown: torch's libraries cannot be compared"
+        message = f"cannot tell if {file.label} fits this torch: torch's libraries cannot be compared"
         return [note("unknown", message)]
     other_abi = [
         name
@@ -370,5 +365,5 @@ def arch_findings(env: Environment, package: Package, backend: str | None, gpu: 
             has = listing(extension.gpu_code or ())
             return [file.error("arch-missing", f"has no code for the {gpu.label}, only {has}")]
         if answer == "unknown":
-            found = [note("unknown", f"whether {file.label} has code for the {gpu.label} is unknown")]
+            found = [note("unknown", f"cannot tell if {file.label} has code for the {gpu.label}")]
     return found

@@ -1,4 +1,4 @@
-"""One build of a package against this machine. The planner, `inspect` and `check` all judge by this."""
+"""One build of a package against this machine and its other packages. For the planner, `inspect` and `check`."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ from kerneldoctor.rules.binaries import arch_findings, load_findings, mark_value
 from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.machine import needs_of
 from kerneldoctor.rules.requirements import allows, applying, too_old_for
+
+Versions = Callable[[str], "str | None"]  # a distribution's version here, or None
 
 
 def floor(env: Environment, backend: str) -> str | None:
@@ -41,10 +43,9 @@ def too_old(env: Environment, backend: str, name: str, version: str) -> Finding 
     return None
 
 
+@multigpu.per_gpu(multigpu.findings)
 def build_findings(env: Environment, package: Package, backend: str | None) -> list[Finding]:
     """These carry no fix where the fix is simply another build; whoever asks knows how to get one."""
-    if env.several_gpus:
-        return multigpu.on_each(env, lambda one: build_findings(one, package, backend))
     old = too_old(env, backend, package.name, package.version) if backend else None
     if old:
         return [old]
@@ -59,7 +60,7 @@ def build_findings(env: Environment, package: Package, backend: str | None) -> l
 
 
 def remembered(env: Environment, backend: str, failure: Finding) -> Finding:
-    """A stored trial's failure. It may have been stored for another interpreter, so its command is made afresh."""
+    """A stored self-test failure. It may have been stored for another interpreter, so its command is made again."""
     if failure.code == "store-damaged":
         return failure._replace(fix=fixes.damaged_store_fix(env, backend))
     return failure._replace(fix=fixes.selftest(env, backend))
@@ -83,11 +84,6 @@ def _gpu_findings(env: Environment, package: Package, backend: str | None, gpu: 
         if applies and (bad.cuda_below is None or older(cuda, bad.cuda_below)):
             found.append(subject.error("known-bad-build", f"{bad.message}; {bad.instead} avoids that path"))
     return found
-
-
-# The one judgement of what a package declares that it needs, for `check`, `inspect` and the planner alike.
-
-Versions = Callable[[str], "str | None"]  # a distribution's version here, or None
 
 
 class Unmet(NamedTuple):
@@ -114,7 +110,7 @@ def judge(env: Environment, package: Package, item: Requirement, versions: Versi
     subject = Subject.of(package)
     have = env.torch.version if item.name == "torch" and env.torch else versions(item.name)
     if have is None and (item.name == "torch" or item.url):
-        return Unmet(item, subject.error("dependency-missing", f"needs {item}, which kerneldoctor will not fetch"))
+        return Unmet(item, subject.error("dependency-missing", f"needs {item}, which kerneldoctor does not install"))
     if have is None:
         return Unmet(item, subject.error("dependency-missing", f"needs {item}, which is not installed"), addable=True)
     if have == catalogue.version_table("placeholders").get(item.name):

@@ -1,4 +1,8 @@
-"""Packages and variables that break an app although nobody asked for their backend."""
+"""Packages and variables that break an app although nobody asked for their backend.
+
+The files give a guess. A real import of the app's models overrules it, for as long as the same builds are installed.
+Those outcomes are stored in `Environment.failed_trials`, under keys that no backend has.
+"""
 
 from __future__ import annotations
 
@@ -16,11 +20,8 @@ from kerneldoctor.rules.binaries import load_findings
 from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.requirements import applying, too_old_for
 
-# What a real import of the app's models showed. It overrules the files, for as long as the same builds are there.
-#
-# The outcomes lie among `Environment.failed_trials`, under keys that no backend has.
-
 _KIND = "models:"
+_DEFAULT_BACKEND = "DIFFUSERS_ATTN_BACKEND"
 
 
 def corrected(env: Environment, guesses: list[Finding]) -> list[Finding]:
@@ -31,7 +32,7 @@ def corrected(env: Environment, guesses: list[Finding]) -> list[Finding]:
     found = _any_failure(env)
     if found is None or _foreseen(found, kept):
         return kept
-    if _failure(env, stored=True) is None:  # `fix` will not see it, so it must not pass for a fault that `fix` mends
+    if _failure(env, stored=True) is None:  # `fix` will not see it, so it must not pass for one that `fix` repairs
         found = found.about(package=None)
     return [found, *kept]
 
@@ -55,7 +56,7 @@ def passing_culprit(env: Environment) -> str | None:
 
 
 def is_read(name: str) -> bool:
-    """Does every look read this package's files? Only then can an outcome be tied to its build."""
+    """Does every probe read this package's files? Only then can an outcome be tied to its build."""
     spec = catalogue.packages().get(name)
     return name in catalogue.addons() or bool(spec and spec.imported_with_models)
 
@@ -78,14 +79,17 @@ def own_keys(env: Environment) -> list[str]:
 
 
 def pass_key(env: Environment, guess: Finding) -> str:
-    """Names a guess with all that it rests on, so that an unrelated install does not bring it back."""
+    """Names a guess with all that it rests on, so that an unrelated install does not bring it back.
+
+    The key is stored, and depends on the message. To reword one brings its guess back until the next `check --run`.
+    """
     libraries = [env.versions.get(name) for name in apps.spec(env).imports]
     build = _build(env.packages.get(guess.facts.package or ""))
     return f"{_prefix(env)}passed:{_digest(guess.identity, build, libraries, env.torch)}"
 
 
 def failure_key(env: Environment, culprit: str | None, *, stored: bool) -> str:
-    """Names every build and version that is known here, since a change of any may mend the import.
+    """Names every build and version that is known here, since a change of any may fix the import.
 
     A failure that is `stored` lies in the build of a package that `is_read`, and gets its fix when it is read back.
     """
@@ -135,9 +139,6 @@ def _build(package: Package | None) -> tuple[object, ...]:
 
 def _digest(*facts: object) -> str:
     return f"{zlib.crc32(ascii(facts).encode()):08x}"
-
-
-_DEFAULT_BACKEND = "DIFFUSERS_ATTN_BACKEND"
 
 
 def conflict_findings(env: Environment) -> list[Finding]:
@@ -191,7 +192,7 @@ def _closed(env: Environment) -> list[Finding]:
 def _absent_diffusers(env: Environment) -> Finding | None:
     if not env.torch or "diffusers" in env.packages or env.dispatcher.origin != "built-in":
         return None
-    message = "diffusers is not installed, so the newest release's backends and floors are assumed"
+    message = "diffusers is not installed, so its newest release is assumed"
     return note("package-missing", message, fixes.pip(env, "install", "diffusers"))
 
 
@@ -262,7 +263,7 @@ def _misspelt_default(env: Environment) -> Finding | None:
     name = env.variables.get(_DEFAULT_BACKEND, "native")
     if name == "native" or name in env.dispatcher.names:
         return None
-    message = f"{_DEFAULT_BACKEND}={name!r} is not diffusers' exact, lower-case name of a backend, so no model imports"
+    message = f"{_DEFAULT_BACKEND}={name!r} is not a backend's exact, lower-case name, so no model imports"
     return error("import-failed", message, fixes.unset(env.python, _DEFAULT_BACKEND)).about(stage="models")
 
 
@@ -300,14 +301,14 @@ def _xfuser(env: Environment) -> Finding | None:
 
 def _trust_variables(env: Environment) -> list[Finding]:
     if is_true(env.variables.get("DIFFUSERS_DISABLE_REMOTE_CODE")):
-        message = "DIFFUSERS_DISABLE_REMOTE_CODE is set: no Hub kernel is downloaded or loaded, whatever else is set"
+        message = "DIFFUSERS_DISABLE_REMOTE_CODE is set: no Hub kernel is downloaded or loaded"
         return [note("hub-untrusted", message)]
     if is_true(env.variables.get("DIFFUSERS_TRUST_REMOTE_KERNELS")):
         message = (
-            "DIFFUSERS_TRUST_REMOTE_KERNELS is set: it lets code from every Hub publisher run, "
-            "for attention and for GGUF's and Nunchaku's kernels too"
+            "DIFFUSERS_TRUST_REMOTE_KERNELS is set: code from every Hub publisher may run. "
+            "This includes GGUF and Nunchaku kernels"
         )
-        return [note("hub-untrusted", message, "Trust one repository instead, with `kerneldoctor trust REPO`.")]
+        return [note("hub-untrusted", message, "Trust only one repository, with `kerneldoctor trust REPO`.")]
     grants = env.variables.get("KERNELDOCTOR_TRUST")
     if grants:
         return [

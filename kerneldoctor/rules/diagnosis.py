@@ -16,7 +16,7 @@ from kerneldoctor.rules.machine import gpu_blocker, machine_findings, torch_miss
 from kerneldoctor.rules.status import all_verdicts, concerns_app, is_fault, verdict
 from kerneldoctor.rules.triton import triton_findings
 
-# Kernels that the next `uv sync` would take away or bring back, and the line that prevents it.
+_ERRORS_FIRST = ("error", "warning", "note")
 
 
 def uv_unlocked(env: Environment) -> list[Finding]:
@@ -118,7 +118,7 @@ def _machine_findings(env: Environment, package: Package, backend: str | None) -
     if not backend and all(extension.gpu_code == () for extension in package.extensions):
         return []
     if env.gpu is None:
-        return [note("no-gpu", "no GPU is visible, so its GPU code was not judged", "Name one with --gpu.")]
+        return [note("no-gpu", "no GPU is visible, so its GPU code was not checked", "Name one with --gpu.")]
     if backend:
         return hardware_findings(env, backend)
     blocker = gpu_blocker(env)
@@ -127,13 +127,10 @@ def _machine_findings(env: Environment, package: Package, backend: str | None) -
 
 # Everything that `check` has to say about an Environment.
 
-_GRAVEST_FIRST = ("error", "warning", "note")
 
-
+@multigpu.per_gpu(multigpu.findings)
 def general_findings(env: Environment) -> list[Finding]:
     """What does not belong to one backend, root causes first."""
-    if env.several_gpus:
-        return multigpu.on_each(env, general_findings)
     faults = machine_findings(env) + triton_findings(env) + conflict_findings(env) + dead_flags(env)
     return faults + fixes.damaged_stores(env) + better_releases(env) + uv_unlocked(env)
 
@@ -145,7 +142,7 @@ def dead_flags(env: Environment) -> list[Finding]:
         spec = catalogue.package_of(switch.backend)
         if spec and spec.name not in env.packages and switch.value in (env.app.start or "").split():
             message = f"{env.app.launcher} has {switch.value}, and without {spec.name} ComfyUI will not start"
-            found.append(warning("package-missing", message, f"Install {switch.backend}, or take that flag out."))
+            found.append(warning("package-missing", message, f"Install {switch.backend}, or remove that flag."))
     return found
 
 
@@ -167,7 +164,7 @@ def better_releases(env: Environment) -> list[Finding]:
             predicate = f"works, and the releases from {legacy.below} are faster"
             fix = fixes.own(env, "install", fixes.word_among(env, backend), "--upgrade")
             if upgrade_key(backend) in env.passed_over:
-                found.append(Subject.of(package).note("advice", f"{predicate}; an upgrade found none that fits"))
+                found.append(Subject.of(package).note("advice", f"{predicate}, but none of them fits here"))
             else:
                 found.append(Subject.of(package).note("advice", predicate, fix))
     return found
@@ -190,7 +187,7 @@ def combine(env: Environment, reports: Sequence[CheckReport], names: Sequence[st
     for gpu, report in zip(gpus, reports, strict=True):
         rows.append(GpuReport(gpu.name, gpu.arch, report.ok, report.best, report.why, report.use, report.backends))
         found.append((gpu, report.findings))
-    findings = sorted(multigpu.findings(found), key=lambda finding: _GRAVEST_FIRST.index(finding.severity))
+    findings = sorted(multigpu.findings(found), key=lambda finding: _ERRORS_FIRST.index(finding.severity))
     return CheckReport(
         all(row.ok for row in rows),
         tuple(findings),
@@ -247,7 +244,7 @@ def _each_cause_once(general: list[Finding], verdicts: Sequence[Verdict], *, nam
     findings = [*general, *(finding for item in verdicts for finding in item.findings)]
     of_machine = {finding.code: finding for finding in reversed(general)}
     kept: dict[tuple[str, str], Finding] = {}
-    for finding in sorted(findings, key=lambda finding: _GRAVEST_FIRST.index(finding.severity)):
+    for finding in sorted(findings, key=lambda finding: _ERRORS_FIRST.index(finding.severity)):
         root, candidate = finding, of_machine.get(finding.code)
         if candidate and finding.facts.cause and finding.facts.cause.identity == candidate.identity:
             root = candidate

@@ -1,4 +1,4 @@
-"""Fixes: commands to paste, spelled for this interpreter, shell and installer."""
+"""Where a fix is worded. A command is an `Action` until `render` makes it text for the user's shell."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _BARE = r"[\w.:/\\+=-][\w.:/\\+=@-]*"
 # Even between double quotes, PowerShell acts on all of these but the last, and cmd on a pair of percent signs.
 _NEVER_PLAIN = '[$`"\u201c-\u201e]|%[^%]*%'
 _ROOT = r"[A-Za-z]:\\|\\\\|\.\\"
+_TORCH_INDEX = "https://download.pytorch.org/whl/"
 
 
 def for_windows(argv: Sequence[str]) -> str:
@@ -47,11 +48,6 @@ def _quoted(word: str) -> str:
         return word
     # A backslash before the closing quote would escape it.
     return '"{}"'.format(re.sub(r"(\\+)$", r"\1\1", word.replace('"', "")))
-
-
-# Commands to paste, spelled for this interpreter, shell and installer. Pure.
-
-_TORCH_INDEX = "https://download.pytorch.org/whl/"
 
 
 def render(action: Action, *, expand_home: bool = False) -> Command:
@@ -102,7 +98,7 @@ def on_other_machine(fix: Command) -> str:
 
 
 def with_network(fix: Command) -> str:
-    """For a command that has no source to look in."""
+    """For a command that has no source of wheels."""
     return f"Without --no-index or KERNELDOCTOR_NO_INDEX, or with a wheelhouse after --find-links, run `{fix}`."
 
 
@@ -119,7 +115,7 @@ def pip(env: Environment, verb: str, *args: str) -> str:
     if python.installer == "uv":
         return command(python, "uv", "pip", verb, "--python", python.executable, *args)
     if not python.has_pip:
-        return command(python, *_beside_us(python, "pip"), "--python", python.executable, verb, *args)
+        return command(python, *_launcher(python, "pip"), "--python", python.executable, verb, *args)
     # ComfyUI starts its embedded Python with -s, so a package in the user's site would stay invisible to it.
     flags = ["-s"] if python.installer == "embedded" else []
     return command(python, python.executable, *flags, "-m", "pip", verb, *args)
@@ -137,7 +133,7 @@ def rebuild_torch(env: Environment, *needs: str | None) -> str | None:
         return None
     target = ", ".join(filter(None, [env.gpu and f"for {env.hardware.spec} and this driver", *needs]))
     how = f"Rebuild the torch checkout in {checkout} {target}".rstrip()
-    return redact(printable(f"{how}; that is the torch which is imported, so no published build is offered."))
+    return _clean(f"{how}. Python imports that torch, so a published build would not help.")
 
 
 def conda(env: Environment, *specs: str) -> Command:
@@ -155,7 +151,7 @@ def _conda_prefix(env: Environment) -> list[str]:
     return ["--prefix", prefix] if prefix != env.python.executable else []
 
 
-def _beside_us(python: Python, program: str) -> list[str]:
+def _launcher(python: Python, program: str) -> list[str]:
     """Starts a program of the environment that holds kerneldoctor."""
     if python.launcher == "kerneldoctor":
         return [program]
@@ -171,7 +167,7 @@ def own(env: Environment, verb: str, *args: str) -> Command:
         options += ["--gpu", str(env.hardware.spec)]
     if judges and env.app.option:
         options += ["--app", env.app.option]
-    return render(Action(tuple(_beside_us(python, "kerneldoctor")), verb, args, tuple(options), python.shell))
+    return render(Action(tuple(_launcher(python, "kerneldoctor")), verb, args, tuple(options), python.shell))
 
 
 def selftest(env: Environment, *backends: str) -> Command:
@@ -229,7 +225,7 @@ def another_torch(
             else pip(env, "install", "--upgrade", f"torch{least}")
         )
     if any(other.vendor != gpu.vendor for other in env.hardware.fleet):
-        return "No torch serves both NVIDIA and AMD GPUs. Make an environment for each maker's."
+        return "No torch supports both NVIDIA and AMD GPUs. Make one environment for each vendor."
     # pytorch.org has no build for these.
     if gpu.vendor == "amd" and env.python.os == "windows":
         return "Install AMD's own build of torch for Windows; pytorch.org's ROCm builds are for Linux."
@@ -253,8 +249,8 @@ def another_torch(
     if driver_lacks(env.hardware, cuda_from or catalogue.architecture(gpu).cuda or "12") and not _is_dropped(gpu):
         return "Update the NVIDIA driver, then install a torch built for this GPU from pytorch.org."
     if env.hardware.fleet:
-        return "No other torch that kerneldoctor knows suits all of these GPUs. Make an environment for each kind."
-    return f"None: no other torch that kerneldoctor knows suits the {gpu.label} and this driver."
+        return "No other known torch supports all of these GPUs. Make an environment for each kind."
+    return f"None: no other known torch supports the {gpu.label} with this driver."
 
 
 def _is_dropped(gpu: Gpu) -> bool:
@@ -323,8 +319,8 @@ def _cuda_torch(env: Environment, version: str, cuda: str, *, again: bool = Fals
 
 
 def _torch_from_index(env: Environment, version: str, build: str) -> str:
-    friends = [name for name in ("torchvision", "torchaudio") if name in env.packages]
-    return pip(env, "install", "--force-reinstall", f"torch=={version}", *friends, "--index-url", _TORCH_INDEX + build)
+    addons = [name for name in ("torchvision", "torchaudio") if name in env.packages]
+    return pip(env, "install", "--force-reinstall", f"torch=={version}", *addons, "--index-url", _TORCH_INDEX + build)
 
 
 def _cuda_range(env: Environment) -> tuple[str | None, str | None]:
@@ -355,9 +351,6 @@ def build_guide(env: Environment, package: str) -> str:
     return f"Follow {catalogue.packages()[package].guide}{target}."
 
 
-# Findings about one build, which carry it as a fact beside their text.
-
-
 class Subject(NamedTuple):
     """A package, or one of its files. Each `predicate` completes a sentence that begins with it."""
 
@@ -379,7 +372,7 @@ class Subject(NamedTuple):
     def error(self, code: str, predicate: str, fix: str = "") -> Finding:
         """An error that says this of it."""
         made = finding.error(code, f"{self.label} {predicate}", fix)
-        return made.about(package=self.name, path=self.path, predicate=redact(printable(predicate)))
+        return made.about(package=self.name, path=self.path, predicate=_clean(predicate))
 
     def warning(self, code: str, predicate: str, fix: str = "") -> Finding:
         """A warning that says this of it."""
@@ -390,18 +383,12 @@ class Subject(NamedTuple):
         return self.error(code, predicate, fix)._replace(severity="note")
 
 
-# Stored results that cannot be read.
-
-
 def damaged_store_fix(env: Environment, *backends: str) -> str:
-    """The ways to get the results back."""
-    rerun = selftest(env, *backends)
-    return (
-        f"Make that file readable, or upgrade kerneldoctor if a later one wrote it. Or move it away, and run: {rerun}"
-    )
+    """Works whether the file is damaged, unreadable or from a later kerneldoctor."""
+    return f"Move that file away, then run: {selftest(env, *backends)}"
 
 
 def damaged_stores(env: Environment) -> list[Finding]:
     """A warning for each such file."""
-    messages = (f"{why}; so which kernels it shows to be wrong or slow is unknown" for why in env.damaged_stores)
+    messages = (f"{why}; its test and timing results are unknown" for why in env.damaged_stores)
     return [warning("store-damaged", message, damaged_store_fix(env)) for message in messages]

@@ -1,4 +1,4 @@
-"""Many ranks or machines to one report: which agree, which are odd, and in what."""
+"""Many ranks or machines to one report: which agree, which differ, and in what."""
 
 from __future__ import annotations
 
@@ -12,9 +12,10 @@ from kerneldoctor.core.report import CheckReport, Group, GroupedReport
 from kerneldoctor.rules import fixes
 from kerneldoctor.rules.status import concerns_app
 
-# Unlike GPUs behind one environment: a command for one of them alone may miss its GPU, or break the others.
-
-_NOT_SEEN_UNDER_GPU = ("wrong-output", "driver-too-old")  # with --gpu, a command would find nothing to mend
+_NOT_SEEN_UNDER_GPU = ("wrong-output", "driver-too-old")  # with --gpu, a command would find nothing to fix
+Sharer = tuple[str, frozenset[str]]  # an architecture, and the words for the backends that it cannot run
+ABSENT = "none"
+ASSUMED = ", assumed"  # ends the fact of such a GPU
 
 
 class Seat(NamedTuple):
@@ -33,10 +34,7 @@ def seat(env: Environment) -> Seat | None:
     return Seat(env.python.executable, env.python.shell, archs)
 
 
-Sharer = tuple[str, frozenset[str]]  # an architecture, and the words for the backends that it cannot run
-
-
-def sharing_site(everyone: Iterable[tuple[Seat | None, Mapping[str, Status]]]) -> dict[str, set[Sharer]]:
+def _sharers(everyone: Iterable[tuple[Seat | None, Mapping[str, Status]]]) -> dict[str, set[Sharer]]:
     """By the path of their interpreter."""
     found: dict[str, set[Sharer]] = {}
     for place, statuses in everyone:
@@ -46,8 +44,8 @@ def sharing_site(everyone: Iterable[tuple[Seat | None, Mapping[str, Status]]]) -
     return found
 
 
-def for_all(group: Group, own: Seat, others: Collection[Sharer]) -> Group:
-    """Its commands that install, with the GPUs of all that may share its environment."""
+def _for_shared_environment(group: Group, own: Seat, others: Collection[Sharer]) -> Group:
+    """Adds the GPUs of all that may share its environment to its commands, which could otherwise break the others."""
     if any(fault.code in _NOT_SEEN_UNDER_GPU for fault in errors(group.findings)):
         return group
 
@@ -65,13 +63,9 @@ def for_all(group: Group, own: Seat, others: Collection[Sharer]) -> Group:
     changed = group._replace(findings=findings, next=step.argv if step else group.next)
     if changed == group:
         return group
-    message = "--gpu names the GPUs of all that use this Python's path, so that a shared environment suits them all"
-    why = note("advice", message, "Where each host has its own environment, name only that host's GPUs.")
+    message = "other hosts use this Python's path too, so --gpu names their GPUs as well"
+    why = note("advice", message, "If each host has its own environment, name only that host's GPUs.")
     return changed._replace(findings=(*changed.findings, why))
-
-
-ABSENT = "none"
-ASSUMED = ", assumed"  # ends the fact of such a GPU
 
 
 class Summary(NamedTuple):
@@ -151,7 +145,7 @@ def as_job(members: Sequence[Member], noun: str = "rank") -> Sequence[Member]:
     """A machine by itself may do without a GPU, but not where the others have one."""
     if all(member.summary.facts.get("GPU", ABSENT) == ABSENT for member in members):
         return members
-    fix = "Get nvidia-smi or rocm-smi working on that host, and see that the job is given its GPUs."
+    fix = "Get nvidia-smi or rocm-smi working on that host, and check that the job gets its GPUs."
     why = error("no-gpu", f"this {noun} sees no GPU, and other {noun}s do", fix)
     judged = []
     for member in members:
@@ -169,13 +163,13 @@ def grouped(members: Iterable[Member]) -> GroupedReport:
     usual = max(alike.values(), key=_usualness)
     odd = [same for same in alike.values() if same is not usual]
     odd.sort(key=lambda same: (same[0].summary.ok, len(same), same[0].rank))
-    sharers = sharing_site(
+    sharers = _sharers(
         (seat, same[0].summary.backends) for same in alike.values() for seat in {item.summary.seat for item in same}
     )
     groups = []
     for same in (*odd, usual):
         group, own = _group(same, usual[0].summary), same[0].summary.seat
-        groups.append(for_all(group, own, sharers[own.python]) if own else group)
+        groups.append(_for_shared_environment(group, own, sharers[own.python]) if own else group)
     faults = unique(finding for group in groups for finding in _faults(group.findings))
     steps = {group.next for group in groups}
     step = steps.pop() if len(steps) == 1 else None  # only one that is right on every machine

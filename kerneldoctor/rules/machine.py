@@ -8,11 +8,11 @@ from kerneldoctor.core.environment import SOME_AMD, Environment, Gpu, Hardware, 
 from kerneldoctor.core.finding import Finding, error, note, warning
 from kerneldoctor.core.text import listing
 from kerneldoctor.core.versions import minor, numbers, older
-from kerneldoctor.rules import apps, fixes
+from kerneldoctor.rules import apps, fixes, multigpu
 from kerneldoctor.rules.hardware import code_runs, driver_floor, driver_lacks
 from kerneldoctor.rules.requirements import applying, bound
 
-_ASSUME = "To judge for another machine, name its GPU with --gpu or KERNELDOCTOR_GPU."
+_ASSUME = "To check for another machine, name its GPU with --gpu."
 
 
 def no_gpu(env: Environment) -> Finding:
@@ -24,8 +24,8 @@ def no_gpu(env: Environment) -> Finding:
     if hardware.hidden_by:
         return error("no-gpu", f"{hardware.hidden_by} hides every GPU", fixes.unset(env.python, hardware.hidden_by))
     if _lacks_kfd(env):
-        message = "no NVIDIA GPU is visible; whether there is an AMD one is unknown, as only a ROCm torch shows it here"
-        return error("no-gpu", message, "If there is one, name it with --gpu or KERNELDOCTOR_GPU.")
+        message = "no NVIDIA GPU is visible. On this system, an AMD GPU shows only with a ROCm torch"
+        return error("no-gpu", message, "If you have an AMD GPU, name it with --gpu.")
     return error("no-gpu", "no NVIDIA or AMD GPU is visible", _ASSUME)
 
 
@@ -47,16 +47,15 @@ def with_rocm_gpu(env: Environment) -> Environment:
 
 def torch_missing(env: Environment) -> Finding:
     """The error for an environment with no torch."""
-    message = "torch is not installed; kernels are chosen to fit it"
+    message = "torch is not installed, and every kernel needs it"
     if not env.python.foreign:
         message += ". If your models run in another environment, name it with --python"
     return error("torch-missing", message, fixes.another_torch(env))
 
 
+@multigpu.per_gpu(multigpu.first)
 def gpu_blocker(env: Environment) -> Finding | None:
     """The one reason why the installed torch cannot use the GPU that is there."""
-    if env.several_gpus:
-        return next(filter(None, map(gpu_blocker, env.each_gpu())), None)
     gpu, torch = env.gpu, env.torch
     if gpu is None or torch is None:
         return None
@@ -76,7 +75,7 @@ def can_jit(env: Environment, cuda: str | None = None) -> bool:
     return not older(env.hardware.driver_cuda, cuda or (env.torch.cuda if env.torch else None))
 
 
-def driver_label(env: Environment) -> str:
+def _driver_label(env: Environment) -> str:
     """The driver, as a message names it."""
     hardware = env.hardware
     return " ".join(filter(None, [hardware.driver, hardware.driver_cuda and f"(up to CUDA {hardware.driver_cuda})"]))
@@ -86,8 +85,8 @@ def _driver_too_old(env: Environment, torch: Torch) -> Finding | None:
     if not driver_lacks(env.hardware, torch.cuda):
         return None
     floor, major = driver_floor(torch.cuda), numbers(torch.cuda)[0]
-    message = f"torch {torch.version} needs a driver for CUDA {major}, and this one is {driver_label(env)}"
-    hint = f"; update it to {floor} or later, or change torch" if floor else ""
+    message = f"torch {torch.version} needs a driver for CUDA {major}, and this one is {_driver_label(env)}"
+    hint = f". Driver {floor} or later would work" if floor else ""
     return error("driver-too-old", message + hint, fixes.another_torch(env))
 
 
@@ -96,7 +95,7 @@ def _lacks_arch(env: Environment, torch: Torch, gpu: Gpu) -> Finding | None:
         return None
     message = f"torch {torch.version} has no code for the {gpu.label}; it has {listing(torch.archs or (), 12)}"
     if gpu.vendor == "amd":
-        fix = "Install a ROCm torch built for this GPU, or set HSA_OVERRIDE_GFX_VERSION to a close one that it has."
+        fix = "Install a ROCm torch built for this GPU, or set HSA_OVERRIDE_GFX_VERSION to a similar GPU in that list."
         return error("torch-lacks-arch", message, fixes.rebuild_torch(env) or fix)
     return error("torch-lacks-arch", message, fixes.another_torch(env))
 
@@ -123,7 +122,7 @@ def cudnn_findings(env: Environment) -> list[Finding]:
     if libraries.cudnn_shadow and not (shadow and numbers(shadow, 2) >= numbers(libraries.cudnn, 2)):
         message = (
             f"LD_LIBRARY_PATH puts cuDNN {shadow or 'of an unknown version'} in {libraries.cudnn_shadow}, "
-            f"where it can be loaded in place of torch's own {libraries.cudnn}"
+            f"so it may load instead of torch's own {libraries.cudnn}"
         )
         fix = f"Take {libraries.cudnn_shadow} out of LD_LIBRARY_PATH."
         # Not an error: which copy wins depends on the RPATH of each of cuDNN's parts.
@@ -135,7 +134,7 @@ def machine_findings(env: Environment) -> list[Finding]:
     """What holds for the machine as a whole, root causes first."""
     found = []
     if env.interrupted_install:
-        message = "an install was interrupted or is still running, so a kernel package may be absent for now"
+        message = "an install was interrupted or is still running, so a kernel package may be missing"
         found.append(warning("install-interrupted", message, fixes.own(env, "undo")))
     torch = env.torch
     if torch is None:
@@ -143,8 +142,8 @@ def machine_findings(env: Environment) -> list[Finding]:
     if env.gpu is None:
         found.append(no_gpu(env) if env.hardware.driver_fault else no_gpu(env)._replace(severity="note"))
     elif env.gpu.arch == SOME_AMD:
-        message = "torch is built for ROCm, and which AMD GPU it will find is unknown: only torch itself can tell here"
-        found.append(note("unknown", message, "Name it with --gpu or KERNELDOCTOR_GPU, such as 'RX 7900 XTX'."))
+        message = "torch is built for ROCm, but the model of the AMD GPU is unknown"
+        found.append(note("unknown", message, "Name it with --gpu, such as 'RX 7900 XTX'."))
     blocker = gpu_blocker(env)
     if blocker:
         found.append(blocker)
@@ -157,8 +156,8 @@ def machine_findings(env: Environment) -> list[Finding]:
     if torch:
         found += _torch_findings(env, torch)
     if not env.hardware.order_known:
-        message = "these GPUs differ, and CUDA's order cannot be told from outside it; the newest is taken as first"
-        found.append(note("unknown", message, "Set CUDA_DEVICE_ORDER=PCI_BUS_ID to fix the order."))
+        message = "these GPUs differ and their order is unknown, so the newest is assumed to be first"
+        found.append(note("unknown", message, "Set CUDA_DEVICE_ORDER=PCI_BUS_ID to make the order known."))
     return found + cudnn_findings(env)
 
 
@@ -172,10 +171,7 @@ def _torch_findings(env: Environment, torch: Torch) -> list[Finding]:
         found.append(warning("dependency-missing", message, fixes.another_torch(env, or_same=True)))
     newest = [*catalogue.torch_releases()][-1]
     if older(newest, minor(torch.version)):
-        message = (
-            f"torch {torch.version} is newer than this kerneldoctor's tables, which end at {newest}, "
-            "so which builds of it are published is unknown"
-        )
+        message = f"torch {torch.version} is newer than this kerneldoctor, which knows torch up to {newest}"
         found.append(note("unknown", message, "Upgrade kerneldoctor."))
     return found
 
@@ -184,7 +180,7 @@ def _torch_findings(env: Environment, torch: Torch) -> list[Finding]:
 
 
 def needs_of(env: Environment, package: PackageSpec | None) -> Needs | None:
-    """Its needs on this maker's GPUs. With no GPU, those on NVIDIA's."""
+    """Its needs on this vendor's GPUs. With no GPU, those on NVIDIA's."""
     vendor = env.gpu.vendor if env.gpu else "nvidia"
     return package.needs.get(vendor) if package else None
 
@@ -198,7 +194,7 @@ def unmet_needs(env: Environment, backend: str) -> list[Finding]:
         least = driver_floor(needs.cuda)
         message = (
             f"{backend} is built with CUDA {needs.cuda}, which needs driver {least} or later, "
-            f"and this one is {driver_label(env)}"
+            f"and this one is {_driver_label(env)}"
         )
         found.append(error("driver-too-old", message, f"Update the NVIDIA driver to {least} or later."))
     if torch and older(torch.version, needs.torch):

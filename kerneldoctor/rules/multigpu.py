@@ -1,14 +1,19 @@
-"""Several GPUs at once: each is judged by itself, and the answers are put together here."""
+"""Several GPUs at once. A rule judges one GPU; `per_gpu` asks it about each, and combines the answers."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
+from typing import Concatenate, ParamSpec, TypeVar
 
 from kerneldoctor.core.environment import Environment, Gpu
 from kerneldoctor.core.finding import Finding, Status, Verdict, unique
 from kerneldoctor.core.report import GpuReport
 
-# What no install cures comes first, unless the question is what is wrong.
+T = TypeVar("T")
+P = ParamSpec("P")
+
+# What no install fixes comes first, unless the question is what is wrong.
 WORST_FIRST: tuple[Status, ...] = ("unsupported", "broken", "untrusted", "missing", "unknown", "ready")
 FAULT_FIRST: tuple[Status, ...] = ("broken", "unsupported", "untrusted", "missing", "unknown", "ready")
 # Where a finding with one of these codes depends on the GPU, its rule names that GPU.
@@ -24,9 +29,37 @@ _NAME_THEIR_GPU = (
 )
 
 
-def on_each(env: Environment, rule: Callable[[Environment], Iterable[Finding]]) -> list[Finding]:
-    """What a rule for one GPU finds on any of them."""
-    return findings([(gpu, tuple(rule(env.on(gpu)))) for gpu in env.hardware.gpus])
+def per_gpu(
+    combine: Callable[[Sequence[tuple[Gpu, T]]], T],
+) -> Callable[[Callable[Concatenate[Environment, P], T]], Callable[Concatenate[Environment, P], T]]:
+    """Lets a rule for one GPU take an environment with several. `combine` makes one answer of theirs."""
+
+    def decorate(rule: Callable[Concatenate[Environment, P], T]) -> Callable[Concatenate[Environment, P], T]:
+        @functools.wraps(rule)
+        def for_all(env: Environment, /, *args: P.args, **kwargs: P.kwargs) -> T:
+            if not env.several_gpus:
+                return rule(env, *args, **kwargs)
+            return combine([(gpu, rule(env.on(gpu), *args, **kwargs)) for gpu in env.hardware.gpus])
+
+        return for_all
+
+    return decorate
+
+
+def first(by_gpu: Sequence[tuple[Gpu, Finding | None]]) -> Finding | None:
+    """The first fault that any GPU has."""
+    return next((finding for _, finding in by_gpu if finding), None)
+
+
+def same(by_gpu: Sequence[tuple[Gpu, T | None]]) -> T | None:
+    """`common`, for `per_gpu`."""
+    return common(answer for _, answer in by_gpu)
+
+
+def union(by_gpu: Sequence[tuple[Gpu, list[T]]]) -> list[T]:
+    """Each item once. The oldest GPU comes first: its kernels are the likeliest to run on them all."""
+    oldest_first = sorted(by_gpu, key=lambda pair: pair[0].sm)
+    return list(dict.fromkeys(item for _, items in oldest_first for item in items))
 
 
 def findings(by_gpu: Sequence[tuple[Gpu, Sequence[Finding]]]) -> list[Finding]:
@@ -36,8 +69,8 @@ def findings(by_gpu: Sequence[tuple[Gpu, Sequence[Finding]]]) -> list[Finding]:
     for gpu, found in by_gpu:
         for finding in found:
             holds_for.setdefault(finding.identity, {})[gpu] = None
-            first = kept.setdefault(finding.identity, finding)
-            if finding.severity == "error" != first.severity:
+            earlier = kept.setdefault(finding.identity, finding)
+            if finding.severity == "error" != earlier.severity:
                 kept[finding.identity] = finding
     merged = []
     for identity, finding in kept.items():
@@ -55,7 +88,7 @@ def verdict(by_gpu: Sequence[tuple[Gpu, Verdict]], order: Sequence[Status] = WOR
     worst = ranked[0][1]
     rows = []
     for gpu, judged in ranked:
-        # To install it is no way on, where one of the GPUs cannot run it.
+        # To install it does not help, where one of the GPUs cannot run it.
         beside_the_point = worst.status == "unsupported" and judged.status in ("missing", "untrusted")
         rows.append((gpu, () if beside_the_point else judged.findings))
     found = sorted(findings(rows), key=lambda finding: finding.severity != "error")
@@ -74,7 +107,7 @@ def label(env: Environment) -> str:
     return labels(one.gpu for one in env.each_gpu() if one.gpu)
 
 
-def common(answers: Iterable[str | None]) -> str | None:
+def common(answers: Iterable[T | None]) -> T | None:
     """The answer, if it is the same for every GPU."""
     distinct = set(answers)
     return distinct.pop() if len(distinct) == 1 else None

@@ -9,16 +9,16 @@ from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Ranking
 from kerneldoctor.core.environment import SOME_AMD, Environment, Gpu, Time
 from kerneldoctor.core.report import Timing
-from kerneldoctor.rules import apps
+from kerneldoctor.rules import apps, multigpu
 
-# The kernels that are worth having on a GPU, in the catalogue's order.
+Bench = Mapping[str, Mapping[str, Time]]  # by shape and backend
+SHORT_MS = 1  # on a shorter call, a kernel's launches and checks cost more than it can save
+_STEADY = 0.05  # a spread, as a share of the time
 
 
+@multigpu.per_gpu(multigpu.same)
 def row_for(env: Environment) -> Ranking | None:
     """The catalogue's row for this GPU. Several GPUs have one only if it is the same."""
-    if env.several_gpus:
-        first, *others = map(row_for, env.each_gpu())
-        return first if all(row == first for row in others) else None
     return _row_of(env.gpu)
 
 
@@ -45,11 +45,9 @@ def listed(env: Environment, *, exact: bool = False) -> list[str]:
     return [name for name in ranked(env, exact=exact) if apps.can_call(env, name)]
 
 
+@multigpu.per_gpu(multigpu.union)
 def ranked(env: Environment, *, exact: bool = False) -> list[str]:
     """Whatever the app. Which name diffusers has for a kernel may depend on its release."""
-    if env.several_gpus:  # the oldest first: its kernels are the likeliest to run on them all
-        gpus = sorted(env.hardware.gpus, key=lambda gpu: gpu.sm)
-        return list(dict.fromkeys(name for gpu in gpus for name in ranked(env.on(gpu), exact=exact)))
     row = row_for(env)
     names = [name for name in row.order if not exact or catalogue.backends()[name].exact] if row else []
     current = (*env.dispatcher.names, *catalogue.builtin_dispatcher().names)
@@ -82,10 +80,6 @@ def candidates(env: Environment, *, exact: bool = False) -> list[str]:
 
 
 # Which backend wins a measurement.
-
-Bench = Mapping[str, Mapping[str, Time]]  # by shape and backend
-SHORT_MS = 1  # on a shorter call, a kernel's launches and checks cost more than it can save
-_STEADY = 0.05  # a spread, as a share of the time
 
 
 def is_exact(backend: str) -> bool:

@@ -32,16 +32,16 @@ def all_verdicts(env: Environment) -> list[Verdict]:
 
 
 def obstacles(env: Environment, names: Sequence[str]) -> list[Finding]:
-    """What stands in the way of these backends, and is not for an install of them to cure."""
+    """What stands in the way of these backends, and that an install of them cannot fix."""
     packages = {spec.name for name in names if (spec := catalogue.package_of(name))}
     found: list[Finding] = []
-    curable: set[tuple[str, str]] = set()
+    fixable: set[tuple[str, str]] = set()
     for name in names:
         own = backends.own_verdict(env, name)
         found += _own_obstacles(env, own)
-        curable.update(finding.identity for finding in own.findings)
+        fixable.update(finding.identity for finding in own.findings)
     for finding in conflicts.model_blockers(env):
-        if finding.facts.package not in packages and finding.identity not in curable:
+        if finding.facts.package not in packages and finding.identity not in fixable:
             found.append(finding)
     return list(unique(found))
 
@@ -55,17 +55,17 @@ def _own_obstacles(env: Environment, own: Verdict) -> list[Finding]:
         message = f"kerneldoctor installs only wheels, and {spec.name} has none: {spec.advice or 'see its own guide'}"
         return [error("no-wheel", message, faults[0].fix), *faults]
     package = env.packages.get(spec.name)
-    incurable = ["torch-missing", "store-damaged"]
+    unfixable = ["torch-missing", "store-damaged"]
     pin = env.app.pins.get(spec.name, "")
     too_old = builds.too_old(env, own.name, spec.name, pin[2:].strip()) if pin.startswith("==") else None
     if too_old:
-        message = f"{too_old.message}. ComfyUI chooses its version, so kerneldoctor leaves it alone"
+        message = f"{too_old.message}. ComfyUI chooses its version, so kerneldoctor does not change it"
         return [error("package-too-old", message, "Update ComfyUI, with its requirements.")]
     if package and package.shadowed_by:
-        incurable.append("package-clash")
+        unfixable.append("package-clash")
     elif package and backends.is_out_of_reach(package, spec.modules[0]):
-        incurable.append("import-failed")
-    found = [finding for finding in faults if finding.code in incurable]
+        unfixable.append("import-failed")
+    found = [finding for finding in faults if finding.code in unfixable]
     if spec.needs_triton and triton.installed(env):
         found += triton.for_kernel(backends.served(env, own.name), spec.name)
     return found

@@ -16,11 +16,10 @@ from kerneldoctor.rules.backends import installed_findings, is_absence, own_verd
 from kerneldoctor.rules.conflicts import model_blockers
 from kerneldoctor.rules.status import is_fault, obstacles
 
-# What `fix` may do here: the installed kernel packages that it would complete, replace or remove.
-
-# The build itself is sound, and another package or the system is not. Removing it would mend nothing.
+# The build itself is sound, and another package or the system is not. Removing it would fix nothing.
 _OF_OTHERS = ("dependency-conflict", "triton-mismatch", "triton-toolchain", "store-damaged")
 INTERRUPTED = "fix interrupted"
+FIXING = ("install", "fix", "download")
 
 
 class Repair(NamedTuple):
@@ -34,7 +33,7 @@ class Repair(NamedTuple):
     stops_models: bool = False
 
     def key(self, env: Environment) -> str:
-        """Names this very fault, so that a failure to mend it is remembered for no other."""
+        """Names this very fault, so that a failure to fix it is remembered for no other."""
         package = env.packages.get(self.package)
         return f"fix {self.package} {package.build if package else ''} {self.cause.code}"
 
@@ -140,8 +139,6 @@ def _of_hub(env: Environment) -> list[Repair | None]:
 
 # What to do after a command: the next one to run, and never the one that has just failed.
 
-FIXING = ("install", "fix", "download")
-
 
 def without_failed(env: Environment, findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """These findings, each with the fix that is worth following now."""
@@ -172,14 +169,14 @@ def _after_failure(env: Environment, backend: str) -> str:
     assert spec
     if spec.name in env.packages and can_help(env, spec.name):
         return fixes.own(env, "fix")
-    tried = f"An install could not get {backend} within the last hour; it gave the reason, and the ways out."
+    tried = f"{backend} failed to install in the last hour. That install printed the reason."
     if backend in env.dispatcher.hub:
         return tried
-    return f"{tried} For a wheel of {spec.name} from elsewhere, give `install` that file, a --source or --find-links."
+    return f"{tried} If you have a wheel of {spec.name}, give that file to `install`."
 
 
 def after_check(env: Environment, findings: Sequence[Finding], named: Sequence[str] = ()) -> Command | None:
-    """Mend what is wrong, else add the best kernel. `named` are the backends that were asked about."""
+    """Fix what is wrong, else add the best kernel. `named` are the backends that were asked about."""
     packages = [spec.name if (spec := catalogue.package_of(name)) else "torch" for name in named]
     if any(can_help(env, package) for package in packages) if named else can_help(env):
         return fixes.own(env, "fix")
@@ -195,12 +192,12 @@ def after_check(env: Environment, findings: Sequence[Finding], named: Sequence[s
 
 
 def _is_only_absent(env: Environment, fault: Finding) -> bool:
-    """Then another kernel is a way on, whatever the fix says."""
+    """Then another kernel can help, whatever the fix says."""
     return fault.code in ("package-missing", "gpu-unsupported", "wrong-vendor") and env.torch is not None
 
 
 def after_failure(env: Environment, findings: Sequence[Finding], named: Sequence[str] = ()) -> Command | None:
-    """After a command that got nothing: mend what stays broken, else the first way out that needs no consent."""
+    """After a command that got nothing: fix what stays broken, else the first alternative that needs no consent."""
     packages = [spec.name for spec in map(catalogue.package_of, named) if spec]
     if any(can_help(env, package) for package in packages or ["torch"]):
         return fixes.own(env, "fix")
@@ -214,8 +211,8 @@ def after_fix(env: Environment, attempt: Sequence[Finding], remaining: Sequence[
 
 def first_alternative(findings: Iterable[Finding]) -> Command | None:
     """The first that needs no consent."""
-    ways = (unattended(finding) for finding in findings if finding.code == "advice")
-    return next(filter(None, ways), None)
+    commands = (unattended(finding) for finding in findings if finding.code == "advice")
+    return next(filter(None, commands), None)
 
 
 def words(step: Command | None) -> tuple[str, ...] | None:
@@ -224,7 +221,7 @@ def words(step: Command | None) -> tuple[str, ...] | None:
 
 
 def unattended(finding: Finding) -> Command | None:
-    """Its fix, if that mends or adds something and a script may run it. To give consent is for the user alone."""
+    """Its fix, if that fixes or adds something and a script may run it. To give consent is for the user alone."""
     fix = finding.fix
     return fix if isinstance(fix, Command) and fix.verb in FIXING and finding.code != "source-consent" else None
 

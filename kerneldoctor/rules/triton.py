@@ -12,13 +12,12 @@ from kerneldoctor.core.versions import minor, numbers, older
 from kerneldoctor.rules import fixes, multigpu
 from kerneldoctor.rules.requirements import applying, bound
 
-# triton compiles C against Python's headers. Are they there, and if not, how does one get them?
-
 _SYSTEM_PACKAGES = {"apt-get": "python{0}.{1}-dev", "dnf": "python{0}.{1}-devel", "zypper": "python{0}{1}-devel"}
+_WITHOUT = "Use a kernel that needs no triton, such as kitchen, and leave torch.compile off."
 
 
 def header_users(env: Environment, names: Sequence[str]) -> list[str]:
-    """Those of these backends that cannot work for want of the headers, whether they are installed or not."""
+    """Those of these backends that cannot work without the headers, whether they are installed or not."""
     if env.libraries.python_headers is not False:
         return []
     return [name for name in names if (spec := catalogue.package_of(name)) and spec.needs_triton]
@@ -62,9 +61,6 @@ def headers_by_hand(env: Environment) -> str:
     )
 
 
-_WITHOUT = "Use a kernel that needs no triton, such as kitchen, and leave torch.compile off."
-
-
 def installed(env: Environment) -> list[Package]:
     """Every distribution here that provides triton."""
     return [env.packages[name] for name in catalogue.triton_names() if name in env.packages]
@@ -83,7 +79,9 @@ def _paired_minor(env: Environment) -> str | None:
     declared = _declared(env)
     if declared:
         return minor(declared[2])
-    released = env.torch and not re.search(r"dev|a0", env.torch.version)  # a nightly may pair with either neighbour
+    released = env.torch and not re.search(
+        r"dev|a0", env.torch.version
+    )  # a nightly may pair with the release before or after
     release = catalogue.torch_releases().get(minor(env.torch.version)) if env.torch and released else None
     return release.triton if release else None
 
@@ -127,10 +125,9 @@ def missing(env: Environment, user: str) -> Finding:
     return error("triton-missing", f"{user} needs triton, which is not installed", install(env, "--no-deps"))
 
 
+@multigpu.per_gpu(multigpu.findings)
 def for_kernel(env: Environment, package: str) -> list[Finding]:
     """What stops a package whose kernels are written in triton."""
-    if env.several_gpus:
-        return multigpu.on_each(env, lambda one: for_kernel(one, package))
     copies = installed(env)
     if not copies:
         return [missing(env, package)]
