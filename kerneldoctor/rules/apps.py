@@ -156,7 +156,7 @@ def _flag_line(env: Environment, item: Switch) -> str | None:
         entries = ", ".join(f'"{flag.removeprefix("--")}": ""' for flag in flags)
         return f'{said}; with ComfyUI closed, add {entries} to "{layout.desktop_key}" in {app.launcher}'
     if not (app.launcher and app.start):
-        return f"{said}; add it to ComfyUI's start command, and remove any other attention flag"
+        return f"{said}; add it to the command that starts ComfyUI, in place of any other attention flag"
     launcher, words = ntpath.basename(app.launcher), app.start.split()
     if all(flag in words for flag in flags):
         return f"{said}; {launcher} has it already"
