@@ -20,7 +20,7 @@ from kerneldoctor.core.finding import Finding, error, errors, note, unique, warn
 from kerneldoctor.core.plan import Progress
 from kerneldoctor.core.text import shorten
 from kerneldoctor.installer.journal import recover
-from kerneldoctor.probe import interpreter
+from kerneldoctor.probe import interpreter, results
 from kerneldoctor.probe.app import CallingApp
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import probe_dispatcher
@@ -28,7 +28,7 @@ from kerneldoctor.probe.site import Site
 from kerneldoctor.rules import apps, best, builds, fixes
 from kerneldoctor.rules.status import attn_implementation, verdict
 from kerneldoctor.scan import backend_names, scan_python
-from kerneldoctor.selftest import imports, results
+from kerneldoctor.selftest import imports
 from kerneldoctor.workflow.unattended import Terms, make_ready
 
 log = logging.getLogger("kerneldoctor")

@@ -11,13 +11,12 @@ from kerneldoctor.core.environment import Environment, GpuState, Hardware
 from kerneldoctor.core.errors import bad_input
 from kerneldoctor.core.settings import Settings, load
 from kerneldoctor.hub.local import survey
-from kerneldoctor.probe import interpreter
+from kerneldoctor.probe import interpreter, results
 from kerneldoctor.probe.app import CallingApp
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import modified
 from kerneldoctor.rules import apps, best, multigpu
-from kerneldoctor.selftest import results
 
 
 def scan(settings: Settings, app: str | None = None, *, needed: bool = True) -> Machine:

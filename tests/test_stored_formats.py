@@ -17,9 +17,8 @@ from kerneldoctor.core.serial import to_json
 from kerneldoctor.hub import cache
 from kerneldoctor.hub.trust import Grant
 from kerneldoctor.installer import journal
-from kerneldoctor.probe import interpreter
+from kerneldoctor.probe import interpreter, results
 from kerneldoctor.probe.interpreter import layouts
-from kerneldoctor.selftest import results
 from tests.support.envs import ON_WINDOWS, ROOT, run
 from tests.support.facts import codes, paper_package
 from tests.support.wheels import STANDINS

@@ -17,8 +17,8 @@ from kerneldoctor.core import storage
 from kerneldoctor.core.finding import error
 from kerneldoctor.core.settings import Settings
 from kerneldoctor.hub import cache, fetch
+from kerneldoctor.probe import results
 from kerneldoctor.scan import scan
-from kerneldoctor.selftest import results
 from tests.support import wheels
 from tests.support.envs import ASK, ON_WINDOWS, run, site_packages
 from tests.support.facts import paper_torch

@@ -10,8 +10,8 @@ from kerneldoctor.catalogue.names import assumed_hardware, find_gpu
 from kerneldoctor.core.environment import Hardware
 from kerneldoctor.core.finding import error
 from kerneldoctor.core.settings import Settings
+from kerneldoctor.probe import results
 from kerneldoctor.scan import scan
-from kerneldoctor.selftest import results
 from tests.support import drivers, wheels
 from tests.support.envs import ASK
 from tests.support.facts import codes

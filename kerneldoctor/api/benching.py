@@ -15,11 +15,11 @@ from kerneldoctor.core.plan import Progress
 from kerneldoctor.core.report import BenchReport, Timing
 from kerneldoctor.core.serial import from_json
 from kerneldoctor.core.text import shorten
+from kerneldoctor.probe import results
 from kerneldoctor.rules import best, conflicts, ranking, steps
 from kerneldoctor.rules.status import all_verdicts, verdict
 from kerneldoctor.scan import backend_names, scan
-from kerneldoctor.selftest import results, runner
-from kerneldoctor.selftest.results import failed_trials, record_timings, setting, timings
+from kerneldoctor.selftest import runner
 from kerneldoctor.selftest.runner import Event, complete, start
 from kerneldoctor.selftest.verdicts import run_trials
 
@@ -58,18 +58,21 @@ def bench(
         if after.evidence == "files" or after.status != "ready":
             findings += after.findings if before.status == "ready" or after.name in (*names, "native") else ()
     payload = {"shapes": sizes, "shrinkable": [*SHAPES], "dtype": dtype, "repeats": repeats}
-    results = _time(env, jobs, payload, findings, progress)
+    measured = _time(env, jobs, payload, findings, progress)
     try:
-        if results:
-            record_timings(env, results)
+        if measured:
+            results.record_timings(env, measured)
     except KernelDoctorError as exc:
         findings.append(exc.finding._replace(severity="warning"))
-    env = env._replace(failed_trials=failed_trials(env, machine.site))
-    ok = bool(results) and set(names) <= {timing.backend for timing in results}
-    found, chosen = unique(steps.without_failed(env, findings)), best.auto(env, timings(env))
+    env = env._replace(failed_trials=results.failed_trials(env, machine.site))
+    stored = results.timings(env)
+    ok = bool(measured) and set(names) <= {timing.backend for timing in measured}
+    found, chosen = unique(steps.without_failed(env, findings)), best.auto(env, stored)
     step = steps.words(steps.after_check(env, found, names))
-    pick = best.current(env._replace(bench=ranking.by_shape(timings(env))))
-    return BenchReport(ok, found, setting(env), tuple(results), chosen, step, pick.backend, pick.why)
+    pick = best.current(env._replace(bench=ranking.by_shape(stored)))
+    return BenchReport(
+        ok, found, results.Fingerprint.of(env).label, tuple(measured), chosen, step, pick.backend, pick.why
+    )
 
 
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:

@@ -12,11 +12,11 @@ from kerneldoctor.core.report import InstallReport
 from kerneldoctor.installer import alternatives
 from kerneldoctor.installer.finder import Finder
 from kerneldoctor.installer.journal import recover
+from kerneldoctor.probe import results
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import steps
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.scan import per_gpu, rescan, scan
-from kerneldoctor.selftest import results
 from kerneldoctor.workflow import mending
 from kerneldoctor.workflow.attempting import Manner, as_findings, exclusive
 from kerneldoctor.workflow.planning import Consent, Proposal

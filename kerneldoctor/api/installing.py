@@ -17,11 +17,11 @@ from kerneldoctor.installer import alternatives
 from kerneldoctor.installer.finder import Finder
 from kerneldoctor.installer.journal import recover
 from kerneldoctor.installer.planner import Constraints
+from kerneldoctor.probe import results
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import apps, best, diagnosis, multigpu, steps
 from kerneldoctor.rules.diagnosis import better_releases, upgrade_key
 from kerneldoctor.scan import backend_names, per_gpu, rescan, scan, wants_best
-from kerneldoctor.selftest import results
 from kerneldoctor.workflow import ordering, sharing, walking
 from kerneldoctor.workflow.attempting import DECLINED, Manner, as_findings, attempt, exclusive, without_work
 from kerneldoctor.workflow.planning import Consent, Proposal

@@ -16,6 +16,8 @@ from kerneldoctor.rules import ranking
 
 _MOST_ROUNDS = 6
 _FAR_BEHIND = 1.2
+_BATCH_MS = 20  # `bench` batches calls up to this, so that the clock's grain does not show
+_LARGEST_BATCH = 200
 
 
 def seconds(call: Callable[[], Any], device: Any, count: int = 1) -> float:
@@ -50,16 +52,27 @@ def summary(samples_ms: list[float]) -> Time:
     return Time(median, high - low)
 
 
-def race(calls: Mapping[str, Callable[[], Any]], device: Any) -> tuple[dict[str, Time], dict[str, Refusal]]:
-    """Each one's time, and why those that raised twice have none. Running out of memory is raised."""
+def race(
+    calls: Mapping[str, Callable[[], Any]],
+    device: Any,
+    repeats: int | None = None,
+    before_sample: Callable[[str, int], None] = lambda name, turn: None,
+) -> tuple[dict[str, Time], dict[str, Refusal]]:
+    """Each one's time, and why those that raised twice have none. Running out of memory is raised.
+
+    With `repeats`, as for `bench`, each gets that many samples. Without, as inside a model, it ends as soon as the
+    winner is clear.
+    """
     samples: dict[str, list[float]] = {name: [] for name in calls}
+    batch = dict.fromkeys(calls, 1)
     running, stumbled, lost = list(calls), set(), {}
-    for turn in range(1 + _MOST_ROUNDS):  # the first only warms up
+    for turn in range(1 + (repeats or _MOST_ROUNDS)):  # the first only warms up
         # Each round in another order, so that a warming GPU or a busy machine is fair to all.
         running = running[1:] + running[:1]
         for name in list(running):
+            before_sample(name, turn)
             try:
-                took = 1000 * seconds(calls[name], device)
+                took = 1000 * seconds(calls[name], device, batch[name])
             except Exception as exc:
                 if not candidate.recoverable(exc):
                     raise
@@ -67,10 +80,12 @@ def race(calls: Mapping[str, Callable[[], Any]], device: Any) -> tuple[dict[str,
                     lost[name] = candidate.describe_error(exc)
                     running.remove(name)
                 stumbled.add(name)
-            else:
-                if turn:
-                    samples[name].append(took)
-        if turn and all(len(samples[name]) >= 2 for name in running):
+                continue
+            if turn:
+                samples[name].append(took)
+            elif repeats:
+                batch[name] = max(1, min(_LARGEST_BATCH, int(_BATCH_MS / max(took, 1e-4))))
+        if turn and not repeats and all(len(samples[name]) >= 2 for name in running):
             front = min((max(samples[name]) for name in running), default=0)
             running = [name for name in running if min(samples[name]) <= _FAR_BEHIND * front]
             # Two samples may agree by chance, so a close race takes a third.

@@ -1,4 +1,4 @@
-"""Keeps measured times against the device, driver and builds that they hold for."""
+"""Names tuning's measurements for the store: by the device, the kind of call, and the builds that competed."""
 
 from __future__ import annotations
 
@@ -16,19 +16,18 @@ from kerneldoctor.attention import importing
 from kerneldoctor.attention.counters import Kind
 from kerneldoctor.core import storage
 from kerneldoctor.core.environment import Time
-from kerneldoctor.core.serial import from_json, to_json
+from kerneldoctor.probe import results
 from kerneldoctor.probe.gpus import probe_gpus
+from kerneldoctor.probe.results import Fingerprint
 
-SPEEDS = "speeds.json"
-FORMAT = 1
 _NOT_CODE = (".dist-info/", ".pyc,", "../")
 
 
 class Entry(NamedTuple):
     """Where one measurement is kept."""
 
-    path: str
-    setting: str
+    home: str  # of the store, which a process may change
+    machine: Fingerprint
     name: str  # the kind of call, and the builds that competed
 
     @staticmethod
@@ -36,7 +35,7 @@ class Entry(NamedTuple):
         """Other competitors make another entry, since only times from one run can be compared."""
         builds = ", ".join(sorted(map(_build, backends)))
         name = f"{kind.rounded()}{'' if verify else ', unverified'}: {builds}"
-        return Entry(storage.data_path(SPEEDS), _setting(device, assumed), name)
+        return Entry(storage.data_path(), _fingerprint(device, assumed), name)
 
 
 _unsaved: dict[Entry, Mapping[str, Time]] = {}  # too noisy to store, or the file cannot be written
@@ -44,7 +43,7 @@ _unsaved: dict[Entry, Mapping[str, Time]] = {}  # too noisy to store, or the fil
 
 def recall(entry: Entry) -> Mapping[str, Time] | None:
     """Raises `store-damaged`."""
-    return _unsaved.get(entry) or _times(entry, _read(entry.path))
+    return _unsaved.get(entry) or results.speeds(entry.machine, entry.name)
 
 
 def keep_for_now(entry: Entry, times: Mapping[str, Time]) -> None:
@@ -53,50 +52,22 @@ def keep_for_now(entry: Entry, times: Mapping[str, Time]) -> None:
 
 
 def remember(entry: Entry, times: Mapping[str, Time]) -> Mapping[str, Time]:
-    """The times to go by: another process's, if it was first, so that both make the same images.
-
-    Raises `store-damaged` rather than overwrite what it cannot read.
-    """
-    path, setting, name = entry
+    """The times to go by. Raises `store-damaged`, and then keeps them for this process."""
     keep_for_now(entry, times)
-    with storage.locked(path):
-        settings = _read(path)
-        earlier = _times(entry, settings)
-        if not earlier:
-            settings.setdefault(setting, {})[name] = to_json(times)
-            storage.write_document(path, FORMAT, {"settings": settings})
+    stored = results.record_speeds(entry.machine, entry.name, times)
     del _unsaved[entry]
-    return earlier or times
+    return stored
 
 
-def _read(path: str) -> dict[str, Any]:
-    settings = (storage.read_document(path, FORMAT) or {}).get("settings", {})
-    if not isinstance(settings, dict) or not all(isinstance(rows, dict) for rows in settings.values()):
-        raise storage.damaged(path, "its settings are not a table")
-    return settings
-
-
-def _times(entry: Entry, settings: dict[str, Any]) -> Mapping[str, Time] | None:
-    path, setting, name = entry
-    stored = settings.get(setting, {}).get(name)
-    try:
-        return None if stored is None else from_json(Mapping[str, Time], stored, "a time")  # type: ignore[type-abstract]
-    except ValueError as exc:
-        raise storage.damaged(path, str(exc)) from exc
-
-
-def _setting(device: Any, assumed: str | None) -> str:
-    parts = {
-        "driver": _driver(),
-        "torch": torch.__version__,
-        "triton": _versions(_installed(*catalogue.triton_names())),
-    }
+def _fingerprint(device: Any, assumed: str | None) -> Fingerprint:
+    """From the running torch, since a call may be on another device than the one that a scan judges by."""
+    triton = _versions(_installed(*catalogue.triton_names())) or None
+    machine = Fingerprint(device.type, driver=_driver(), torch=str(torch.__version__), triton=triton)
     if device.type == "cuda":
-        name, parts["cuDNN"] = torch.cuda.get_device_name(device), torch.backends.cudnn.version()
-    else:
-        name = f"{device.type} ({platform.machine()}, {torch.get_num_threads()} threads)"
-        parts["assumed"] = assumed
-    return ", ".join([name, *(f"{part} {value}" for part, value in parts.items() if value)])
+        cudnn = str(torch.backends.cudnn.version() or "") or None
+        return machine._replace(device=torch.cuda.get_device_name(device), real_gpu=True, cudnn=cudnn)
+    name = f"{device.type} ({platform.machine()}, {torch.get_num_threads()} threads)"
+    return machine._replace(device=name, assumed=assumed)
 
 
 @cache

@@ -10,16 +10,16 @@ from typing import NamedTuple
 
 from kerneldoctor import catalogue
 from kerneldoctor.attention.importing import HubBuild, hub_builds
-from kerneldoctor.core import child, storage
+from kerneldoctor.core import child
 from kerneldoctor.core.environment import Environment
 from kerneldoctor.core.errors import KernelDoctorError, is_the_apps
 from kerneldoctor.core.finding import Finding
 from kerneldoctor.hub.cache import Build
 from kerneldoctor.hub.local import verified_builds
+from kerneldoctor.probe import results
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import apps, fixes, ranking
 from kerneldoctor.rules.status import verdict
-from kerneldoctor.selftest import results
 
 log = logging.getLogger("kerneldoctor")
 
@@ -36,8 +36,8 @@ def try_import(machine: Machine, name: str, builds: Sequence[Build] = ()) -> Imp
     env, spec = machine.env, catalogue.package_of(name)
     if spec is None or (name in env.dispatcher.hub and not builds) or not _can_start_child():
         return ImportTest()
-    passed = storage.recall(_pass_entry(machine, name, builds))
-    if passed and results.still_hold(env, machine.site, passed):
+    passed = results.import_pass(env, machine.site, name, [build.folder for build in builds])
+    if passed:
         return ImportTest(inconclusive=bool(passed.get("inconclusive")))
     from kerneldoctor.selftest import runner, verdicts
 
@@ -53,16 +53,8 @@ def try_import(machine: Machine, name: str, builds: Sequence[Build] = ()) -> Imp
 
 def note_pass(machine: Machine, name: str, builds: Sequence[Build] = (), *, inconclusive: bool = False) -> None:
     """Spare the next start this test, for as long as the package stays as it is."""
-    env, spec = machine.env, catalogue.package_of(name)
-    if spec and spec.name in env.packages:
-        grounds = results.cache_key(env, machine.site, env.packages[spec.name], (), None)
-        storage.remember(_pass_entry(machine, name, builds), {**grounds, "inconclusive": inconclusive})
-
-
-def _pass_entry(machine: Machine, name: str, builds: Sequence[Build]) -> str:
-    env = machine.env
-    parts = results.load_keys(env, name)[0], [build.folder for build in builds], env.torch, sorted(env.versions.items())
-    return f"imports/{storage.digest(*parts)}.json"
+    folders = [build.folder for build in builds]
+    results.record_import_pass(machine.env, machine.site, name, folders, inconclusive=inconclusive)
 
 
 def _can_start_child() -> bool:
@@ -99,7 +91,7 @@ def _is_safe_to_import(machine: Machine, name: str) -> bool:
     test = try_import(machine, name, builds)
     if test.failure or test.inconclusive:
         why = test.failure.message if test.failure else "its import could not be tested"
-        log.warning("%s is not used: %s. Run: %s", name, why, fixes.own(env, "check", name, "--run"))
+        log.warning("%s is not used: %s. Run: %s", name, why, fixes.selftest(env, name))
         return False
     if on_hub:
         hub_builds[name] = HubBuild(builds[-1].folder, functools.partial(load_hub_kernel, env, name))

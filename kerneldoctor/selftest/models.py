@@ -13,10 +13,10 @@ from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.finding import Finding, error, note
 from kerneldoctor.core.text import listing
 from kerneldoctor.core.versions import canonical
+from kerneldoctor.probe import results
 from kerneldoctor.probe.packages import altered_files, outline
 from kerneldoctor.probe.site import Dist, Site, dists_in, record_rows
 from kerneldoctor.rules import addons, apps, builds, conflicts
-from kerneldoctor.selftest import results
 from kerneldoctor.selftest.loading import needs_driver
 from kerneldoctor.selftest.runner import complete, start
 

@@ -18,14 +18,14 @@ from kerneldoctor.core.text import shorten
 from kerneldoctor.core.versions import older
 from kerneldoctor.selftest.loading import Emit, prepare, through_diffusers
 
-# In the child: run a backend and compare it with float64 attention.
-
 # Queries, keys and head size. The lengths are odd, so that every kernel ends in a partial tile.
 _CASES = ((333, 333, 64), (203, 459, 128))
+_WARM_UP = 3
+_CHECKED_QUERIES = 32  # in a bench
 
 
 def device() -> str:
-    """Where trials run: the GPU if torch finds one."""
+    """Where tests run: the GPU if torch finds one."""
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -36,7 +36,7 @@ def inputs(shape: tuple[int, ...], keys: int, dtype: str, seed: int) -> list[Any
     return [torch.randn(size, generator=generator, device=device()).to(getattr(torch, dtype)) for size in sizes]
 
 
-def routes(backend: str) -> list[Callable[[Call], Any]]:
+def _routes(backend: str) -> list[Callable[[Call], Any]]:
     """Each way in which an app here may call it: first kerneldoctor's own caller, then diffusers' dispatcher."""
     if not through_diffusers(backend):
         return [kernels.load(backend).run]
@@ -66,13 +66,13 @@ def relative_error(output: Any, expected: Any) -> float:
     return float((output.double() - expected).norm() / expected.norm())
 
 
-def check(backend: str, emit: Callable[[dict[str, Any]], None]) -> float:
+def check(backend: str, emit: Emit) -> float:
     """The largest error seen. Raises `wrong-output`, or whatever the kernel raises."""
-    ways, worst = routes(backend), 0.0
+    callers, worst = _routes(backend), 0.0
     for case, dtype, call in _calls(backend):
         emit({"doing": f"running {backend} in {case}", "stage": "run"})
         expected = reference(call.query, call.key, call.value, call.mask)
-        for run in ways if call.mask is None else ways[:1]:
+        for run in callers if call.mask is None else callers[:1]:
             copy = call._replace(query=call.query.clone(), key=call.key.clone(), value=call.value.clone())
             # Freed at once, so that memory which a kernel allocates and never writes is likely to read as NaN.
             poison = [torch.full_like(call.query, float("nan")) for _ in range(8)]
@@ -121,13 +121,6 @@ def _fault(output: Any, expected: Any, allowed: float) -> str | None:
     return None
 
 
-# In the child: time backends side by side.
-
-_WARM_UP = 3
-_SAMPLE_SECONDS = 0.02  # calls are batched up to this, so that the clock's grain does not show
-_CHECKED_QUERIES = 32
-
-
 def time_backends(payload: dict[str, Any], emit: Emit) -> None:
     """Load every backend, then time them on each shape."""
     for job in payload["jobs"]:
@@ -152,7 +145,7 @@ def _measure(names: list[str], label: str, shape: tuple[int, ...], payload: dict
     dtype, on_gpu = payload["dtype"], device() == "cuda"
     query, key, value = inputs(shape, shape[1], dtype, 0)
     expected = reference(query[:, :_CHECKED_QUERIES], key, value)
-    calls: dict[str, tuple[Callable[[], Any], int]] = {}
+    calls: dict[str, Callable[[], Any]] = {}
     facts: dict[str, dict[str, Any]] = {}
     for name in names:
         emit({"backend": name, "doing": f"running {name} on {label}", "stage": "run"})
@@ -171,25 +164,21 @@ def _measure(names: list[str], label: str, shape: tuple[int, ...], payload: dict
             why = "it ran out of memory" if "out of memory" in str(exc) else shorten(str(exc), 160)
             emit({"skipped": name, "shape": label, "why": why})
             continue
-        calls[name] = call, max(1, min(200, int(_SAMPLE_SECONDS / max(_seconds(call, 1), 1e-7))))
-        facts[name] = {"peak_mib": peak, "error": error}
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    for repeat in range(payload["repeats"]):
-        # Interleaved, and each round in another order, so that a warming GPU or a busy machine is fair to all.
-        turn = repeat % max(len(calls), 1)
-        for name in [*calls][turn:] + [*calls][:turn]:
-            emit({"backend": name, "doing": f"running {name} on {label}", "stage": "run"})
-            samples[name].append(1000 * _seconds(*calls[name]))
-        emit({"progress": [label, repeat + 1, payload["repeats"]]})
-    for name, times in samples.items():
+        calls[name], facts[name] = call, {"peak_mib": peak, "error": error}
+
+    def announce(name: str, turn: int) -> None:
+        emit({"backend": name, "doing": f"running {name} on {label}", "stage": "run"})
+        if turn and name == next(iter(calls)):
+            emit({"progress": [label, turn, payload["repeats"]]})
+
+    times, lost = clock.race(calls, torch.device(device()), payload["repeats"], announce)
+    for name, refusal in lost.items():
+        emit({"skipped": name, "shape": label, "why": shorten(refusal.detail, 160)})
+    for name, time in times.items():
         timing = {"backend": name, "shape": label, "dims": shape, "dtype": dtype}
-        emit({"timing": {**timing, **clock.summary(times)._asdict(), **facts[name]}})
+        emit({"timing": {**timing, **time._asdict(), **facts[name]}})
 
 
 def _caller(name: str, query: Any, key: Any, value: Any) -> Callable[[], Any]:
-    run, overwrites = routes(name)[0], limits_of(name).overwrites_key
+    run, overwrites = _routes(name)[0], limits_of(name).overwrites_key
     return lambda: run(Call(query, key.clone() if overwrites else key, value))
-
-
-def _seconds(call: Callable[[], Any], count: int) -> float:
-    return clock.seconds(call, torch.device(device()), count)

@@ -11,14 +11,15 @@ from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.finding import USABLE, Evidence, Finding, Verdict, note, unique
 from kerneldoctor.core.report import CheckReport
 from kerneldoctor.hub.local import locate
+from kerneldoctor.probe import results
 from kerneldoctor.probe.machine import Machine
+from kerneldoctor.probe.results import all_packages, cache_key, load_keys, record_trials
 from kerneldoctor.rules import apps, conflicts, fixes
 from kerneldoctor.rules.backends import instead, own_verdict
 from kerneldoctor.rules.diagnosis import combine, summarise
 from kerneldoctor.rules.status import all_verdicts, verdict
-from kerneldoctor.selftest import results, runner
+from kerneldoctor.selftest import runner
 from kerneldoctor.selftest.models import try_models
-from kerneldoctor.selftest.results import all_packages, cache_key, load_keys, record_trials
 from kerneldoctor.selftest.runner import Outcome
 
 

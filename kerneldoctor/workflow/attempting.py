@@ -22,7 +22,7 @@ from kerneldoctor.installer import alternatives, headers, journal, planner, tran
 from kerneldoctor.installer.finder import Finder
 from kerneldoctor.installer.journal import writable_layout
 from kerneldoctor.installer.planner import Constraints, KernelRequirement, kernel_requirements
-from kerneldoctor.probe import interpreter
+from kerneldoctor.probe import interpreter, results
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import conflicts, triton
 from kerneldoctor.rules.backends import served
@@ -30,7 +30,6 @@ from kerneldoctor.rules.conflicts import model_blockers
 from kerneldoctor.rules.status import obstacles, verdict
 from kerneldoctor.rules.steps import without
 from kerneldoctor.scan import rescan
-from kerneldoctor.selftest import results
 from kerneldoctor.workflow import executing, planning
 from kerneldoctor.workflow.planning import Consent, Proposal
 

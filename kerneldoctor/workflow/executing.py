@@ -18,6 +18,7 @@ from kerneldoctor.hub.cache import Build
 from kerneldoctor.installer import transaction
 from kerneldoctor.installer.journal import writable_layout
 from kerneldoctor.installer.stage import Staged
+from kerneldoctor.probe import results
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import record_rows
 from kerneldoctor.rules.backends import served
@@ -25,7 +26,7 @@ from kerneldoctor.rules.conflicts import model_blockers
 from kerneldoctor.rules.status import verdict
 from kerneldoctor.rules.steps import without
 from kerneldoctor.scan import rescan
-from kerneldoctor.selftest import imports, results, runner, verdicts
+from kerneldoctor.selftest import imports, runner, verdicts
 from kerneldoctor.workflow.planning import Proposal
 
 if TYPE_CHECKING:
