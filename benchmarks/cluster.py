@@ -9,11 +9,9 @@ import time
 
 from measuring import Goals, medians
 
-from kerneldoctor.cluster import store, wire
-from kerneldoctor.cluster.board import Board
-from kerneldoctor.cluster.job import Job
-from kerneldoctor.cluster.roll import Roll
+from kerneldoctor import cluster
 from kerneldoctor.core.environment import Package
+from kerneldoctor.probe.job import Job
 from kerneldoctor.rules import groups
 from kerneldoctor.rules.diagnosis import diagnose
 from tests.support.facts import environment
@@ -30,7 +28,9 @@ def summaries(*backends):
 
 def record(rank, summary):
     node = rank // PER_NODE
-    return wire.Record(f"node-{node:04}", node, tuple(range(node * PER_NODE, (node + 1) * PER_NODE)), summary, True)
+    return cluster.RankRecord(
+        f"node-{node:04}", node, tuple(range(node * PER_NODE, (node + 1) * PER_NODE)), summary, True
+    )
 
 
 def gather(size, healthy, old):
@@ -39,22 +39,16 @@ def gather(size, healthy, old):
         held.bind(("127.0.0.1", 0))
         job = Job(0, size, 0, "node-0000", "127.0.0.1", held.getsockname()[1])
     began = time.perf_counter()
-    boards = []
+    stores = []
     for rank in range(size):
-        opened = store.connect(job._replace(rank=rank), serve=rank == 0, seconds=30)
-        board = Board.join(opened, rank, job.attempt)
-        board.post(wire.pack(record(rank, old if rank // PER_NODE == 3 else healthy)))
-        boards.append(board)
-    roll = Roll(job)
-    roll.listen(boards[0], roll.unfinished())
-    report = roll.report(None)
-    boards[0].publish(wire.pack(report), size, roll.unfinished())
-    for board in boards:
-        printed = board.report()
-        board.leave()
+        own = job._replace(rank=rank)
+        stores.append(cluster.join(cluster.connect(own, 30), own, record(rank, None)._replace(final=False)))
+        cluster.post(stores[-1], rank, record(rank, old if rank // PER_NODE == 3 else healthy))
+    cluster.publish(stores[0], job, None)
+    for store in stores:
+        printed = store.get("report")
     took = time.perf_counter() - began
-    assert boards[0].have_all_left()
-    assert [len(group.ranks) for group in wire.unpack_report(printed).groups] == [PER_NODE, size - PER_NODE]
+    assert [len(group.ranks) for group in cluster.unpack_report(printed).groups] == [PER_NODE, size - PER_NODE]
     return took, len(printed)
 
 
@@ -66,7 +60,7 @@ def main():
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))  # both ends of each connection are in this process
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])  # else the time is that of waking another core
-    store.load()
+    cluster.import_torch()
     kinds = summaries()
 
     def small():
@@ -78,7 +72,7 @@ def main():
     goals = Goals()
     goals.ratio("gathering 1,000 ranks, against 100", found["large"][0], found["small"][0], 12)
     for label, (healthy, old) in {"check": kinds, "check sage": summaries("sage")}.items():
-        sizes = [len(wire.pack(record(999, summary))) for summary in (healthy, old)]
+        sizes = [len(cluster.pack(record(999, summary))) for summary in (healthy, old)]
         print(f"{label}: a healthy rank posts {sizes[0]} bytes, and one with an old driver {sizes[1]}")
     print(f"each fetches a report of {found['small'][1]} bytes among 100, and {found['large'][1]} among 1,000")
     return goals.missed

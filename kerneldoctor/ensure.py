@@ -62,7 +62,7 @@ def ensure_backend(
     """
     names = backends or ("auto",)
     if group is not None:
-        from kerneldoctor.workflow.agreeing import agree
+        from kerneldoctor.agreement import agree
 
         def attempt(name: str, may_install: bool) -> Backend:
             return ensure_backend(

@@ -3,9 +3,7 @@
 import json
 import os
 import signal
-import socket
 import sys
-import time
 import zipfile
 
 import pytest
@@ -121,40 +119,48 @@ def test_on_torchruns_sigterm_a_survivor_prints_what_is_known(tmp_path):
     assert "3 ranks share the one GPU" in groups[1,]["findings"][-1]["message"]
 
 
-def test_when_rank_0_dies_with_the_store_the_others_meet_again(tmp_path):
-    """Of the survivors, one has a driver that crashes, and one a driver that hangs."""
+def wait_for_rank(port, rank):
+    """Until it has joined the check that `Launch.srun` started."""
+    from torch.distributed import TCPStore
+
+    TCPStore("127.0.0.1", port, wait_for_workers=False).wait([f"kerneldoctor/4711.0/0/rank/{rank}"])
+
+
+def test_a_crashed_driver_a_hung_driver_and_a_killed_rank_are_named(tmp_path):
     with Launch(tmp_path) as job:
         stuck = driver(tmp_path / "stuck", "3090", init="sleep(999); return 0")
         job.give(range(3), **stuck, KERNELDOCTOR_DRIVER_TIMEOUT=999, KERNELDOCTOR_CLUSTER_TIMEOUT=20)
-        job.give([1], "ulimit -c 0", **driver(tmp_path / "faulty", "3090", init="return *(volatile int *)0"))
-        job.give([2], KERNELDOCTOR_CHILD_TIMEOUT=5)
-        port = job.srun(LOOPBACK, 3)["MASTER_PORT"]
-        while job.processes[0].poll() is None:
-            with socket.socket() as probe:
-                if probe.connect_ex(("127.0.0.1", port)) == 0:
-                    break
-            time.sleep(0.2)
-        time.sleep(3)  # for the others to join it; the report is the same if they have not
-        os.killpg(job.processes[0].pid, signal.SIGKILL)
+        job.give([0], "ulimit -c 0", **driver(tmp_path / "faulty", "3090", init="return *(volatile int *)0"))
+        job.give([2], KERNELDOCTOR_CHILD_TIMEOUT=20)
+        wait_for_rank(job.srun(LOOPBACK, 3)["MASTER_PORT"], 1)
+        os.killpg(job.processes[1].pid, signal.SIGKILL)
         printed, statuses = job.wait()
-    assert (len(printed), statuses, job.log) == (1, {1: 1, 2: 1}, "")
-    found = {ranks: first_finding(group) for ranks, group in groups_of(*printed.values()).items()}
-    assert [found[rank,][0] for rank in range(3)] == ["rank-missing", "no-gpu", "rank-failed"]
-    assert ("Segmentation fault" in found[1,][1], "did not finish" in found[2,][1]) == (True, True)
+    assert (list(printed), statuses, job.log) == ([0], {0: 1, 2: 1}, "")
+    found = {ranks: first_finding(group) for ranks, group in groups_of(printed[0]).items()}
+    for rank, code, says in [
+        (0, "no-gpu", "Segmentation fault"),
+        (1, "rank-missing", "it joined, and then died"),
+        (2, "rank-failed", "did not finish"),
+    ]:
+        assert (found[rank,][0], says in found[rank,][1]) == (code, True), found
 
 
-def test_without_rank_0s_host_one_rank_prints_and_the_others_say_a_line(tmp_path):
+@pytest.mark.parametrize("rank_0", ["dies", "never starts"])
+def test_without_the_stores_host_each_survivor_says_so(tmp_path, rank_0):
     with Launch(tmp_path) as job:
-        job.give([2, 3], KERNELDOCTOR_CLUSTER_TIMEOUT=1)
-        port = free_port()
-        for rank in (2, 3):  # as where torchrun, which serves the store, has gone from that host
-            place = {"RANK": rank, "LOCAL_RANK": rank - 2, "GROUP_RANK": 1, "WORLD_SIZE": 4}
-            store = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
-            job.start("sh", job.script, **place, **store)
+        if rank_0 == "dies":
+            job.give([0], **driver(tmp_path / "stuck", "3090", init="sleep(999); return 0"))
+            job.give([0], KERNELDOCTOR_DRIVER_TIMEOUT=999)
+            port = job.srun(LOOPBACK, 3)["MASTER_PORT"]
+            wait_for_rank(port, 1)
+            wait_for_rank(port, 2)
+            os.killpg(job.processes[0].pid, signal.SIGKILL)
+        else:
+            job.give([1, 2], KERNELDOCTOR_CLUSTER_TIMEOUT=1)
+            port = job.srun(LOOPBACK, 3, without=[0])["MASTER_PORT"]
         printed, statuses = job.wait()
-    assert (list(printed), statuses, len(job.log.splitlines())) == ([2], {2: 1, 3: 1}, 1), job.log
-    groups = groups_of(printed[2])
-    assert (f"127.0.0.1:{port}" in first_finding(groups[0, 1, 3])[1], groups[2,]["ok"]) == (True, True)
+    assert (printed, statuses) == ({}, {1: 1, 2: 1}), job.log
+    assert [f"rank 0's host, 127.0.0.1:{port}" in line for line in job.log.splitlines()] == [True, True], job.log
 
 
 @pytest.mark.essential

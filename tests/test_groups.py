@@ -9,15 +9,14 @@ from pathlib import Path
 import pytest
 
 import kerneldoctor
+from kerneldoctor import cluster
 from kerneldoctor.cli import groups as printing
-from kerneldoctor.cluster import job, wire
-from kerneldoctor.cluster.board import Board
-from kerneldoctor.cluster.roll import Roll
 from kerneldoctor.core.environment import Extension, Gpu, Package
 from kerneldoctor.core.finding import error
+from kerneldoctor.probe import job
 from kerneldoctor.rules import groups
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.workflow import rank_check, replaying
+from kerneldoctor.workflow import replaying
 from tests.support.envs import cli
 from tests.support.facts import environment
 from tests.support.windows import posix_only
@@ -241,12 +240,12 @@ def test_slurms_node_lists(text, names):
 
 def test_under_srun_the_ranks_work_out_where_they_meet():
     variables = {**SRUN, "SLURM_JOB_NODELIST": "gpu[01-09]", "SLURM_STEP_NODELIST": "gpu[03-04]"}
-    found = job.find(variables)
+    found = job.find_job(variables)
     assert (found.rank, found.size, found.local_rank, found.address) == (5, 8, 1, "gpu03")
-    assert job.find({**variables, "SLURM_PROCID": "0"}).port == found.port
-    assert job.find({**variables, "SLURM_STEP_ID": "1"}).port != found.port
-    assert job.find({**variables, "SLURM_STEP_NUM_TASKS": "6"}).size == 6
-    inner = job.find({**variables, **TORCHRUN, "LOCAL_RANK": "0"})
+    assert job.find_job({**variables, "SLURM_PROCID": "0"}).port == found.port
+    assert job.find_job({**variables, "SLURM_STEP_ID": "1"}).port != found.port
+    assert job.find_job({**variables, "SLURM_STEP_NUM_TASKS": "6"}).size == 6
+    inner = job.find_job({**variables, **TORCHRUN, "LOCAL_RANK": "0"})
     assert (inner.rank, inner.size, inner.local_rank, inner.address, inner.port) == (2, 4, 0, "127.0.0.1", 9)
 
 
@@ -265,7 +264,7 @@ def test_under_srun_the_ranks_work_out_where_they_meet():
 )
 def test_variables_that_make_no_job_are_refused(variables, says):
     with pytest.raises(kerneldoctor.UsageError, match=says):
-        job.find(variables)
+        job.find_job(variables)
 
 
 @pytest.mark.parametrize(
@@ -282,40 +281,42 @@ def test_variables_that_make_no_job_are_refused(variables, says):
 )
 def test_local_rank_2_takes_its_own_gpu(arch, count, before, after, severity):
     variables = dict(before)
-    remark = rank_check.take_gpu(variables, [Gpu("card", arch)] * count, 2, 3)
+    remark = job.take_gpu(variables, [Gpu("card", arch)] * count, 2, 3)
     assert (variables, remark and remark.severity) == (after, severity)
 
 
 def test_what_another_rank_says_stays_text():
     finding = {"code": "new-code", "severity": "error", "message": "a\nok  b", "fix": "x; y", "command": ["x", "; y"]}
     said = {"host": "n1\x1b[2J\nNext: x", "summary": {"ok": False, "findings": [finding]}, "final": True}
-    record = wire.unpack_record(zlib.compress(json.dumps(said).encode()))
+    record = cluster._read_record(zlib.compress(json.dumps(said).encode()))
     (found,) = record.summary.findings
     assert (record.host, found.code, found.message) == ("n1 Next: x", "unknown", "a ok  b")
     assert found.command == ("x", "; y") and found.fix in ("x '; y'", 'x "; y"')
     for damaged in (b"", b"junk", zlib.compress(b"[]"), zlib.compress(b"[" * 100_000)):
-        with pytest.raises(ValueError):
-            wire.unpack_record(damaged)
+        assert cluster._read_record(damaged).summary.findings[0].code == "rank-failed"
 
 
 @pytest.mark.torch
-def test_the_roll_names_each_rank_that_gave_no_verdict_and_its_host(capsys):
+def test_the_report_names_each_rank_that_gave_no_verdict_and_its_host(capsys):
     from torch.distributed import HashStore
 
     store = HashStore()
     healthy, blind = (groups.summary(diagnose(env)) for env in (machine(), machine(None)))
     records = {
-        0: wire.pack(wire.Record("n0", 0, (0, 1, 2), healthy, True)),
-        1: wire.pack(wire.Record("n0", 0, (0, 1, 2), healthy, True)),
-        2: wire.pack(wire.Record("n0", 0, (0, 1, 2), blind, True)),
-        3: wire.pack(wire.Record("n1", 1, (3, 4), healthy, False)),
+        0: (cluster.RankRecord("n0", 0, (0, 1, 2), healthy, True)),
+        1: (cluster.RankRecord("n0", 0, (0, 1, 2), healthy, True)),
+        2: (cluster.RankRecord("n0", 0, (0, 1, 2), blind, True)),
+        3: (cluster.RankRecord("n1", 1, (3, 4), healthy, False)),
     }
+    first = job.Job(0, 7, 0, "n0", "n0", 9, nodes=("n0", "n1", "n2"))
     for rank, record in records.items():
-        Board.join(store, rank, "0").post(record)
-    roll = Roll(job.Job(0, 7, 0, "n0", "n0", 9, nodes=("n0", "n1", "n2")))
-    roll.listen(Board(store, 0, 0), roll.unfinished())
-    report = roll.report(lambda has_joined: error("rank-missing", f"joined: {has_joined}"))
-    printing.show(wire.unpack_report(wire.pack(report)), of_ranks=True, show_all=False)
+        keys = cluster.join(store, first._replace(rank=rank), record)
+
+    def why(has_joined):
+        return error("rank-missing", f"joined: {has_joined}")
+
+    assert cluster.publish(keys, first, why) and not cluster.publish(keys, first._replace(rank=1), why)
+    printing.show(cluster.unpack_report(keys.get("report")), of_ranks=True, show_all=False)
     lines = [line.strip() for line in capsys.readouterr().out.splitlines()]
     assert [line for line in lines if line.startswith(("FAILED", "ok", "error"))] == [
         "FAILED  rank 2 on n0",
@@ -327,6 +328,21 @@ def test_the_roll_names_each_rank_that_gave_no_verdict_and_its_host(capsys):
         "ok      ranks 0-1 on n0",
     ]
 
-    Board(store, 0, 0).publish(wire.pack(report), 7, roll.unfinished())
-    latecomer, again, restarted = Board.join(store, 4, "0"), Board.join(store, 0, "0"), Board.join(store, 5, "1")
-    assert (latecomer.number, again.number, restarted.number) == (0, 1, 1)
+    def finds_the_report(rank, attempt):
+        return cluster.join(store, first._replace(rank=rank, attempt=attempt), records[3]).check(["report"])
+
+    late, again, restarted = finds_the_report(4, "0"), finds_the_report(0, "0"), finds_the_report(5, "1")
+    assert (late, again, restarted) == (True, False, False)
+
+
+@pytest.mark.parametrize("sizes", [(4,), (2, 2), (3, 3, 3), (1, 4), (4, 1, 2), (2, 3, 2)])
+@pytest.mark.parametrize("virtual", [False, True])
+def test_a_rank_claims_only_its_own_nodes_ranks(sizes, virtual):
+    for node, count in enumerate(sizes):
+        ranks = tuple(range(sum(sizes[:node]), sum(sizes[: node + 1])))
+        for local, rank in enumerate(ranks):
+            place = {"RANK": rank, "WORLD_SIZE": sum(sizes), "LOCAL_RANK": 0 if virtual else local}
+            place.update(LOCAL_WORLD_SIZE=count, GROUP_RANK=node, GROUP_WORLD_SIZE=len(sizes))
+            found = job.find_job({**TORCHRUN, **{name: str(value) for name, value in place.items()}})
+            can_tell = place["LOCAL_RANK"] or node in (0, len(sizes) - 1) or len(set(sizes)) == 1
+            assert (found.local_size, found.node_ranks) == (count, ranks if can_tell else ())

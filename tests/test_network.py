@@ -7,10 +7,9 @@ import sys
 import pytest
 
 import kerneldoctor
-from kerneldoctor import KernelDoctorError
-from kerneldoctor.cluster import store
-from kerneldoctor.cluster.job import Job
+from kerneldoctor import KernelDoctorError, cluster
 from kerneldoctor.hub.client import Hub
+from kerneldoctor.probe.job import Job, listen
 from tests.support import wheels
 from tests.support.facts import codes
 from tests.support.nodes import free_port
@@ -98,7 +97,7 @@ def test_huggingface_hub_renews_an_expired_login(hub, tmp_path):
 def test_which_address_the_store_takes(monkeypatch, address, nodes, bound):
     real = socket.getaddrinfo
     monkeypatch.setattr(socket, "getaddrinfo", lambda host, *a, **k: real(host.replace("debian", "127.0.1.1"), *a, **k))
-    listener = store._listener(Job(0, 2, 0, "a", address, free_port(), nodes=nodes))
+    listener = listen(Job(0, 2, 0, "a", address, free_port(), nodes=nodes))
     assert (listener and listener.getsockname()[0]) == bound
     if listener:
         listener.close()
@@ -111,11 +110,11 @@ def test_rank_0_listens_on_one_address_and_torch_shares_its_store(monkeypatch, l
     from torch.distributed import TCPStore
 
     monkeypatch.setenv("USE_LIBUV", libuv)
-    monkeypatch.setattr(store, "_served", [])
+    monkeypatch.setattr(cluster, "_served", [])
     job = Job(0, 2, 0, "a", "127.0.0.1", free_port(), name="job", nodes=("a", "b"))
-    store.connect(job, serve=True, seconds=10).set("key", "value")
+    cluster.connect(job, 10).set("key", "value")
     with socket.socket() as probe:
         assert probe.connect_ex(("127.0.0.2", job.port)) != 0
-    assert store.connect(job, serve=True, seconds=10).get("key") == b"value"
+    assert cluster.connect(job, 10).get("key") == b"value"
     shared = TCPStore(job.address, job.port, is_master=True, multi_tenant=True, wait_for_workers=False)
     assert shared.get("kerneldoctor/job/key") == b"value"

@@ -85,7 +85,7 @@ def check_cluster(
     app: str | None,
 ) -> GroupedReport:
     """`check(cluster=True)`, except that arguments which every rank refuses are left to the report."""
-    from kerneldoctor.workflow.clustering import check_job
+    from kerneldoctor.cluster import check_job
 
     target = None if python is None else os.fspath(python)
     return check_job(backends, show, run=run, python=target, gpu=settings.gpu_list(gpu), app=app)

@@ -14,10 +14,10 @@ from kerneldoctor.core.errors import CallbackRaised, KernelDoctorError, UsageErr
 from kerneldoctor.core.finding import Finding, error, errors, note, unique
 
 log = logging.getLogger("kerneldoctor")
-Attempt = Callable[[str, bool], Backend]  # this rank's answer for one name, and whether it may install; or it raises
+Ensure = Callable[[str, bool], Backend]  # this rank's answer for one name, and whether it may install; or it raises
 
 
-def agree(group: Any, names: Sequence[str], attempt: Attempt, *, exact: bool, strict: bool) -> Backend:
+def agree(group: Any, names: Sequence[str], attempt: Ensure, *, exact: bool, strict: bool) -> Backend:
     """The first that works on every rank, else native. Every rank must call this, and all return or all raise."""
     ranks = _Ranks(group, attempt)
     words = [str(name).strip().lower() for name in names]
@@ -26,8 +26,8 @@ def agree(group: Any, names: Sequence[str], attempt: Attempt, *, exact: bool, st
     for place, word in enumerate(words, 1):
         backend = ranks.first_for(word)
         if backend and (word != "best" or backend.name != "native" or place == len(words)):
-            passed_over = [finding._replace(severity="note") for finding in ranks.findings]
-            backend.findings = unique([*backend.findings, *passed_over])
+            skipped = [finding._replace(severity="note") for finding in ranks.findings]
+            backend.findings = unique([*backend.findings, *skipped])
             backend.strict = strict
             return backend
     if strict:
@@ -38,14 +38,14 @@ def agree(group: Any, names: Sequence[str], attempt: Attempt, *, exact: bool, st
 
 
 class _Ranks:
-    def __init__(self, group: Any, attempt: Attempt) -> None:
+    def __init__(self, group: Any, attempt: Ensure) -> None:
         distributed: Any = sys.modules.get("torch.distributed")
         if not isinstance(group, getattr(distributed, "ProcessGroup", ())):
             raise bad_input(f"group must be a torch.distributed process group of this rank, not {type(group).__name__}")
         self._group, self._distributed, self._attempt = group, distributed, attempt
         self._numbers: list[int] = distributed.get_process_group_ranks(group)
         self._own: Backend | None = None  # this rank's last answer
-        self.findings: list[Finding] = []  # why names were passed over; the same on every rank
+        self.findings: list[Finding] = []  # why names were skipped; the same on every rank
 
     def gather(self, value: Any) -> list[Any]:
         values = [None] * len(self._numbers)
@@ -58,8 +58,8 @@ class _Ranks:
         backend, picks = self._try(word, may_install=True)
         if word not in ("best", "auto"):
             return backend
-        rivals = self.gather(self._own.rivals if self._own else ())
-        shared = tuple(name for name in rivals[0] if all(name in theirs for theirs in rivals))
+        candidates = self.gather(self._own.rivals if self._own else ())
+        shared = tuple(name for name in candidates[0] if all(name in theirs for theirs in candidates))
         if backend is None:
             # A kernel that all have, and that none put first, still beats native attention.
             spare = [name for name in shared if catalogue.package_of(name)]
