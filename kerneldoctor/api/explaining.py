@@ -15,7 +15,7 @@ from kerneldoctor.core.text import conceal
 from kerneldoctor.explainer.case import Case
 from kerneldoctor.explainer.causes import causes, out_of_memory
 from kerneldoctor.explainer.environment import TextFacts, gather
-from kerneldoctor.explainer.fixes import next_command
+from kerneldoctor.explainer.fixes import for_any_kernel, next_command
 from kerneldoctor.explainer.reports import find_saved
 from kerneldoctor.explainer.text import Text, clean, decode, read_file
 from kerneldoctor.rules import apps, fixes
@@ -34,7 +34,7 @@ class ExplainReport(_Answer):
 
     @property
     def next(self) -> tuple[str, ...] | None:
-        """The kerneldoctor command that mends the first finding."""
+        """The kerneldoctor command that fixes the first finding."""
         return next_command(self.environment, self.findings[0])
 
     def _asdict(self) -> dict[str, Any]:
@@ -103,6 +103,10 @@ def _no_cause(case: Case) -> Finding:
     if out_of_memory(case):
         message = "no cause recognised: running out of memory is not a fault of a kernel's installation"
         return note("unknown", message, "Use a smaller size or batch, or offload the model.")
+    package = case.named_kernel() if case.facts.reported is None else None
+    if package:
+        message = f"no cause recognised, but the text names {case.named(package)}"
+        return note("unknown", message, for_any_kernel(case, package))
     if case.facts.complete:
         return note("unknown", "no cause recognised, in the text or in the environment")
     if not case.text.flat:

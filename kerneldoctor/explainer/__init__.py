@@ -1,4 +1,5 @@
-"""From pasted text to causes: source and cleaning, then facts and clues, then ranking.
+"""From pasted text to causes. The errors that are recognised are data, in catalogue/errors.json.
 
-The errors that are recognised are data, in catalogue/errors.json and catalogue/guesses.json.
+`text` cleans and searches the text. `environment`, `interpreter` and `reports` read its facts, and `case` holds both.
+`causes` matches the known errors, with `terms`, `binaries` and `imports`, and ranks them. `fixes` words the steps.
 """

@@ -16,13 +16,17 @@ from kerneldoctor.rules import builds
 from kerneldoctor.rules.binaries import is_torch_symbol, string_abi
 from kerneldoctor.rules.hardware import code_runs
 
-# `undefined symbol`: whose symbol it is says what does not fit.
-
 # A line that holds nothing but more of a name continues it.
 _SYMBOL = r"_Z\w{0,900}(?:\n\w{1,300}(?=\n)){0,12}|\w[\w:]{0,200}(?<!:)(?![\w:])(?:\([\w:<>, &*]{0,400})?"
 _OURS = r"nccl|cuda[A-Z]|cu[A-Z]|cublas|cudnn|__nvJit|iJIT_|_Z\w{0,80}N2at6Tensor"
 # Every torch 2 has these, so only the spelling of their string can be what differs.
 _IN_EVERY_TORCH = r"c10::(?:Error|Error::Error|detail::torchCheckFail|detail::torchInternalAssertFail)"
+_FILE = r"lib[a-z][\w+-]{0,40}\.so(?:\.\d{1,2}){0,3}"
+# These carry CUDA's major version in their file names; cuFFT, cuSPARSE and the rest count on their own.
+_BY_CUDA_MAJOR = r"lib(?:cudart|cublas|cublaslt|nvrtc|nvrtc-builtins|nvjitlink|cupti)\.so\.(\d+)"
+_OF_GPU = r"libcu(?:sparse|fft|rand|solver|file|dss|blas)|libnccl|libnv(?:shmem|tools|rtc)|libroc|libhip|libmiopen"
+# What the ARM and ROCm builds of torch take from the system.
+_UNDER_TORCH = r"lib(?:openblas|mpi|numa|nvpl|gomp|mkl|hsa|drm_amdgpu|amd_comgr)"
 
 
 def undefined_symbol(seen: ErrorMatch) -> Iterator[Clue]:
@@ -125,16 +129,6 @@ def _other_symbol(seen: ErrorMatch, symbol: str, file: str) -> Clue:
     return seen.clue(Weight.SURE, "dependency-conflict", message, seen.value("torch_dependencies_only"))
 
 
-# A shared library that the loader cannot find: its name says whose it is.
-
-_FILE = r"lib[a-z][\w+-]{0,40}\.so(?:\.\d{1,2}){0,3}"
-# These carry CUDA's major version in their file names; cuFFT, cuSPARSE and the rest count on their own.
-_BY_CUDA_MAJOR = r"lib(?:cudart|cublas|cublaslt|nvrtc|nvrtc-builtins|nvjitlink|cupti)\.so\.(\d+)"
-_OF_GPU = r"libcu(?:sparse|fft|rand|solver|file|dss|blas)|libnccl|libnv(?:shmem|tools|rtc)|libroc|libhip|libmiopen"
-# What the ARM and ROCm builds of torch take from the system.
-_UNDER_TORCH = r"lib(?:openblas|mpi|numa|nvpl|gomp|mkl|hsa|drm_amdgpu|amd_comgr)"
-
-
 def missing_library(seen: ErrorMatch) -> Iterator[Clue]:
     """The library is the last one that is named in or before the match."""
     case, hit = seen.case, seen.hit
@@ -225,9 +219,6 @@ def _cuda(seen: ErrorMatch, needs: str, name: str, major: int) -> Iterator[Clue]
         decider = "the value of torch.version.cuda"
         yield seen.clue(other, "cuda-mismatch", f"{needs}: it is for CUDA {major}, and torch is not", decider=decider)
         yield seen.clue(absent, "dependency-missing", needs, seen.value("same_torch"), decider)
-
-
-# Errors that fit several causes, where the facts say which.
 
 
 def no_gpu_code(seen: ErrorMatch) -> Iterator[Clue]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Container
 
 from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Gpu
@@ -35,13 +36,14 @@ NVIDIA_ONLY = ("flash-attn-3", "flash-attn-4", "sageattn3", "spargeattn")
 # Where a text says whose error it is: a package that is installed, built or loaded.
 _OWNER = r"wheel for|\.whl|-packages/|required by|collecting|\.c:\d|[a-z]==\d|depends on|/simple/\w|\.git|package'\w"
 _EXCERPT = 1500
+_NAMED_WITHIN = 2**16  # characters from the end of a log
 CHECK = "`kerneldoctor check` on that machine"
 
 
-def package_in(piece: str) -> str | None:
+def package_in(piece: str, among: Container[str] = _SIGNS) -> str | None:
     """The last kernel package that a piece of squeezed text mentions."""
-    found = [match.lastindex for match in _ANY_SIGN.finditer(piece) if match.lastindex]
-    return list(_SIGNS)[found[-1] - 1] if found else None
+    found = [list(_SIGNS)[match.lastindex - 1] for match in _ANY_SIGN.finditer(piece) if match.lastindex]
+    return next((name for name in reversed(found) if name in among), None)
 
 
 def in_stack(piece: str) -> bool:
@@ -111,6 +113,14 @@ class Case:
             return culprit
         wanted = [spec.name for spec in map(catalogue.package_of, self.facts.wanted) if spec]
         return next((names[0] for names in (wanted, self.kernels) if len(names) == 1), None)
+
+    def named_kernel(self) -> str | None:
+        """The kernel that the text is most about: by the last frames, the last error, the request, or any mention."""
+        errors = [*self.text.find("error")][-1:]
+        wanted = [spec.name for spec in map(catalogue.package_of, self.facts.wanted) if spec]
+        places = [piece for hit in errors for piece in (hit.frames(), hit.source_line() + hit.after(200))]
+        pieces = (*places, *wanted, self.text.flat[-_NAMED_WITHIN:])
+        return next(filter(None, (package_in(piece, among=ATTENTION) for piece in pieces)), None)
 
     def tied(self, hit: Hit) -> bool:
         """Has an error that any program could raise to do with torch or a kernel?"""

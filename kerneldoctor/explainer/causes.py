@@ -14,7 +14,6 @@ from kerneldoctor.core.versions import older
 from kerneldoctor.explainer import binaries, data, fixes, imports, terms
 from kerneldoctor.explainer.case import ATTENTION, CHECK, NVIDIA_ONLY, Case, backend_of
 from kerneldoctor.explainer.fixes import for_failed_python, reinstall, to_native
-from kerneldoctor.explainer.guessing import guess
 from kerneldoctor.explainer.terms import PLACEHOLDER, Clue, ErrorMatch, Weight
 from kerneldoctor.rules import apps
 from kerneldoctor.rules.diagnosis import diagnose, general_findings
@@ -22,8 +21,7 @@ from kerneldoctor.rules.fixes import installs
 from kerneldoctor.rules.machine import gpu_blocker
 from kerneldoctor.rules.status import verdict
 
-# The errors whose cause takes parsing or many branches. errors.json holds their patterns, and names these.
-
+# For errors whose cause takes parsing or many branches. errors.json holds their patterns, and names these.
 READERS: dict[str, Callable[[ErrorMatch], Iterator[Clue]]] = {
     "undefined_symbol": binaries.undefined_symbol,
     "missing_library": binaries.missing_library,
@@ -37,85 +35,47 @@ READERS: dict[str, Callable[[ErrorMatch], Iterator[Clue]]] = {
     "kernels_conflict": binaries.kernels_conflict,
     "backend_not_usable": binaries.backend_not_usable,
 }
-
-
-# What the shapes in data.py cannot say: that ids are unique, and that every code, term and reader exists.
-
 _CODES = " ".join(CODES.values()).split()
-
-
-@cache
-def validate() -> None:
-    """Raise ValueError for the first fault in errors.json or guesses.json."""
-    errors, guesses = data.errors(), data.guesses()
-    shared = {*terms.NAMES, *errors.terms, *errors.phrases}
-    used = _names_in([*errors.terms.values(), *_placeholders(errors.phrases.values())])
-    _require("errors.json", "term", used, shared)
-    for name, ways in errors.settings.items():
-        _require(f"errors.json: {name}", "app", ways, ["any", *catalogue.apps()])
-    for entry in errors.errors:
-        where = f"errors.json: {entry.id}"
-        readings = _with_rivals(entry.readings)
-        used = _names_in([entry.package, *entry.when, *entry.terms.values(), *_expressions(readings)])
-        _require(where, "term", used, {*shared, *entry.terms, "detail"})
-        _require(where, "reader", [entry.reader], ["", *READERS])
-        _require(where, "code", [reading.code for reading in readings], _CODES)
-        possible = _CODES if entry.reader else [reading.code for reading in readings]
-        _require(where, "code", [pattern.code for pattern in entry.patterns], possible)
-
-    _require("guesses.json", "term", _names_in(_expressions(guesses.readings)), {*shared, "complaint", "areas"})
-    _require("guesses.json", "code", [reading.code for reading in guesses.readings], _CODES)
-    for rule in guesses.rules:
-        where = f"guesses.json: {rule.id}"
-        _require(where, "code", [rule.code], [reading.code for reading in guesses.readings])
-        _require(where, "vocabulary", re.findall(r"<(\w+)>", " ".join(rule.words)), guesses.vocabulary)
-
-    ids = [pattern.id for entry in errors.errors for pattern in entry.patterns]
-    for name, count in Counter([*ids, *(rule.id for rule in guesses.rules)]).items():
-        if count > 1:
-            raise ValueError(f"two patterns have the id {name}")
-
-
-def _require(where: str, kind: str, used: Iterable[str], known: Iterable[str]) -> None:
-    unknown = set(used).difference(known)
-    if unknown:
-        raise ValueError(f"{where} has the unknown {kind} {min(unknown)}")
-
-
-def _with_rivals(readings: Iterable[data.Reading]) -> list[data.Reading]:
-    return [each for reading in readings for each in (reading, *reading.rivals)]
-
-
-def _expressions(readings: Iterable[data.Reading]) -> Iterator[str]:
-    for reading in readings:
-        yield from reading.when
-        yield from _placeholders([reading.message, reading.fix, reading.decider])
-
-
-def _placeholders(wordings: Iterable[str]) -> Iterator[str]:
-    for wording in wordings:
-        for match in PLACEHOLDER.finditer(wording):
-            yield match[1]
-            yield from _placeholders([match[2] or ""])
-
-
-def _names_in(expressions: Iterable[str]) -> Iterator[str]:
-    for expression in filter(None, expressions):
-        yield from _names_in(_placeholders([expression]))
-        for term in re.split(" OR | AND | < ", expression):
-            for word in term.removeprefix("not ").partition(": ")[0].split():
-                yield word
-                if word not in terms.ABOUT_TERM:
-                    break
-
-
-# Runs the known errors over a text, and guesses where none of them says much.
-
-# What a kernel does on a GPU that it was never made for. No reinstall mends any of them.
+# What a kernel does on a GPU that it was never made for. No reinstall fixes any of them.
 _ON_FOREIGN_GPU = (
     *("package-missing", "package-too-old", "import-failed", "torch-mismatch", "cuda-mismatch"),
     *("arch-missing", "gpu-unsupported", "call-unsupported", "no-gpu"),
 )
+# What the rules conclude from something not being there. A paste shows only part of an environment.
+_FROM_ABSENCE = ("no-gpu", "torch-missing", "package-missing", "dependency-missing", "triton-missing", "import-failed")
+# The errors that follow when torch cannot use the GPU, by the reason.
+_NO_CUDA = (
+    "no-gpu torch-cpu-only torch-mismatch cuda-mismatch dependency-missing import-failed wrong-vendor gpu-unsupported "
+    "call-unsupported dtype-unsupported triton-toolchain source-build hub-no-variant"
+)
+_FOLLOWS = {
+    "torch-cpu-only": _NO_CUDA,
+    "wrong-vendor": _NO_CUDA + " driver-too-old",
+    "driver-too-old": "no-gpu driver-too-old import-failed",
+    "torch-lacks-arch": "torch-lacks-arch arch-missing gpu-unsupported triton-toolchain",
+}
+_OUT_OF_MEMORY = ("out of memory", "outofmemoryerror", "cublas_status_alloc_failed", "allocation on device")
+_MOST = 8
+_OF_THE_GPU = ("gpu-unsupported", "wrong-vendor")
+_WHICH_GPU = note(
+    "unknown", "which of these GPUs the text is about is unknown, so each has its cause", "Name that one with --gpu."
+)
+
+
+def causes(cases: Sequence[Case]) -> tuple[Finding, ...]:
+    """The root cause first. There is one case for each GPU; those whose facts support their cause are preferred."""
+    answers, supported = [], []
+    for case in cases:
+        judged = rule_findings(case)
+        found = for_failed_python(case, rank(case, read_clues(case), judged))
+        answers.append(found)
+        if found and found[0].code in (*_OF_THE_GPU, *(fault.code for fault in errors(judged))):
+            supported.append(found)
+    if len(answers) == 1:
+        return answers[0]
+    merged = unique(finding for row in zip_longest(*(supported or answers)) for finding in row if finding)
+    roots = {found[0].identity for found in answers if found}
+    return merged if supported or len(roots) < 2 else (*merged, _WHICH_GPU)
 
 
 def read_clues(case: Case) -> list[Clue]:
@@ -125,22 +85,20 @@ def read_clues(case: Case) -> list[Clue]:
     for entry in data.errors().errors:
         for pattern in entry.patterns:
             clues += read_pattern(case, entry, pattern)
-    if all(clue.weight == Weight.SYMPTOM for clue in clues):
-        clues += [clue._replace(at=clue.at + len(case.text.flat)) for clue in guess(case)]  # after the rest
     return [_for_this_vendor(case, clue) for clue in clues]
 
 
 def read_pattern(case: Case, entry: data.KnownError, pattern: data.ErrorPattern) -> Iterator[Clue]:
     """The causes that the matches of one pattern point to."""
     for hit in case.text.find(pattern.match):
-        sighting = ErrorMatch(case, hit, {"detail": pattern.detail}, entry.terms)
+        seen = ErrorMatch(case, hit, {"detail": pattern.detail}, entry.terms)
         if entry.package:
-            sighting = sighting.about(sighting.value(entry.package) or None)
-        if not sighting.holds(entry.when):
+            seen = seen.about(seen.value(entry.package) or None)
+        if not seen.holds(entry.when):
             continue
-        clues = list(sighting.read(entry.readings))
+        clues = list(seen.read(entry.readings))
         if entry.reader and not clues:
-            clues = list(READERS[entry.reader](sighting))
+            clues = list(READERS[entry.reader](seen))
         yield from clues
 
 
@@ -166,14 +124,8 @@ def _without(case: Case, package: str, code: str) -> str:
     return fixes.to_native(case)
 
 
-# Puts facts through the rules of `check`, without taking silence for absence.
-
-# What the rules conclude from something not being there. A paste shows only part of an environment.
-_FROM_ABSENCE = ("no-gpu", "torch-missing", "package-missing", "dependency-missing", "triton-missing", "import-failed")
-
-
 def rule_findings(case: Case) -> tuple[Finding, ...]:
-    """The faults that the facts show, whatever the error is."""
+    """The faults that the rules of `check` find in the facts, whatever the error is. Silence is not absence."""
     facts, env = case.facts, case.env
     if facts.complete:
         return diagnose(env, facts.wanted).findings
@@ -210,23 +162,6 @@ def _with_fix(case: Case, backend: str, finding: Finding) -> Finding:
     return finding
 
 
-# Weighs the clues against each other and against what the rules found.
-
-# The errors that follow when torch cannot use the GPU, by the reason.
-_NO_CUDA = (
-    "no-gpu torch-cpu-only torch-mismatch cuda-mismatch dependency-missing import-failed wrong-vendor gpu-unsupported "
-    "call-unsupported dtype-unsupported triton-toolchain source-build hub-no-variant"
-)
-_FOLLOWS = {
-    "torch-cpu-only": _NO_CUDA,
-    "wrong-vendor": _NO_CUDA + " driver-too-old",
-    "driver-too-old": "no-gpu driver-too-old import-failed",
-    "torch-lacks-arch": "torch-lacks-arch arch-missing gpu-unsupported triton-toolchain",
-}
-_OUT_OF_MEMORY = ("out of memory", "outofmemoryerror", "cublas_status_alloc_failed", "allocation on device")
-_MOST = 8
-
-
 def rank(case: Case, clues: Sequence[Clue], ruled: Sequence[Finding]) -> tuple[Finding, ...]:
     """The causes, the root first. Empty when no cause is known."""
     faults = [finding for finding in ruled if finding.severity != "note"]
@@ -239,9 +174,9 @@ def rank(case: Case, clues: Sequence[Clue], ruled: Sequence[Finding]) -> tuple[F
     if best.weight > Weight.SYMPTOM:
         ordered = [clue for clue in ordered if clue.weight > Weight.SYMPTOM]
     if best.weight >= Weight.SURE or best.finding.code in confirmed:
-        ordered = [best, *(c for c in ordered[1:] if c.weight > Weight.POSSIBLE and not _rivals(c, best))]
+        ordered = [best, *(c for c in ordered[1:] if c.weight > Weight.POSSIBLE and not _same_line(c, best))]
     found = [best.finding, *(_lesser(clue, best) for clue in ordered[1:_MOST])]
-    if any(_rivals(clue, best) for clue in ordered[1:]):
+    if any(_same_line(clue, best) for clue in ordered[1:]):
         found.append(note("unknown", f"the text fits several causes; {best.decider or CHECK} would decide"))
     return unique(_with_rules(case, best, found, faults))
 
@@ -265,12 +200,12 @@ def _one_each(clues: Sequence[Clue]) -> list[Clue]:
     return list(kept.values())
 
 
-def _rivals(clue: Clue, best: Clue) -> bool:
+def _same_line(clue: Clue, best: Clue) -> bool:
     return clue.at == best.at
 
 
 def _lesser(clue: Clue, best: Clue) -> Finding:
-    if _rivals(clue, best) or clue.weight == Weight.POSSIBLE:
+    if _same_line(clue, best) or clue.weight == Weight.POSSIBLE:
         return clue.finding._replace(severity="note", message=f"less likely: {clue.finding.message}")
     return clue.finding._replace(severity="warning")
 
@@ -298,25 +233,59 @@ def _with_rules(case: Case, best: Clue, found: list[Finding], faults: list[Findi
     return [*found, *(finding._replace(severity="warning") for finding in more)]
 
 
-# From a case to its causes, also where the text may be about any one of several GPUs.
+@cache
+def validate() -> None:
+    """Raise ValueError for the first id of errors.json that is repeated, or code, term or reader that is unknown."""
+    errors = data.errors()
+    shared = {*terms.NAMES, *errors.terms, *errors.phrases}
+    used = _names_in([*errors.terms.values(), *_placeholders(errors.phrases.values())])
+    _require("errors.json", "term", used, shared)
+    for name, ways in errors.settings.items():
+        _require(f"errors.json: {name}", "app", ways, ["any", *catalogue.apps()])
+    for entry in errors.errors:
+        where = f"errors.json: {entry.id}"
+        readings = _with_alternatives(entry.readings)
+        used = _names_in([entry.package, *entry.when, *entry.terms.values(), *_expressions(readings)])
+        _require(where, "term", used, {*shared, *entry.terms, "detail"})
+        _require(where, "reader", [entry.reader], ["", *READERS])
+        _require(where, "code", [reading.code for reading in readings], _CODES)
+        possible = _CODES if entry.reader else [reading.code for reading in readings]
+        _require(where, "code", [pattern.code for pattern in entry.patterns], possible)
 
-_OF_THE_GPU = ("gpu-unsupported", "wrong-vendor")
-_WHICH_GPU = note(
-    "unknown", "which of these GPUs the text is about is unknown, so each has its cause", "Name that one with --gpu."
-)
+    ids = [pattern.id for entry in errors.errors for pattern in entry.patterns]
+    for name, count in Counter(ids).items():
+        if count > 1:
+            raise ValueError(f"two patterns have the id {name}")
 
 
-def causes(cases: Sequence[Case]) -> tuple[Finding, ...]:
-    """The root cause first. There is one case for each GPU; those whose facts bear their cause out are preferred."""
-    answers, borne_out = [], []
-    for case in cases:
-        judged = rule_findings(case)
-        found = for_failed_python(case, rank(case, read_clues(case), judged))
-        answers.append(found)
-        if found and found[0].code in (*_OF_THE_GPU, *(fault.code for fault in errors(judged))):
-            borne_out.append(found)
-    if len(answers) == 1:
-        return answers[0]
-    merged = unique(finding for row in zip_longest(*(borne_out or answers)) for finding in row if finding)
-    roots = {found[0].identity for found in answers if found}
-    return merged if borne_out or len(roots) < 2 else (*merged, _WHICH_GPU)
+def _require(where: str, kind: str, used: Iterable[str], known: Iterable[str]) -> None:
+    unknown = set(used).difference(known)
+    if unknown:
+        raise ValueError(f"{where} has the unknown {kind} {min(unknown)}")
+
+
+def _with_alternatives(readings: Iterable[data.Reading]) -> list[data.Reading]:
+    return [each for reading in readings for each in (reading, *reading.rivals)]
+
+
+def _expressions(readings: Iterable[data.Reading]) -> Iterator[str]:
+    for reading in readings:
+        yield from reading.when
+        yield from _placeholders([reading.message, reading.fix, reading.decider])
+
+
+def _placeholders(wordings: Iterable[str]) -> Iterator[str]:
+    for wording in wordings:
+        for match in PLACEHOLDER.finditer(wording):
+            yield match[1]
+            yield from _placeholders([match[2] or ""])
+
+
+def _names_in(expressions: Iterable[str]) -> Iterator[str]:
+    for expression in filter(None, expressions):
+        yield from _names_in(_placeholders([expression]))
+        for term in re.split(" OR | AND | < ", expression):
+            for word in term.removeprefix("not ").partition(": ")[0].split():
+                yield word
+                if word not in terms.ABOUT_TERM:
+                    break

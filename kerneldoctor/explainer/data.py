@@ -11,14 +11,13 @@ from kerneldoctor.catalogue.types import Span
 from kerneldoctor.core.serial import from_json
 
 T = TypeVar("T")
-Area = Literal["kernel", "call", "triton", "cute", "hub", "build", "cudnn", "gpu", "torch", "installer"]
 
 
 class ErrorPattern(NamedTuple):
     """One wording of an error."""
 
     id: str
-    match: str  # in the syntax of search.py
+    match: str  # in the syntax of text.py
     code: str  # the first cause that the example gives
     example: str
     source: str  # where the example is from
@@ -59,30 +58,6 @@ class KnownErrors(NamedTuple):
     errors: tuple[KnownError, ...]
 
 
-class GuessRule(NamedTuple):
-    """What a complaint speaks of, and the cause that this means."""
-
-    id: str
-    code: str
-    example: str
-    source: str
-    about: tuple[Area, ...] = ()  # the complaint must be about one of these
-    beside: tuple[Area, ...] = ()  # or be a bare error, with one of these among the facts
-    words: tuple[str, ...] = ()  # it must hold all of these; <name> stands for an entry of the vocabulary
-    remarks: bool = True  # false where healthy logs say the same in passing
-    context: str = ""
-
-
-class Guesses(NamedTuple):
-    """guesses.json."""
-
-    markers: tuple[str, ...]  # a sentence without one of these is no complaint
-    vocabulary: Mapping[str, str]
-    areas: Mapping[str, str]  # the words that show each area
-    rules: tuple[GuessRule, ...]  # the most telling first
-    readings: tuple[Reading, ...]  # the message and fix of each code
-
-
 class TorchBuild(NamedTuple):
     """The GPU code in some of pytorch.org's x86-64 builds."""
 
@@ -110,7 +85,7 @@ class History(NamedTuple):
     safe_to_upgrade: tuple[str, ...]  # callers of kernels whose upgrade leaves torch alone
     transformers_dropped: Mapping[str, str]  # the release that dropped the names with each ending
     systems: Mapping[str, tuple[str, ...]]  # of the packages that do not install on every one
-    cute: Mapping[str, str]  # for each package that is written in the CuTe DSL, the requirement that mends it
+    cute: Mapping[str, str]  # for each package that is written in the CuTe DSL, the requirement that fixes it
     python_folders: Mapping[str, str]  # patterns for the path of each kind of environment
 
 
@@ -122,12 +97,6 @@ def _load(kind: type[T], name: str) -> T:
 def errors() -> KnownErrors:
     """The errors that are known by their wording."""
     return _load(KnownErrors, "errors.json")
-
-
-@cache
-def guesses() -> Guesses:
-    """The rules for errors in unfamiliar words."""
-    return _load(Guesses, "guesses.json")
 
 
 @cache

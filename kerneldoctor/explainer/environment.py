@@ -18,8 +18,6 @@ from kerneldoctor.explainer.interpreter import NamedPython, read_interpreter
 from kerneldoctor.explainer.reports import find_printed
 from kerneldoctor.explainer.text import Text, pieces
 
-# Reads `name: value` in all its spellings: dumps, tables, package lists, JSON and short prose.
-
 VERSION = r"\d{1,9}(?:\.\d{1,9}){1,4}(?:\.?(?:a|b|rc|post|dev)\d{0,12}){0,3}(?:\+[a-z0-9](?:[a-z0-9.]{0,60}[a-z0-9])?)?"
 PACKAGES = (
     *catalogue.packages(),
@@ -58,81 +56,7 @@ _NAMES = {
 _MOST = 2000
 # Where xformers' warning has lost its "you have", the torch that is left in it is not the installed one.
 _BUILT_FOR = re.compile(r"built for:\s{1,40}pytorch [\w.+]{1,40}(?=\n(?!\s{0,40}with))")
-
-
-def _spelled(names: str) -> str:
-    return names.replace(" ", "[ _.-]{1,2}").replace("{1,2}?", "{0,2}")
-
-
-@cache
-def _keys() -> dict[str, str]:
-    names = {**{name: name.replace("-", " ") for name in PACKAGES}, **_NAMES}
-    return {fact: _spelled(spellings) for fact, spellings in names.items()}
-
-
-@cache
-def _statement() -> re.Pattern[str]:
-    start = r"[\n,;{|][-+*#\"'` \t]{0,12}(?:\[(?:pip3?|conda)\] |(?:packages?|env|environment)[:.] ?[{\"']{0,2})?"
-    suffix = r"(?:[ _.]{1,3}version_{0,2})?(?: \(gpu\?\))?[*\"'`]{0,3}"
-    # Without a colon or the like, only a number may follow: that is a row of `pip list`, or "torch 2.9".
-    separator = r"(?:[ \t]{0,60}(?::|==?|\||@)[ \t*\"'`]{0,60}(?:\n(?=\d))?|[ \t]{1,80}(?=v?\d))"
-    key = "|".join(_keys().values())
-    return re.compile(rf"{start}(?=[a-z]{{2}})({key}){suffix}{separator}(?=([^\n]{{1,200}}))")
-
-
-@cache
-def _fact(key: str) -> str:
-    return next(fact for fact, spellings in _keys().items() if re.fullmatch(spellings, key))
-
-
-def is_statement(line: str) -> bool:
-    """Is it a fact and little else?"""
-    lower = line.lower()
-    return bool(_statement().match(f"\n{lower}")) and not re.search(r"error|fail|cannot|n't| not (?!inst|found)", lower)
-
-
-def statements(lower: str) -> dict[str, list[str]]:
-    """Every value that the text gives each fact, in order. A value runs to the end of its line."""
-    found: dict[str, dict[str, None]] = {}
-    for piece in pieces(lower):
-        for key, value in dict.fromkeys(_statement().findall(_BUILT_FOR.sub("", piece))):
-            values = found.setdefault(_fact(key), {})
-            if len(values) < _MOST:
-                values[value.strip()] = None
-    return {fact: list(values) for fact, values in found.items()}
-
-
-def version_in(value: str) -> str | None:
-    """The version that a value starts with, or that of the wheel that it points to."""
-    if "you have" in value:  # xformers names the torch that it was built for first
-        value = value.partition("you have")[2].strip().removeprefix("torch").strip()
-    if wheel := re.match(rf"\S{{0,200}}/\w{{1,40}}-({VERSION})-(?:cp|py)\d", value.replace("%2b", "+")):
-        return wheel[1]
-    match = re.match(rf"v?({VERSION})", value)
-    return match[1] if match else None
-
-
-def reported_installs(lower: str) -> Iterator[tuple[str, str]]:
-    """What pip and uv say is there now; the last word counts."""
-    for line in re.finditer(r"\nsuccessfully installed ([^\n]{1,8000})", lower):
-        yield from _known(re.findall(rf"(?:^| )([\w.-]{{1,60}}?)-({VERSION})(?= |$)", line[1]))
-    for pattern in (
-        rf"\n \+ ([\w.-]{{1,60}})==({VERSION})",
-        rf"\nname: ([\w.-]{{1,60}})\nversion: ({VERSION})",
-        rf"but you(?:'ll)? have ([\w.-]{{1,60}}) ({VERSION})",
-    ):
-        for piece in pieces(lower):
-            yield from _known(re.findall(pattern, piece))
-
-
-def _known(pairs: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
-    return ((canonical(name), version) for name, version in dict.fromkeys(pairs) if canonical(name) in PACKAGES)
-
-
-# The interpreter, the GPUs and the driver that a text describes.
-
 Said = Mapping[str, list[str]]
-
 _SYSTEMS = {
     "linux": r"linux|ubuntu|debian|centos|rhel|red ?hat|fedora|rocky|suse|\barch\b|mint|wsl|posix"
     r"|nixos|sles|manjaro|gentoo|cachyos|pop!?_?os|colab|kaggle|jetpack",
@@ -188,9 +112,144 @@ _CARDS = (
     r"radeon ([^\n|]{2,30})",
     r"instinct ([^\n|]{2,20})",
 )
+_RELEASE = r"(\d\d?\.\d\d?)"
+# A row of `conda list`, also in collect_env. It calls pip's copy torch, and gives that the build pypi_0.
+_CONDA_TORCH = re.compile(r"\n(?:\[conda\] )?pytorch {1,60}(\d[\d.]{2,10})\S{0,20} {1,60}(?:py3|cuda|cpu|gpu)\S{0,60}_")
+_ORIGIN = {"facts": "pasted text; whatever it leaves out is unknown"}
 
 
-def stated(said: Said, fact: str, pattern: str) -> str | None:
+class TextFacts(NamedTuple):
+    """An environment, and what else a text says that an Environment has no place for."""
+
+    env: Environment
+    absent: frozenset[str] = frozenset()  # packages that the text says are not installed
+    toolkit: str | None = None  # a CUDA version that the text does not tie to torch
+    wanted: tuple[str, ...] = ()  # backends that were asked for
+    vendor: str | None = None  # of a GPU whose model is not known
+    reported: tuple[Finding, ...] | None = None  # by a pasted `check`, which saw more than it printed
+    cudnn: str | None = None  # the major version of the cuDNN that is said to be there
+    app_known: bool = True  # false where nothing shows the app, and the environment's is only the default
+    app_given: bool = False  # the user named it
+
+    @property
+    def complete(self) -> bool:
+        """True when a probe made the environment, so that what it lacks is really absent."""
+        return "facts" not in self.env.origins
+
+
+def gather(text: Text) -> TextFacts:
+    """All that a cleaned text says about its environment."""
+    printed = find_printed(text)
+    text = printed.rest if printed else text
+    lower = text.lines.lower()
+    said = _statements(lower)
+    python, hardware = _read_python(text, said), _read_hardware(text, said, lower)
+    if python.machine is None and any(_is_on_arm(gpu) for gpu in hardware.gpus):
+        python = python._replace(machine="aarch64")
+    versions = _read_versions(text, said, lower)
+    app = _app(text, versions, python)
+    env = Environment(
+        python,
+        hardware,
+        _read_torch(text, said, versions, python),
+        catalogue.builtin_dispatcher(),
+        {name: _package(name, version, python) for name, version in versions.items()},
+        versions,
+        origins=_ORIGIN,
+        app=app or App(),
+    )
+    absent = _read_absent(said) - set(versions)
+    toolkit = _stated(said, "cuda", r"v?(1\d\.\d)")
+    wanted = _backends(said.get("wanted", [])[:20])
+    wheels = (version[0] for name, version in versions.items() if name.startswith("nvidia-cudnn"))
+    cudnn = next(wheels, None) or _stated(said, "cudnn", r"v?([789])")
+    reported = printed.findings if printed else None
+    return TextFacts(env, absent, toolkit, wanted, _read_vendor(said), reported, cudnn, app is not None)
+
+
+def _app(text: Text, versions: Mapping[str, str], python: Python) -> App | None:
+    """A text shows only a part of what is installed, so one that shows no app is not taken for plain torch."""
+    for spec in catalogue.apps().values():
+        if spec.traces and text.first(*spec.traces):
+            # A command finds diffusers by itself, and ComfyUI beside its embedded Python.
+            found_again = spec.name == App().name or python.installer == "embedded"
+            return App(spec.name, option=None if found_again else spec.name)
+        if spec.distribution in versions:
+            return App(spec.name)
+    return None
+
+
+def _backends(values: list[str]) -> tuple[str, ...]:
+    spelled = re.sub(r"flash[-_ ]?att(?:n|ention)[-_ ]?([234])\b", r"flash\1", " ".join(values))
+    words = (word.replace("-", "_") for word in re.findall(r"[\w-]+", spelled))
+    names = (catalogue.aliases().get(word, [word])[-1] for word in words)
+    return tuple(dict.fromkeys(name for name in names if name in catalogue.backends()))
+
+
+def _spelled(names: str) -> str:
+    return names.replace(" ", "[ _.-]{1,2}").replace("{1,2}?", "{0,2}")
+
+
+@cache
+def _keys() -> dict[str, str]:
+    names = {**{name: name.replace("-", " ") for name in PACKAGES}, **_NAMES}
+    return {fact: _spelled(spellings) for fact, spellings in names.items()}
+
+
+@cache
+def _statement() -> re.Pattern[str]:
+    start = r"[\n,;{|][-+*#\"'` \t]{0,12}(?:\[(?:pip3?|conda)\] |(?:packages?|env|environment)[:.] ?[{\"']{0,2})?"
+    suffix = r"(?:[ _.]{1,3}version_{0,2})?(?: \(gpu\?\))?[*\"'`]{0,3}"
+    # Without a colon or the like, only a number may follow: that is a row of `pip list`, or "torch 2.9".
+    separator = r"(?:[ \t]{0,60}(?::|==?|\||@)[ \t*\"'`]{0,60}(?:\n(?=\d))?|[ \t]{1,80}(?=v?\d))"
+    key = "|".join(_keys().values())
+    return re.compile(rf"{start}(?=[a-z]{{2}})({key}){suffix}{separator}(?=([^\n]{{1,200}}))")
+
+
+@cache
+def _fact(key: str) -> str:
+    return next(fact for fact, spellings in _keys().items() if re.fullmatch(spellings, key))
+
+
+def _statements(lower: str) -> dict[str, list[str]]:
+    """Every value that the text gives each fact, in order. A value runs to the end of its line."""
+    found: dict[str, dict[str, None]] = {}
+    for piece in pieces(lower):
+        for key, value in dict.fromkeys(_statement().findall(_BUILT_FOR.sub("", piece))):
+            values = found.setdefault(_fact(key), {})
+            if len(values) < _MOST:
+                values[value.strip()] = None
+    return {fact: list(values) for fact, values in found.items()}
+
+
+def _version_in(value: str) -> str | None:
+    """The version that a value starts with, or that of the wheel that it points to."""
+    if "you have" in value:  # xformers names the torch that it was built for first
+        value = value.partition("you have")[2].strip().removeprefix("torch").strip()
+    if wheel := re.match(rf"\S{{0,200}}/\w{{1,40}}-({VERSION})-(?:cp|py)\d", value.replace("%2b", "+")):
+        return wheel[1]
+    match = re.match(rf"v?({VERSION})", value)
+    return match[1] if match else None
+
+
+def _reported_installs(lower: str) -> Iterator[tuple[str, str]]:
+    """What pip and uv say is there now; the last word counts."""
+    for line in re.finditer(r"\nsuccessfully installed ([^\n]{1,8000})", lower):
+        yield from _known(re.findall(rf"(?:^| )([\w.-]{{1,60}}?)-({VERSION})(?= |$)", line[1]))
+    for pattern in (
+        rf"\n \+ ([\w.-]{{1,60}})==({VERSION})",
+        rf"\nname: ([\w.-]{{1,60}})\nversion: ({VERSION})",
+        rf"but you(?:'ll)? have ([\w.-]{{1,60}}) ({VERSION})",
+    ):
+        for piece in pieces(lower):
+            yield from _known(re.findall(pattern, piece))
+
+
+def _known(pairs: list[tuple[str, str]]) -> Iterator[tuple[str, str]]:
+    return ((canonical(name), version) for name, version in dict.fromkeys(pairs) if canonical(name) in PACKAGES)
+
+
+def _stated(said: Said, fact: str, pattern: str) -> str | None:
     """The first group of the first value that fits."""
     matches = (re.match(pattern, value) for value in said.get(fact, ()))
     return next((match[1] for match in matches if match), None)
@@ -201,20 +260,20 @@ def in_group(gpu: Gpu | None, group: str) -> bool:
     return gpu is not None and any(span.holds(gpu.sm) for span in data.history().gpu_groups[group])
 
 
-def is_on_arm(gpu: Gpu) -> bool:
+def _is_on_arm(gpu: Gpu) -> bool:
     """Does this GPU share its chip with an ARM processor?"""
     return catalogue.architecture(gpu).jetson or in_group(gpu, "blackwell-on-arm")
 
 
-def read_python(text: Text, said: Said) -> Python:
+def _read_python(text: Text, said: Said) -> Python:
     """The interpreter and its system."""
     systems = " ".join(said.get("os", ())[:20])
     named = read_interpreter(text.written, lacks_module=text.first("no module named") is not None)
     os = _system(text, systems, named)
     in_path = text.first(*_VERSION_TRACES)
-    version = stated(said, "python", r"(?:[^\n]{0,12}you have |v)?(3\.\d{1,2}(?:\.\d{1,2})?)")
+    version = _stated(said, "python", r"(?:[^\n]{0,12}you have |v)?(3\.\d{1,2}(?:\.\d{1,2})?)")
     processor = re.search(r"x86_64|amd64|aarch64|arm64", " ".join([*said.get("machine", ())[:20], systems]))
-    glibc = stated(said, "glibc", r"(?:glibc-?)?(2\.\d{1,2})") or stated(said, "os", r".*glibc-?(2\.\d{1,2})")
+    glibc = _stated(said, "glibc", r"(?:glibc-?)?(2\.\d{1,2})") or _stated(said, "os", r".*glibc-?(2\.\d{1,2})")
     python = Python(
         version=version or (f"3.{in_path[1]}" if in_path else None),
         os=os,
@@ -244,22 +303,22 @@ def _system(text: Text, stated_systems: str, named: NamedPython | None) -> str |
     return found[0] if found else None
 
 
-def read_hardware(text: Text, said: Said, lower: str) -> Hardware:
+def _read_hardware(text: Text, said: Said, lower: str) -> Hardware:
     """The GPUs and their driver."""
     smi = text.first(r"driver version:(\d{3}\.\d{1,3}(?:\.\d{1,3})?) cuda version:(\d\d\.\d)")
     refused = text.first(r"too old \(found version (\d{1,2})0(\d)0\)")
-    driver = stated(said, "driver", r"(?:nvidia )?([3-9]\d\d(?:\.\d{1,3}){0,2})(?![\d.])")
+    driver = _stated(said, "driver", r"(?:nvidia )?([3-9]\d\d(?:\.\d{1,3}){0,2})(?![\d.])")
     driver_cuda = f"{refused[1]}.{refused[2]}" if refused else None
     if smi:
         driver, driver_cuda = smi[1], smi[2]
     return Hardware(_gpus(text, said, lower), driver, driver_cuda, origin="the text")
 
 
-def read_vendor(said: Said) -> str | None:
+def _read_vendor(said: Said) -> str | None:
     """Whose GPU it is, even where the model is not known."""
     names = " ".join(value.partition('",')[0] for value in said.get("gpu", ())[:20])
     vendor = next((vendor for vendor, words in _VENDORS.items() if re.search(words, names)), None)
-    return vendor or ("amd" if stated(said, "torch-hip", r"(\d)") else None)
+    return vendor or ("amd" if _stated(said, "torch-hip", r"(\d)") else None)
 
 
 def _gpus(text: Text, said: Said, lower: str) -> tuple[Gpu, ...]:
@@ -270,7 +329,7 @@ def _gpus(text: Text, said: Said, lower: str) -> tuple[Gpu, ...]:
         mentions = (match[0] for pattern in _CARDS for match in islice(re.finditer(pattern, lower), 40))
         named = _cards(mention for mention in mentions if not re.match(r"nvidia-(?![ahlb]\d)", mention))
     arch = _capability(text, said)
-    if arch is None or read_vendor(said) == "amd":  # ROCm makes up a capability
+    if arch is None or _read_vendor(said) == "amd":  # ROCm makes up a capability
         return named
     # The driver's own number beats a name: many names are not in the table, and some are ambiguous.
     first = next((gpu for gpu in named if gpu.arch == arch), Gpu(arch, arch))
@@ -298,22 +357,15 @@ def _capability(text: Text, said: Said) -> str | None:
     return f"sm_{hit[1]}{hit[2]}" if hit else None
 
 
-# The torch build and the packages that a text describes, with what their version numbers imply.
-
-_RELEASE = r"(\d\d?\.\d\d?)"
-# A row of `conda list`, also in collect_env. It calls pip's copy torch, and gives that the build pypi_0.
-_CONDA_TORCH = re.compile(r"\n(?:\[conda\] )?pytorch {1,60}(\d[\d.]{2,10})\S{0,20} {1,60}(?:py3|cuda|cpu|gpu)\S{0,60}_")
-
-
-def read_versions(text: Text, said: Said, lower: str) -> dict[str, str]:
+def _read_versions(text: Text, said: Said, lower: str) -> dict[str, str]:
     """The version of each package that bears on attention."""
     versions = {}
     for name in PACKAGES:
-        found = list(filter(None, map(version_in, said.get(name, ()))))
+        found = list(filter(None, map(_version_in, said.get(name, ()))))
         if found:
             # collect_env gives torch twice, and only one of the two names the build.
             versions[name] = next((item for item in found if item.startswith(f"{found[0]}+")), found[0])
-    for name, version in reported_installs(lower):
+    for name, version in _reported_installs(lower):
         if not versions.get(name, "").startswith(f"{version}+"):
             versions[name] = version
     hit = text.first(r"with cuda \w{1,6} \(you have", "your installed torch==", r"environment torch version \(")
@@ -325,12 +377,12 @@ def read_versions(text: Text, said: Said, lower: str) -> dict[str, str]:
     return versions
 
 
-def read_absent(said: Said) -> frozenset[str]:
+def _read_absent(said: Said) -> frozenset[str]:
     """The packages that the text says are not installed."""
-    return frozenset(name for name in PACKAGES if stated(said, name, r"(not installed|not found|none)\b"))
+    return frozenset(name for name in PACKAGES if _stated(said, name, r"(not installed|not found|none)\b"))
 
 
-def read_torch(text: Text, said: Said, versions: Mapping[str, str], python: Python) -> Torch | None:
+def _read_torch(text: Text, said: Said, versions: Mapping[str, str], python: Python) -> Torch | None:
     """The torch build, with what its version implies where the text does not say."""
     version = versions.get("torch")
     if version is None:
@@ -338,16 +390,16 @@ def read_torch(text: Text, said: Said, versions: Mapping[str, str], python: Pyth
     label = version.partition("+")[2]
     tag = re.search(r"cu(1\d)(\d)", label)
     rocm = re.search(rf"rocm{_RELEASE}", label)
-    cuda = f"{tag[1]}.{tag[2]}" if tag else stated(said, "torch-cuda", _RELEASE)
+    cuda = f"{tag[1]}.{tag[2]}" if tag else _stated(said, "torch-cuda", _RELEASE)
     hip = rocm[1] if rocm else None
     if not (hip or cuda or "cpu" in label):
-        hip = stated(said, "torch-hip", _RELEASE)
+        hip = _stated(said, "torch-hip", _RELEASE)
     xpu = "xpu" if "xpu" in label else None
-    cpu = "cpu" in label or bool(stated(said, "torch-cuda", "(none)"))
+    cpu = "cpu" in label or bool(_stated(said, "torch-cuda", "(none)"))
     if not (cuda or hip or xpu or cpu):
         cuda = _implied_cuda(said, versions, version)
     torch = Torch(version, cuda, hip, xpu, build_known=bool(cuda or hip or xpu or cpu))
-    flag = stated(said, "cxx11-abi", "(true|false|1|0)")
+    flag = _stated(said, "cxx11-abi", "(true|false|1|0)")
     abi = flag in ("true", "1") if flag else _published_abi(torch)
     row = _CONDA_TORCH.search(text.lines)
     conda = bool(row and not label and version.startswith(row[1]))  # else pip has put another over it
@@ -358,7 +410,7 @@ def read_torch(text: Text, said: Said, versions: Mapping[str, str], python: Pyth
 def _implied_cuda(said: Said, versions: Mapping[str, str], version: str) -> str | None:
     runtimes = [found for name, found in versions.items() if name.startswith("nvidia-cuda-runtime")]
     # A bare "cuda" may be the toolkit's or the driver's, so it counts only if this release has such a build.
-    cuda = minor(runtimes[0]) if len(runtimes) == 1 else stated(said, "cuda", _RELEASE)
+    cuda = minor(runtimes[0]) if len(runtimes) == 1 else _stated(said, "cuda", _RELEASE)
     release = catalogue.torch_releases().get(minor(version))
     return cuda if release and cuda in release.cuda else None
 
@@ -410,76 +462,3 @@ def _package(name: str, version: str, python: Python) -> Package:
     if name == "xformers" and accepted and python.os != "windows":
         marks = (f"flash-attn-from-{accepted[0]}", f"flash-attn-to-{accepted[1]}")
     return Package(name, version, requires, marks=marks)
-
-
-# Puts what a text says together, as the Environment that the rules take.
-
-_ORIGIN = {"facts": "pasted text; whatever it leaves out is unknown"}
-
-
-class TextFacts(NamedTuple):
-    """An environment, and what else a text says that an Environment has no place for."""
-
-    env: Environment
-    absent: frozenset[str] = frozenset()  # packages that the text says are not installed
-    toolkit: str | None = None  # a CUDA version that the text does not tie to torch
-    wanted: tuple[str, ...] = ()  # backends that were asked for
-    vendor: str | None = None  # of a GPU whose model is not known
-    reported: tuple[Finding, ...] | None = None  # by a pasted `check`, which saw more than it printed
-    cudnn: str | None = None  # the major version of the cuDNN that is said to be there
-    app_known: bool = True  # false where nothing shows the app, and the environment's is only the default
-    app_given: bool = False  # the user named it
-
-    @property
-    def complete(self) -> bool:
-        """True when a probe made the environment, so that what it lacks is really absent."""
-        return "facts" not in self.env.origins
-
-
-def gather(text: Text) -> TextFacts:
-    """All that a cleaned text says about its environment."""
-    printed = find_printed(text)
-    text = printed.rest if printed else text
-    lower = text.lines.lower()
-    said = statements(lower)
-    python, hardware = read_python(text, said), read_hardware(text, said, lower)
-    if python.machine is None and any(is_on_arm(gpu) for gpu in hardware.gpus):
-        python = python._replace(machine="aarch64")
-    versions = read_versions(text, said, lower)
-    app = _app(text, versions, python)
-    env = Environment(
-        python,
-        hardware,
-        read_torch(text, said, versions, python),
-        catalogue.builtin_dispatcher(),
-        {name: _package(name, version, python) for name, version in versions.items()},
-        versions,
-        origins=_ORIGIN,
-        app=app or App(),
-    )
-    absent = read_absent(said) - set(versions)
-    toolkit = stated(said, "cuda", r"v?(1\d\.\d)")
-    wanted = _backends(said.get("wanted", [])[:20])
-    wheels = (version[0] for name, version in versions.items() if name.startswith("nvidia-cudnn"))
-    cudnn = next(wheels, None) or stated(said, "cudnn", r"v?([789])")
-    reported = printed.findings if printed else None
-    return TextFacts(env, absent, toolkit, wanted, read_vendor(said), reported, cudnn, app is not None)
-
-
-def _app(text: Text, versions: Mapping[str, str], python: Python) -> App | None:
-    """A text shows only a part of what is installed, so one that shows no app is not taken for plain torch."""
-    for spec in catalogue.apps().values():
-        if spec.traces and text.first(*spec.traces):
-            # A command finds diffusers by itself, and ComfyUI beside its embedded Python.
-            found_again = spec.name == App().name or python.installer == "embedded"
-            return App(spec.name, option=None if found_again else spec.name)
-        if spec.distribution in versions:
-            return App(spec.name)
-    return None
-
-
-def _backends(values: list[str]) -> tuple[str, ...]:
-    spelled = re.sub(r"flash[-_ ]?att(?:n|ention)[-_ ]?([234])\b", r"flash\1", " ".join(values))
-    words = (word.replace("-", "_") for word in re.findall(r"[\w-]+", spelled))
-    names = (catalogue.aliases().get(word, [word])[-1] for word in words)
-    return tuple(dict.fromkeys(name for name in names if name in catalogue.backends()))

@@ -25,6 +25,27 @@ _NEEDS_NEWER = ("package-too-old", "api-drift", "known-bad-build")
 _STALE = ("torch-mismatch", "cxx-abi-mismatch", "cuda-mismatch")
 # After any other, the program has asked for more than a package's old generation has.
 _ANY_RELEASE_HELPS = ("", "package-missing", "package-damaged", "import-failed")
+_NODE = re.compile(r"custom_nodes[\\/]{1,2}(\w[\w .+-]{0,80})[\\/]")
+_UNLOADED = re.compile(r"custom_nodes[\\/]{1,2}(\w[\w .+-]{0,80}) module for custom nodes: [^\n]*$")
+_LIBRARY = re.compile(r"packages/([a-z_]\w{0,40})[/.]")
+_UNNAMED = "the text does not name the Python that failed, so these commands may reach another one"
+_HOW = (
+    "Add --python PATH to kerneldoctor's commands, and put PATH in place of python in pip's. "
+    "PATH is the Python that runs the app; --python also takes its venv, or ComfyUI's folder."
+)
+
+
+class Caller(NamedTuple):
+    """Code that is neither torch nor a kernel."""
+
+    kind: Literal["node", "comfyui", "library", "model", "file"]
+    name: str
+
+    @property
+    def label(self) -> str:
+        """As a message names it."""
+        labels = {"node": f"the custom node {self.name}", "model": f"the model's own {self.name}"}
+        return labels.get(self.kind, self.name)
 
 
 def setting(case: Case, name: str) -> str:
@@ -58,8 +79,8 @@ def reinstall(case: Case, package: str | None, code: str = "") -> str:
     obstacle = _obstacle(case, spec, backend, code)
     stale = code in _STALE and spec.installable and spec.name != "kernels"
     # A probe tells whether `fix` would find the fault.
-    mendable = not case.facts.complete or steps.can_help(case.env, spec.name)
-    if obstacle is None and stale and mendable and not python_too_old(case):
+    fixable = not case.facts.complete or steps.can_help(case.env, spec.name)
+    if obstacle is None and stale and fixable and not python_too_old(case):
         return fixes.own(case.env, "fix")  # where no wheel fits this torch, the kernel must go
     if obstacle is None:
         return _install(case, spec, backend, code)
@@ -106,9 +127,9 @@ def _for_unnamed(case: Case, code: str) -> str:
 
 def _backend(case: Case, package: str) -> str | None:
     backend = backend_of(package)
-    twin = catalogue.backends()[backend].hub_equivalent if backend else None
-    if backend and twin and catalogue.is_ours(backend) and case.text.first(_FROM_THE_HUB):
-        return twin
+    on_hub = catalogue.backends()[backend].hub_equivalent if backend else None
+    if backend and on_hub and catalogue.is_ours(backend) and case.text.first(_FROM_THE_HUB):
+        return on_hub
     return backend
 
 
@@ -225,26 +246,6 @@ def for_cute(case: Case, package: str | None) -> str:
     return fixes.pip(case.env, "install", "--upgrade", *own, "quack-kernels", "nvidia-cutlass-dsl")
 
 
-# Whose code called the kernel, by the traceback: a custom node, a library, or a model's own files.
-
-_NODE = re.compile(r"custom_nodes[\\/]{1,2}(\w[\w .+-]{0,80})[\\/]")
-_UNLOADED = re.compile(r"custom_nodes[\\/]{1,2}(\w[\w .+-]{0,80}) module for custom nodes: [^\n]*$")
-_LIBRARY = re.compile(r"packages/([a-z_]\w{0,40})[/.]")
-
-
-class Caller(NamedTuple):
-    """Code that is neither torch nor a kernel."""
-
-    kind: Literal["node", "comfyui", "library", "model", "file"]
-    name: str
-
-    @property
-    def label(self) -> str:
-        """As a message names it."""
-        labels = {"node": f"the custom node {self.name}", "model": f"the model's own {self.name}"}
-        return labels.get(self.kind, self.name)
-
-
 def find_caller(hit: Hit) -> Caller | None:
     """The innermost frame's owner, past torch and the kernels."""
     for frame in reversed(hit.frame_list):
@@ -312,17 +313,8 @@ def update_caller(case: Case, hit: Hit, package: str | None) -> str:
     return f"{step} Until then: {to_native(case)}"
 
 
-# The last look at the fixes: does each command reach the Python that failed?
-
-_UNNAMED = "the text does not name the Python that failed, so these commands may reach another one"
-_HOW = (
-    "Add --python PATH to kerneldoctor's commands, and put PATH in place of python in pip's. "
-    "PATH is the Python that runs the app; --python also takes its venv, or ComfyUI's folder."
-)
-
-
 def for_failed_python(case: Case, findings: Sequence[Finding]) -> tuple[Finding, ...]:
-    """The findings, with last notes where it is left to the user to aim their commands."""
+    """The findings, with last notes where the text does not say which Python or system the commands are for."""
     if case.facts.complete:
         return steps.without_failed(case.env, findings)
     found = [finding._replace(fix=_usable(case, finding.fix)) for finding in findings]
@@ -336,7 +328,7 @@ def for_failed_python(case: Case, findings: Sequence[Finding]) -> tuple[Finding,
 
 
 def next_command(env: Environment, first: Finding) -> tuple[str, ...] | None:
-    """The kerneldoctor command that mends this finding, if a script may run it."""
+    """The kerneldoctor command that fixes this finding, if a script may run it."""
     if TextFacts(env).complete and first.code in CODES["binary"].split() and steps.can_help(env, first.facts.package):
         return fixes.own(env, "fix").argv
     if first.runs("uninstall"):
@@ -361,3 +353,20 @@ def _usable(case: Case, fix: str) -> str:
         needs = f"kerneldoctor needs Python {OLDEST_PYTHON} or later, and this is {case.env.python.version}"
         return f"{needs}. Install the app again with a newer Python. Until then: {to_native(case)}"
     return fixes.with_home(fix)
+
+
+def for_any_kernel(case: Case, package: str) -> str:
+    """The steps that help whatever is wrong with this kernel."""
+    backend, off = _backend(case, package), f"switch it off: {to_native(case)}"
+    if backend is None or python_too_old(case):
+        return f"Take a newer build of {package}, or {off}"
+    if _obstacle(case, catalogue.package_of(backend) or catalogue.packages()[package], backend, ""):
+        return to_native(case)
+    env = case.env if apps.can_call(case.env, backend) else apps.as_named(case.env, apps.PLAIN)
+    run = fixes.own(env, "check", fixes.word_for(backend), "--run")
+    return f"Test it with `{run}`. {_try_newer(case, package)}Or {off}"
+
+
+def _try_newer(case: Case, package: str) -> str:
+    step = reinstall(case, package, "known-bad-build")
+    return f"Take a newer build with `{step}`. " if isinstance(step, Command) else ""

@@ -14,12 +14,19 @@ from kerneldoctor.explainer.terms import Clue, ErrorMatch, Weight
 from kerneldoctor.explainer.text import within
 from kerneldoctor.rules import builds, fixes, triton
 
-# `No module named`: which package is absent, hidden, damaged or of another version.
-
 _MODULE = r"(?<=['\"`])[\w.\s-]{1,80}(?=['\"`])|[\w.-]{1,80}"  # between quotes, it may have been wrapped
 _HARMLESS = r"warning|fall(?:ing)? ?back|proceeding without|will not be enabled|caught was|optional|skipping"
 CUTE = ("cutlass", "quack", "tvm_ffi")
 _SETUP_NEEDS = ("packaging", "wheel", "psutil", "ninja", "pkg_resources")
+_OF_ATTENTION = r"(?i)attention|attn|sdpa|flash|sage(?!s\b)|xformers"
+# The parts of torch that grow with each release. A name that they lack is rarely a typo.
+_YOUNG_PARTS = (
+    r"^torch\.(?:library|compiler|nn\.attention|backends\.cud|_dynamo|_inductor|_higher_order|distributed|amp|version"
+    r"|serialization|utils\._)"
+)
+_IN_EVERY_TORCH = ("Tensor", "nn", "cuda", "version", "__version__", "device", "dtype", "_C", "LongTensor")
+# A torch that has torch.distributed at all has these.
+_ALWAYS_DISTRIBUTED = ("Work", "ProcessGroup", "ReduceOp", "group", "is_initialized", "_all_gather_base")
 
 
 def missing_module(seen: ErrorMatch) -> Iterator[Clue]:
@@ -214,11 +221,6 @@ def _kernel(seen: ErrorMatch, name: str) -> Iterator[Clue]:
         yield seen.clue(Weight.LIKELY, "api-drift", message, seen.value("update_caller"))
 
 
-# Faults of the code around a kernel: a custom node, ComfyUI, transformers or diffusers.
-
-_OF_ATTENTION = r"(?i)attention|attn|sdpa|flash|sage(?!s\b)|xformers"
-
-
 def host_fault(seen: ErrorMatch) -> Iterator[Clue]:
     """A mistake of Python's own kinds, raised in the attention code of a custom node or a library."""
     found = find_caller(seen.hit)
@@ -258,18 +260,6 @@ def missing_in_host(seen: ErrorMatch, module: str, name: str) -> Iterator[Clue]:
     dropped = [release for ending, release in data.history().transformers_dropped.items() if name.endswith(ending)]
     words = [f"transformers<{dropped[0]}"] if dropped else ["--upgrade", "transformers"]
     yield seen.about(None).clue(Weight.SURE, "api-drift", message, fixes.pip(case.env, "install", *words))
-
-
-# Packages that import, but lack a name or take other arguments than their callers expect.
-
-# The parts of torch that grow with each release. A name that they lack is rarely a typo.
-_YOUNG_PARTS = (
-    r"^torch\.(?:library|compiler|nn\.attention|backends\.cud|_dynamo|_inductor|_higher_order|distributed|amp|version"
-    r"|serialization|utils\._)"
-)
-_IN_EVERY_TORCH = ("Tensor", "nn", "cuda", "version", "__version__", "device", "dtype", "_C", "LongTensor")
-# A torch that has torch.distributed at all has these.
-_ALWAYS_DISTRIBUTED = ("Work", "ProcessGroup", "ReduceOp", "group", "is_initialized", "_all_gather_base")
 
 
 def missing_name(seen: ErrorMatch) -> Iterator[Clue]:

@@ -1,4 +1,7 @@
-"""kerneldoctor's own reports inside a text: a saved `check --json`, or what `check` printed."""
+"""kerneldoctor's own reports inside a text: a saved `check --json`, or what `check` printed.
+
+Anybody can write such a report, so no command is taken from one, whole or in part.
+"""
 
 from __future__ import annotations
 
@@ -20,87 +23,35 @@ from kerneldoctor.hub import local, trust
 from kerneldoctor.rules import apps, fixes
 from kerneldoctor.rules.machine import with_rocm_gpu
 
-# Anybody can write a saved report, so no command is taken from one, whole or in part.
-
 _PACKAGER = r"conda|uv|(?:sudo )?(?:apt-get|dnf|zypper)"
 # Where no quotes guard them.
 _IN_SENTENCES = ("version", "shadowed_by", "cudnn_shadow", "base_python", "launcher", "checkout", "location")
 _LAUNCH = r'"?([^"]+?\.exe|python)"?(?: -[sIBu])* "?[\w .:\\/-]+\.py"?(?: [\w.:=,\\/-]+)*'
-
-
-def _without_fix(fields: dict[str, Any]) -> dict[str, Any]:
-    """For each object of the JSON. Its text stays on one line, where it cannot pass for a line of ours."""
-    if "severity" in fields:
-        fields.pop("fix", None)
-    for name in _IN_SENTENCES:
-        if isinstance(fields.get(name), str):
-            fields[name] = re.sub(r"[;|`<>]|&&|\$\(", "?", fields[name])
-    return {name: _one_line(value) for name, value in fields.items()}
-
-
-def _one_line(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_one_line(item) for item in value]
-    return re.sub(r"[\r\n\u2028\u2029]+", " ", value) if isinstance(value, str) else value
-
-
-def _sanitised(env: Environment) -> Environment:
-    """With only such programs and options as a probe reports, and with each stored finding's fix made afresh."""
-    env = env._replace(python=_python(env.python), app=_app(env.app))
-    if not re.fullmatch(_PACKAGER, " ".join(env.libraries.python_packager or ["uv"])):
-        env = env._replace(libraries=env.libraries._replace(python_packager=None))
-    if env.uv_project and env.uv_project.wheels:  # its advice would be to fetch those addresses
-        env = env._replace(uv_project=None)
-    trials = {key: _trial(env, key, finding) for key, finding in env.failed_trials.items()}
-    return env._replace(failed_trials=trials, hub={name: _kernel(env, kernel) for name, kernel in env.hub.items()})
-
-
-def _python(python: Python) -> Python:
-    usual = Python()
-    return python._replace(
-        executable=python.executable if is_python(python.executable) else usual.executable,
-        launcher=python.launcher if is_python(python.launcher) else usual.launcher,
-        launcher_flags=tuple(flag for flag in python.launcher_flags if flag == "-s"),
-    )
-
-
-def _app(app: App) -> App:
-    start = re.fullmatch(_LAUNCH, (app.start or "")[:1000])
-    return app._replace(
-        start=start[0] if start and is_python(start[1]) else None,
-        option=app.option if app.option in catalogue.apps() else None,
-    )
-
-
-def _trial(env: Environment, key: str, outcome: Finding) -> Finding:
-    if outcome.severity != "error":
-        return outcome
-    tried = [name for name in catalogue.backends() if key.startswith(f"{name}:")]
-    return outcome._replace(fix=fixes.selftest(env, *tried))
-
-
-def _kernel(env: Environment, kernel: HubKernel) -> HubKernel:
-    findings = (f._replace(fix=_consent(env, kernel.repo)) if _is_refusal(f) else f for f in kernel.findings)
-    return kernel._replace(findings=tuple(findings))
-
-
-def _is_refusal(finding: Finding) -> bool:
-    return finding.code == "hub-untrusted" and finding.severity == "error"
-
-
-def _consent(env: Environment, repo: str) -> str:
-    if all(ref.repo != repo for ref in catalogue.builtin_dispatcher().hub.values()):
-        return "Run `kerneldoctor check` on that machine; it names the repository to consent to."
-    decision = trust.decide(repo, None, publisher_trusted=False, grants=(), variables=env.variables)
-    return local.refusal(env, repo, decision).fix
-
-
-# kerneldoctor's own JSON, alone or pasted inside other text.
-
 _KEYS = "|".join(("schema", *CheckReport._fields))  # a tool that passed the report on may have put any of them first
 _START = re.compile(rf'\{{\s{{0,200}}"(?:{_KEYS})"\s{{0,9}}:')
 _TRIES = 20
 _AGAIN = "Save it again with kerneldoctor check --json."
+_CODE = "|".join(" ".join(CODES.values()).split())
+_STATUS = "ready|missing|broken|untrusted|unsupported"
+_FIX = r"(?:\n {0,60}(?:- )?fix: [^\n]{0,2000})?"
+_FINDING = re.compile(
+    rf"\n {{0,12}}(?:- \*\*)?(error|warning|note)(?:\*\*)? [\[`]({_CODE})[\]`]:? "
+    rf"([^\n]{{1,2000}}(?:\n {{4,16}}(?!fix:|error \[|warning \[|note \[|File )[^\s][^\n]{{0,400}}){{0,8}}){_FIX}"
+)
+_ROW = re.compile(
+    rf"\n(?:\| `| {{0,8}})\w{{3,40}}(?: \+\d{{1,2}})?(?:` \| | {{2,40}})(?:{_STATUS})\b[^\n]{{0,400}}{_FIX}"
+)
+_LABEL = re.compile(r"\n {0,8}(?:- \*\*)?(GPU|Python|Packages)(?::\*\*)? {1,8}")
+_ANSWER = re.compile(
+    r"\n {0,8}(?:(?:Best|Ready|Broken) {3,5}|Use: (?:import kerneldoctor|--use-|no flag|model = ))[^\n]{0,600}"
+)
+_SIGNS = (
+    "backend status evidence cause",
+    r"ready \((?:read from files|\d{1,3} really ran)",
+    *(rf"{severity} [\[\x27](?:{_CODE})[\]\x27]" for severity in ("error", "warning")),
+)
+_MOST = 20
+_SEE = "Use the fix that the report gives under this finding."
 
 
 class SavedReport(NamedTuple):
@@ -109,6 +60,13 @@ class SavedReport(NamedTuple):
     env: Environment
     named: tuple[str, ...]  # the backends that the check was asked about; none for a bare one
     rest: str  # the text around the document
+
+
+class PrintedReport(NamedTuple):
+    """A report of `check` inside a text."""
+
+    findings: tuple[Finding, ...]
+    rest: Text  # without the findings and the table, whose remarks would pass for errors
 
 
 def find_saved(text: str, *, last_try: bool = False) -> SavedReport | None:
@@ -177,36 +135,71 @@ def _named(document: dict[str, Any], env: Environment) -> tuple[str, ...]:
     return () if set(named) >= set(map(catalogue.from_diffusers, env.dispatcher.names)) else named
 
 
-# What `kerneldoctor check` printed, as text or Markdown, alone or pasted inside other text.
-
-_CODE = "|".join(" ".join(CODES.values()).split())
-_STATUS = "ready|missing|broken|untrusted|unsupported"
-_FIX = r"(?:\n {0,60}(?:- )?fix: [^\n]{0,2000})?"
-_FINDING = re.compile(
-    rf"\n {{0,12}}(?:- \*\*)?(error|warning|note)(?:\*\*)? [\[`]({_CODE})[\]`]:? "
-    rf"([^\n]{{1,2000}}(?:\n {{4,16}}(?!fix:|error \[|warning \[|note \[|File )[^\s][^\n]{{0,400}}){{0,8}}){_FIX}"
-)
-_ROW = re.compile(
-    rf"\n(?:\| `| {{0,8}})\w{{3,40}}(?: \+\d{{1,2}})?(?:` \| | {{2,40}})(?:{_STATUS})\b[^\n]{{0,400}}{_FIX}"
-)
-_LABEL = re.compile(r"\n {0,8}(?:- \*\*)?(GPU|Python|Packages)(?::\*\*)? {1,8}")
-_ANSWER = re.compile(
-    r"\n {0,8}(?:(?:Best|Ready|Broken) {3,5}|Use: (?:import kerneldoctor|--use-|no flag|model = ))[^\n]{0,600}"
-)
-_SIGNS = (
-    "backend status evidence cause",
-    r"ready \((?:read from files|\d{1,3} really ran)",
-    *(rf"{severity} [\[\x27](?:{_CODE})[\]\x27]" for severity in ("error", "warning")),
-)
-_MOST = 20
-_SEE = "Use the fix that the report gives under this finding."
+def _without_fix(fields: dict[str, Any]) -> dict[str, Any]:
+    """For each object of the JSON. Its text stays on one line, where it cannot pass for a line of ours."""
+    if "severity" in fields:
+        fields.pop("fix", None)
+    for name in _IN_SENTENCES:
+        if isinstance(fields.get(name), str):
+            fields[name] = re.sub(r"[;|`<>]|&&|\$\(", "?", fields[name])
+    return {name: _one_line(value) for name, value in fields.items()}
 
 
-class PrintedReport(NamedTuple):
-    """A report of `check` inside a text."""
+def _one_line(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_one_line(item) for item in value]
+    return re.sub(r"[\r\n\u2028\u2029]+", " ", value) if isinstance(value, str) else value
 
-    findings: tuple[Finding, ...]
-    rest: Text  # without the findings and the table, whose remarks would pass for errors
+
+def _sanitised(env: Environment) -> Environment:
+    """With only such programs and options as a probe reports, and with each stored finding's fix made afresh."""
+    env = env._replace(python=_python(env.python), app=_app(env.app))
+    if not re.fullmatch(_PACKAGER, " ".join(env.libraries.python_packager or ["uv"])):
+        env = env._replace(libraries=env.libraries._replace(python_packager=None))
+    if env.uv_project and env.uv_project.wheels:  # its advice would be to fetch those addresses
+        env = env._replace(uv_project=None)
+    tests = {key: _self_test(env, key, finding) for key, finding in env.failed_trials.items()}
+    return env._replace(failed_trials=tests, hub={name: _kernel(env, kernel) for name, kernel in env.hub.items()})
+
+
+def _python(python: Python) -> Python:
+    usual = Python()
+    return python._replace(
+        executable=python.executable if is_python(python.executable) else usual.executable,
+        launcher=python.launcher if is_python(python.launcher) else usual.launcher,
+        launcher_flags=tuple(flag for flag in python.launcher_flags if flag == "-s"),
+    )
+
+
+def _app(app: App) -> App:
+    start = re.fullmatch(_LAUNCH, (app.start or "")[:1000])
+    return app._replace(
+        start=start[0] if start and is_python(start[1]) else None,
+        option=app.option if app.option in catalogue.apps() else None,
+    )
+
+
+def _self_test(env: Environment, key: str, outcome: Finding) -> Finding:
+    if outcome.severity != "error":
+        return outcome
+    tried = [name for name in catalogue.backends() if key.startswith(f"{name}:")]
+    return outcome._replace(fix=fixes.selftest(env, *tried))
+
+
+def _kernel(env: Environment, kernel: HubKernel) -> HubKernel:
+    findings = (f._replace(fix=_consent(env, kernel.repo)) if _is_refusal(f) else f for f in kernel.findings)
+    return kernel._replace(findings=tuple(findings))
+
+
+def _is_refusal(finding: Finding) -> bool:
+    return finding.code == "hub-untrusted" and finding.severity == "error"
+
+
+def _consent(env: Environment, repo: str) -> str:
+    if all(ref.repo != repo for ref in catalogue.builtin_dispatcher().hub.values()):
+        return "Run `kerneldoctor check` on that machine; it names the repository to consent to."
+    decision = trust.decide(repo, None, publisher_trusted=False, grants=(), variables=env.variables)
+    return local.refusal(env, repo, decision).fix
 
 
 def find_printed(text: Text) -> PrintedReport | None:

@@ -1,4 +1,9 @@
-"""The terms of errors.json: what it asks about a match, and the fixes that it names."""
+"""The terms of errors.json: what it asks about a match, and the fixes that it names.
+
+A term is `name`, `name argument` or either with `: pattern`, which gives the pattern's group in that value. Terms
+combine with `not`, `<` (an older version), `AND` and `OR`, as in Python. In wording, arguments and patterns, `{term}`
+is the term's value, and `{term|text}` has a fallback.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +19,7 @@ from kerneldoctor.core.finding import CODES, Finding, error
 from kerneldoctor.core.versions import numbers, older
 from kerneldoctor.explainer import data
 from kerneldoctor.explainer.case import ATTENTION, CHECK, Case, in_stack, package_in
-from kerneldoctor.explainer.environment import VERSION, in_group
+from kerneldoctor.explainer.environment import in_group
 from kerneldoctor.explainer.fixes import (
     caller_label,
     calling_library,
@@ -34,8 +39,6 @@ from kerneldoctor.explainer.text import Hit, within
 from kerneldoctor.rules import addons, builds, fixes, triton
 from kerneldoctor.rules.hardware import accepts
 
-# The terms that errors.json asks about a match, and the fixes that it names. docs/explain.md lists them.
-
 _REPO = r"[a-z0-9][\w.-]{0,60}/[\w.-]{1,80}"
 _TORCH_AND_ITS_PARTS = r"torch(?:vision|audio)?|kernels|mslk|nvidia-cutlass-dsl|nvidia-[a-z-]{3,20}-cu\d\d"
 
@@ -51,12 +54,6 @@ def _repository(case: Case, hit: Hit) -> str | None:
         if abs(hit.at - found.at) < 200:
             return found.written(1)
     return None
-
-
-def _hub_builds(hit: Hit) -> str:
-    """Each reason names the build's version, and then the environment's."""
-    reasons = re.findall(r"(torch|cuda|rocm)version\(([\d.]{3,6})\)", hit.around(1500))
-    return ", ".join(dict.fromkeys(f"{name} {version}" for name, version in reasons[::2]))
 
 
 def _being_installed(hit: Hit) -> str:
@@ -159,7 +156,6 @@ ABOUT_MATCH: dict[str, Callable[[Case, Hit, str], object]] = {
     "match": lambda case, hit, _: hit[0],
     "group": lambda case, hit, number: hit[int(number)],
     "word": lambda case, hit, shape: hit.word(shape) if shape else hit.word(),
-    "version_after": lambda case, hit, _: hit.word(VERSION),
     "words_before": lambda case, hit, count: hit.words_before(int(count)),
     "before": lambda case, hit, size: hit.before(int(size)),
     "after": lambda case, hit, size: hit.after(int(size)),
@@ -172,7 +168,6 @@ ABOUT_MATCH: dict[str, Callable[[Case, Hit, str], object]] = {
     "tied": lambda case, hit, _: case.tied(hit),
     "caller": lambda case, hit, _: caller_label(case, hit),
     "repository": lambda case, hit, _: _repository(case, hit),
-    "hub_builds": lambda case, hit, _: _hub_builds(hit),
     "being_installed": lambda case, hit, _: _being_installed(hit),
     "in_conflict": lambda case, hit, _: _in_conflict(hit),
 }
@@ -181,7 +176,6 @@ ABOUT_CASE: dict[str, Callable[[Case, str], object]] = {
     "is": lambda case, text: text,
     "floor": lambda case, name: catalogue.floor(name),
     "backend_floor": lambda case, backend: builds.floor(case.env._replace(app=App()), backend),
-    "torch_with": lambda case, name: data.history().torch_names[name],
     "other_build_failed": lambda case, _: _other_build_failed(case),
     "kernels_conflict": lambda case, _: builds.kernels_conflict(case.env) is not None,
     "anywhere": lambda case, pattern: case.text.first(pattern) is not None,
@@ -195,7 +189,6 @@ ABOUT_CASE: dict[str, Callable[[Case, str], object]] = {
     "installer": lambda case, _: case.env.python.installer,
     "cuda": lambda case, _: case.cuda,
     "oldest_torch_cuda": lambda case, _: next(iter(catalogue.torch_releases().values())).cuda[0],
-    "glibc": lambda case, _: case.env.python.glibc,
     "vendor": lambda case, _: case.vendor,
     "not_nvidia": lambda case, _: case.not_nvidia,
     "cuda_is_foreign": lambda case, _: case.cuda_is_foreign,
@@ -259,17 +252,9 @@ ABOUT_TERM: dict[str, Callable[[str], object]] = {
     "distribution": _distribution,
     "hub_dependency": lambda name: catalogue.version_table("hub_python").get(name),
     "attention_in": lambda text: package_in(text.replace("triton", "")),
-    "dotted": lambda text: text.replace(",", "."),
-    "spaced_archs": lambda text: " ".join(re.findall(r"(?:sm|compute)_\d{2,3}a?", text)),
 }
 NAMES = {*ABOUT_MATCH, *ABOUT_CASE, *ABOUT_PACKAGE, *ABOUT_FAULT, *ABOUT_TERM}
 
-
-# One match in one case. It answers the conditions and fills in the wording of errors.json.
-#
-# A term is `name`, `name argument` or either with `: pattern`, which gives the pattern's group in that value. Terms
-# combine with `not`, `<` (an older version), `AND` and `OR`, as in Python. In wording, arguments and patterns, `{term}`
-# is the term's value, and `{term|text}` has a fallback.
 
 # One level of nesting, as in {pip install kernels<{floor NAME}}.
 PLACEHOLDER = re.compile(r"\{([a-z](?:[^{}|]|\{[^{}]*\})*)(?:\|((?:[^{}]|\{[^{}]*\})*))?\}")
@@ -338,7 +323,7 @@ class ErrorMatch(NamedTuple):
         return Clue(finding, weight, self.hit.at, self.package, decider)
 
     def read(self, readings: Iterable[data.Reading]) -> Iterator[Clue]:
-        """The first reading that applies, and those of its rivals that do."""
+        """The first reading that applies, and those of its alternatives that do."""
         first = next((reading for reading in readings if self.holds(reading.when)), None)
         if first is None:
             return

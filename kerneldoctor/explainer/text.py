@@ -1,4 +1,9 @@
-"""Pasted text: reading it, undoing what terminals and loggers did to it, and searching it."""
+"""Pasted text: reading it, undoing what terminals and loggers did to it, and searching it.
+
+Patterns run on a lower-case copy without white space, so no wrapping can split a phrase. A pattern is a regular
+expression, fastest when it starts with a literal. Its spaces are ignored, `'` is any quote or none, `/` is either
+slash, and `~` is a gap of up to 240 characters. All repetition is bounded, which keeps the time linear.
+"""
 
 from __future__ import annotations
 
@@ -17,14 +22,71 @@ from kerneldoctor.core.errors import UsageError, bad_input
 from kerneldoctor.core.settings import StrPath
 from kerneldoctor.core.text import shorten
 
-# From a file, a stream or bytes to text, refusing what is too large or is not text.
-
 LIMIT = 32 * 2**20
 _HEAD = 8192
 # All evidence is ASCII, which the other code pages share with these two.
 _ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252", "cp850"]
 _MAGIC = (b"\x7fELF", b"PK\x03\x04", b"\x1f\x8b", b"\x89PNG", b"\xff\xd8\xff", b"%PDF-", b"GIF8", b"MZ\x90")
 _CONTROLS = re.compile("[\x01-\x06\x10-\x19\x1c-\x1f]")
+_ESCAPES = re.compile(
+    r"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|\(B)"
+    r"|(?:\u241b|\u2190|\ufffd|\^\[|\\u001b|\\x1b|\\033)\[[0-9;]{0,40}[mK]"
+)
+_BARE_COLOUR = re.compile(r"\[[0-9]{1,2}(?:;[0-9]{1,3}){0,6}m")  # a clipboard dropped the escape character
+_PLAIN = {
+    **dict.fromkeys(("\r\n", "\r", "\u2028"), "\n"),
+    **dict.fromkeys(("\xa0", "\u202f", "\u2009", "\u3000", "&nbsp;"), " "),
+    **dict.fromkeys(("\u2018", "\u2019", "&#39;", "&#x27;", "\\'"), "'"),
+    **dict.fromkeys(("\u201c", "\u201d", "&quot;", '\\"'), '"'),
+    **dict.fromkeys(("\u2010", "\u2011", "\u2013", "\u2212"), "-"),
+    "\uff1a": ": ",
+    "\u2502": "|",
+    "&gt;": ">",
+    "&lt;": "<",
+    "\ufeff": "",
+    "\0": "",
+}
+_WRITTEN_NEWLINE = re.compile(r"\\(?:r\\)?n(?![a-z_\n])")  # in JSON or a repr, but not in C:\nodes
+# ComfyUI's report stamps each piece that was printed, so also in the middle of a line.
+_STAMP = re.compile(r"20\d\d-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6} - ")
+_CONTROL_BYTES = bytes([*range(9), *range(11, 32), 127])
+_TIME = r"\d\d?:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z| ?[+-]\d\d:?\d\d| UTC| [AP]M)?"
+_DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d|\d\d[-/.]\d\d(?:[-/.]\d{4})?)[T ]"
+_PREFIX = "|".join(
+    (
+        r">(?!=)",
+        rf"[A-Z][a-z]{{2}} [ \d]\d {_TIME} \S{{1,64}} [^\s:]{{1,64}}:",  # syslog
+        rf"[IWEF]\d{{4}} {_TIME} [^\]\n]{{1,160}}\]",  # glog, as torchrun writes it
+        rf"\[(?:{_DATE})?{_TIME}(?: [^\]\n]{{1,80}})?\]:?",
+        rf"(?:{_DATE})?{_TIME}(?: [-|]|:)?",
+        r"\[(?:rank ?\d{1,6}|default\d{1,3}|\d{1,6}| *\d{1,6}\.\d{1,9}|INFO|DEBUG|stdout|stderr)\]:?",
+        r"\([\w .-]{0,40}pid=\d{1,9}[^)\n]{0,40}\)",  # Ray, vLLM
+        rf"(?:ERROR|WARNING|INFO) \d\d-\d\d {_TIME} \[?[\w.]{{1,60}}:\d{{1,6}}\]",  # vLLM
+        r"#\d{1,3} \d{1,5}\.\d{1,3}(?= )",  # docker build
+        r"[\w.-]{1,40}[-_]\d{1,2} {1,20}\|(?= )",  # docker compose
+        r"\[pod/[\w./-]{1,320}\]",  # kubectl logs --prefix
+        r"\d{1,4}:(?= )",  # srun --label
+        r"(?:INFO|DEBUG)(?::[\w.]{1,40}:|:| {1,8}[-|]|(?= ))",
+    )
+)
+_PREFIXES = re.compile(rf"\n(?: {{0,4}}(?:{_PREFIX}) ?){{1,8}}")
+# What starts a line of its own, and so is not the rest of a wrapped one.
+_FRESH = (
+    rf"\s\s|\n|```|[|+#>]|[-*] |\*\* |{_PREFIX}|[A-Z][a-z]+ [a-z(]|[\w.]{{0,60}}(?:Error|Warning|ERROR|WARNING)\b"
+    r"|(?i:os|gpu|cuda|python|(?:py)?torch|driver|wanted|backend|machine|platform|packages|hip)\b ?\w{0,8}:"
+    r"|[A-Za-z][\w-]{2,40}(?:==|: | {2,60})\d|Using |[\w/.-]{1,80}:\d{1,5}:\d{1,3}: "
+)
+# A line that ends in an interpreter is whole, though it is often the longest.
+_UNFINISHED = r"(?<!python\.exe\n)(?<!/bin/python\n)(?<!/bin/python3\n)(?<!/bin/python3\.\d\d\n)"
+_NARROWEST, _WIDEST = 40, 250
+_DROPPED = " \t\n*|"
+_SQUEEZE = str.maketrans('"`\\', "''/", _DROPPED)
+_BLOCK = 1024
+_KEPT = 60  # matches of one pattern that are weighed, from each end of the text
+_FRAMES = 12
+_TRACEBACK = "traceback(mostrecentcalllast)"
+# As Python, IPython, pytest and rich write a frame. A warning's location looks alike, and is none.
+_FRAME = re.compile(r"\.py(?:'?,line\d|:\d{1,6}(?!\d|:[a-z]{0,20}warning))")
 
 
 def read_file(path: StrPath) -> bytes:
@@ -89,61 +151,6 @@ def _too_large(name: str) -> UsageError:
     return bad_input(f"{name} is larger than {LIMIT // 2**20} MiB", "Keep the part of the log around the first error.")
 
 
-# Undoes what terminals, loggers and Markdown do to text.
-
-_ESCAPES = re.compile(
-    r"\x1b(?:\[[0-?]{0,40}[ -/]{0,4}[@-~]|\][^\x07\x1b\n]{0,2000}(?:\x07|\x1b\\)|\(B)"
-    r"|(?:\u241b|\u2190|\ufffd|\^\[|\\u001b|\\x1b|\\033)\[[0-9;]{0,40}[mK]"
-)
-_BARE_COLOUR = re.compile(r"\[[0-9]{1,2}(?:;[0-9]{1,3}){0,6}m")  # a clipboard dropped the escape character
-_PLAIN = {
-    **dict.fromkeys(("\r\n", "\r", "\u2028"), "\n"),
-    **dict.fromkeys(("\xa0", "\u202f", "\u2009", "\u3000", "&nbsp;"), " "),
-    **dict.fromkeys(("\u2018", "\u2019", "&#39;", "&#x27;", "\\'"), "'"),
-    **dict.fromkeys(("\u201c", "\u201d", "&quot;", '\\"'), '"'),
-    **dict.fromkeys(("\u2010", "\u2011", "\u2013", "\u2212"), "-"),
-    "\uff1a": ": ",
-    "\u2502": "|",
-    "&gt;": ">",
-    "&lt;": "<",
-    "\ufeff": "",
-    "\0": "",
-}
-_WRITTEN_NEWLINE = re.compile(r"\\(?:r\\)?n(?![a-z_\n])")  # in JSON or a repr, but not in C:\nodes
-# ComfyUI's report stamps each piece that was printed, so also in the middle of a line.
-_STAMP = re.compile(r"20\d\d-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6} - ")
-_CONTROL_BYTES = bytes([*range(9), *range(11, 32), 127])
-_TIME = r"\d\d?:\d\d:\d\d(?:[.,]\d{1,9})?(?:Z| ?[+-]\d\d:?\d\d| UTC| [AP]M)?"
-_DATE = r"(?:\d{4}[-/]\d\d[-/]\d\d|\d\d[-/.]\d\d(?:[-/.]\d{4})?)[T ]"
-_PREFIX = "|".join(
-    (
-        r">(?!=)",
-        rf"[A-Z][a-z]{{2}} [ \d]\d {_TIME} \S{{1,64}} [^\s:]{{1,64}}:",  # syslog
-        rf"[IWEF]\d{{4}} {_TIME} [^\]\n]{{1,160}}\]",  # glog, as torchrun writes it
-        rf"\[(?:{_DATE})?{_TIME}(?: [^\]\n]{{1,80}})?\]:?",
-        rf"(?:{_DATE})?{_TIME}(?: [-|]|:)?",
-        r"\[(?:rank ?\d{1,6}|default\d{1,3}|\d{1,6}| *\d{1,6}\.\d{1,9}|INFO|DEBUG|stdout|stderr)\]:?",
-        r"\([\w .-]{0,40}pid=\d{1,9}[^)\n]{0,40}\)",  # Ray, vLLM
-        rf"(?:ERROR|WARNING|INFO) \d\d-\d\d {_TIME} \[?[\w.]{{1,60}}:\d{{1,6}}\]",  # vLLM
-        r"#\d{1,3} \d{1,5}\.\d{1,3}(?= )",  # docker build
-        r"[\w.-]{1,40}[-_]\d{1,2} {1,20}\|(?= )",  # docker compose
-        r"\[pod/[\w./-]{1,320}\]",  # kubectl logs --prefix
-        r"\d{1,4}:(?= )",  # srun --label
-        r"(?:INFO|DEBUG)(?::[\w.]{1,40}:|:| {1,8}[-|]|(?= ))",
-    )
-)
-_PREFIXES = re.compile(rf"\n(?: {{0,4}}(?:{_PREFIX}) ?){{1,8}}")
-# What starts a line of its own, and so is not the rest of a wrapped one.
-_FRESH = (
-    rf"\s\s|\n|```|[|+#>]|[-*] |\*\* |{_PREFIX}|[A-Z][a-z]+ [a-z(]|[\w.]{{0,60}}(?:Error|Warning|ERROR|WARNING)\b"
-    r"|(?i:os|gpu|cuda|python|(?:py)?torch|driver|wanted|backend|machine|platform|packages|hip)\b ?\w{0,8}:"
-    r"|[A-Za-z][\w-]{2,40}(?:==|: | {2,60})\d|Using |[\w/.-]{1,80}:\d{1,5}:\d{1,3}: "
-)
-# A line that ends in an interpreter is whole, though it is often the longest.
-_UNFINISHED = r"(?<!python\.exe\n)(?<!/bin/python\n)(?<!/bin/python3\n)(?<!/bin/python3\.\d\d\n)"
-_NARROWEST, _WIDEST = 40, 250
-
-
 def clean(text: str) -> str:
     """Every line of the result follows a newline, so that patterns can start with a literal."""
     text = _BARE_COLOUR.sub("", _ESCAPES.sub("", text) if "[" in text or "\x1b" in text else text)
@@ -181,22 +188,6 @@ def _unwrap(text: str) -> str:
     wrapped = len(list(islice(re.finditer(rf"\n[^\n]{{{width}}}", text), 2))) == 2
     prefixed = wrapped and not re.search(rf"(?:\A|\n[^\n]{{0,{width - 1}}})\n(?!{_PREFIX}|\Z)", text)
     return re.sub(rf"\n(?<=[^\n]{{{width}}}\n){_UNFINISHED}(?!{_PREFIX if prefixed else _FRESH}|\Z)", "", text)
-
-
-# Finds phrases in text whatever its case, spacing and line breaks.
-#
-# Patterns run on a lower-case copy without white space, so no wrapping can split a phrase. A pattern is a regular
-# expression, fastest when it starts with a literal. Its spaces are ignored, `'` is any quote or none, `/` is either
-# slash, and `~` is a gap of up to 240 characters. All repetition is bounded, which keeps the time linear.
-
-_DROPPED = " \t\n*|"
-_SQUEEZE = str.maketrans('"`\\', "''/", _DROPPED)
-_BLOCK = 1024
-_KEPT = 60  # matches of one pattern that are weighed, from each end of the text
-_FRAMES = 12
-_TRACEBACK = "traceback(mostrecentcalllast)"
-# As Python, IPython, pytest and rich write a frame. A warning's location looks alike, and is none.
-_FRAME = re.compile(r"\.py(?:'?,line\d|:\d{1,6}(?!\d|:[a-z]{0,20}warning))")
 
 
 @cache

@@ -14,10 +14,7 @@ from kerneldoctor.rules import apps
 from kerneldoctor.rules.hardware import accepts
 from tests.explain.samples import NO_IMAGE
 
-EXAMPLES = [
-    f"{row.context}\n{row.example}"
-    for row in (*(pattern for entry in data.errors().errors for pattern in entry.patterns), *data.guesses().rules)
-]
+EXAMPLES = [f"{row.context}\n{row.example}" for entry in data.errors().errors for row in entry.patterns]
 PYTHON = "/srv/my env/bin/python"
 CONDA_ROW = "[conda] pytorch     2.5.1      py3.12_cuda12.4_cudnn9.1.0_0    pytorch"
 MACHINES = {

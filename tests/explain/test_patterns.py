@@ -13,12 +13,10 @@ from kerneldoctor.explainer import data
 from kerneldoctor.explainer.case import Case
 from kerneldoctor.explainer.causes import READERS, read_pattern
 from kerneldoctor.explainer.environment import gather
-from kerneldoctor.explainer.guessing import most_telling
 from kerneldoctor.explainer.text import Text, clean
 from tests.support.envs import ROOT, run
 
 PATTERNS = [(entry, pattern) for entry in data.errors().errors for pattern in entry.patterns]
-RULES = data.guesses().rules
 ERROR = "RuntimeError: the flux capacitor is flat"
 NEW = {
     "id": "flat-capacitor",
@@ -44,18 +42,6 @@ def test_a_pattern_matches_its_example_and_gives_its_code(entry, pattern):
     assert first.code == pattern.code
     assert first.fix
     assert pattern.source
-
-
-@pytest.mark.parametrize("rule", RULES, ids=[rule.id for rule in RULES])
-def test_a_guess_rule_wins_on_its_example(rule):
-    pasted = f"{rule.context}\n{rule.example}"
-    _, fitting = most_telling(case_of(pasted))
-    assert fitting[0] == rule
-    first = explain(pasted).findings[0]
-    assert first.code == rule.code
-    assert "suggest" in first.message
-    assert first.fix
-    assert rule.source
 
 
 def test_every_reader_has_a_pattern():
