@@ -105,7 +105,7 @@ def _no_cause(case: Case) -> Finding:
         return note("unknown", message, "Use a smaller size or batch, or offload the model.")
     package = case.named_kernel() if case.facts.reported is None else None
     if package:
-        message = f"no cause recognised, but the text names {case.named(package)}"
+        message = f"no cause recognised, but the text names {package}"
         return note("unknown", message, for_any_kernel(case, package))
     if case.facts.complete:
         return note("unknown", "no cause recognised, in the text or in the environment")

@@ -82,3 +82,26 @@ def test_no_command_is_taken_from_the_text(text):
     report = explain(text)
     assert report.ok
     assert not any("pwned" in finding.fix for finding in report.findings)
+
+
+@pytest.mark.parametrize(
+    ("text", "backend", "switch"),
+    [
+        (traceback("sageattention/quant.py", "RuntimeError: the moon is full") + "\nxformers: 0.0.33", "sage", "sdpa"),
+        ("ComfyUI\nRuntimeError: flash_attn dislikes the moon\nsageattention: 2.2.0", "flash", "--use-pytorch"),
+        ("diffusers: 0.40.0\nxformers: 0.0.33\nKeyError: 'moon'", "xformers", 'set_attention_backend("native")'),
+    ],
+)
+def test_an_unknown_error_gets_the_steps_for_the_kernel_that_it_names(text, backend, switch):
+    report = explain(text)
+    (finding,) = report.findings
+    assert (report.ok, finding.code) == (False, "unknown")
+    assert backend in finding.message
+    for step in (f"check {backend} --run", f"install {backend} --upgrade", switch):
+        assert step in finding.fix
+
+
+def test_an_unknown_error_gets_no_command_that_must_fail():
+    fix = explain("gpu: V100\nRuntimeError: flash_attn dislikes the moon").findings[0].fix
+    assert "kerneldoctor" not in fix
+    assert "sdpa" in fix
