@@ -118,7 +118,7 @@ class Case:
         """The kernel that the text is most about: by the last frames, the last error, the request, or any mention."""
         errors = [*self.text.find("error")][-1:]
         wanted = [spec.name for spec in map(catalogue.package_of, self.facts.wanted) if spec]
-        places = [piece for hit in errors for piece in (hit.frames(), hit.source_line() + hit.after(200))]
+        places = [piece for hit in errors for piece in (hit.frames(), hit.line(), hit.source_line())]
         pieces = (*places, *wanted, self.text.flat[-_NAMED_WITHIN:])
         return next(filter(None, (package_in(piece, among=ATTENTION) for piece in pieces)), None)
 

@@ -299,6 +299,12 @@ class Hit:
         """The match with the squeezed text on both sides."""
         return self.before(size) + self[0] + self.after(size)
 
+    def line(self) -> str:
+        """The line that the match starts in, squeezed."""
+        at = self._text.place(self.at)
+        head, tail = self._text.lines[max(0, at - 300) : at], self._text.lines[at : at + 300]
+        return (head.rpartition("\n")[2] + tail.partition("\n")[0]).lower().translate(_SQUEEZE)
+
     def source_line(self) -> str:
         """The line of code that a traceback shows above the error, or the function that the error names."""
         return self.before(260).rpartition(".py")[2]
