@@ -33,3 +33,20 @@ class Direct(torch.nn.Module):
     def forward(self, *tensors):
         heads_first = [tensor.transpose(1, 2) for tensor in tensors]
         return torch.nn.functional.scaled_dot_product_attention(*heads_first).transpose(1, 2)
+
+
+class Scheduler:
+    def set_timesteps(self, count):
+        self.timesteps = torch.arange(count)
+
+    def step(self):
+        pass
+
+
+class Pipeline:
+    def __init__(self):
+        self.transformer, self.scheduler = Dispatching(Processor()), Scheduler()
+
+    @property
+    def components(self):
+        return {"transformer": self.transformer, "scheduler": self.scheduler}
