@@ -16,8 +16,9 @@ from kerneldoctor.catalogue.names import app_name, backend_name
 from kerneldoctor.core import deadline, settings, storage
 from kerneldoctor.core.environment import Environment
 from kerneldoctor.core.errors import KernelDoctorError, is_the_apps, with_callbacks
-from kerneldoctor.core.finding import Finding, error, errors, note, unique, warning
+from kerneldoctor.core.finding import USABLE, Finding, error, errors, note, unique, warning
 from kerneldoctor.core.plan import Progress
+from kerneldoctor.core.settings import InstallPolicy
 from kerneldoctor.core.text import shorten
 from kerneldoctor.installer.journal import recover
 from kerneldoctor.probe import interpreter, results
@@ -29,7 +30,6 @@ from kerneldoctor.rules import apps, best, builds, fixes
 from kerneldoctor.rules.status import attn_implementation, verdict
 from kerneldoctor.scan import backend_names, scan_python
 from kerneldoctor.selftest import imports
-from kerneldoctor.workflow.unattended import Terms, make_ready
 
 log = logging.getLogger("kerneldoctor")
 _LONGEST_REASON = 140  # characters in the log; the findings hold all of it
@@ -79,10 +79,12 @@ def ensure_backend(
             )
 
         return agree(group, names, attempt, exact=exact, strict=strict)
-    terms = Terms(settings.load(None, gpu, sources, find_links, no_index), settings.install_limit(install), progress)
+    policy = InstallPolicy(
+        settings.load(None, gpu, sources, find_links, no_index), settings.install_limit(install), progress
+    )
     _check_names(names, app)
     words = [str(name).strip().lower() for name in names]
-    search = _Search(terms, exact=exact)
+    search = _Search(policy, exact=exact)
     with deadline.deadline(), _lock:
         try:
             search.scan(words, app)
@@ -118,27 +120,27 @@ def _check_names(typed: Sequence[str], app: str | None) -> None:
 class _Search:
     """One call's search for a backend. `findings` collects why those that were skipped do not work."""
 
-    def __init__(self, terms: Terms, *, exact: bool) -> None:
-        self.terms, self.exact = terms, exact
+    def __init__(self, policy: InstallPolicy, *, exact: bool) -> None:
+        self.policy, self.exact = policy, exact
         self.findings: list[Finding] = []
         self.env: Environment | None = None  # as first scanned; None if that failed
 
     def scan(self, words: Sequence[str], app: str | None) -> None:
-        caller, hardware = CallingApp.of(app, in_process=True), probe_gpus(self.terms.options.gpu)
+        caller, hardware = CallingApp.of(app, in_process=True), probe_gpus(self.policy.options.gpu)
         value = os.environ.get("KERNELDOCTOR_INSTALL", "")
         gate = settings.install_gate(value)
         if gate is None:
             message = f"KERNELDOCTOR_INSTALL={shorten(value, 40)!r} is not a known value, so nothing is installed"
             self.findings.append(warning("bad-input", message, "Set it to auto, 1 or 0."))
             log.warning("%s", message)
-        allowed = settings.narrower(gate or "off", self.terms.gate)
-        self.terms = self.terms._replace(gate=allowed, narrowed=allowed != (gate or "off"))
+        allowed = settings.narrower(gate or "off", self.policy.gate)
+        self.policy = self.policy._replace(gate=allowed, narrowed=allowed != (gate or "off"))
         python = interpreter.running()
         try:
             self.recovered = recover(python)
         except KernelDoctorError as exc:  # no reason to give up a backend that works
             self.recovered = [exc.finding._replace(severity="warning")]
-        self.machine = scan_python(python, hardware, caller, _packages_to_read(words), self.terms.options)
+        self.machine = scan_python(python, hardware, caller, _packages_to_read(words), self.policy.options)
         self.env = self.machine.env
 
     def first_working(self, words: Sequence[str]) -> Backend | None:
@@ -149,7 +151,7 @@ class _Search:
                     return self._backend(name, found, as_best=True)
             else:
                 (name,) = backend_names(self.machine.env, [word])
-                found = self._prepare(name, self.terms._replace(gate="off") if word == "auto" else self.terms)
+                found = self._prepare(name, self.policy._replace(gate="off") if word == "auto" else self.policy)
                 # A failure at `.apply()` would be too late for the next name to get its turn.
                 if not errors(found) and set(words[place:]) - {"native", "sdpa"}:
                     found = self._test_import(name, found)
@@ -161,10 +163,10 @@ class _Search:
 
     def _best(self) -> tuple[str, list[Finding]]:
         env, tried = self.machine.env, {}
-        terms = self.terms._replace(no_legacy=not best.takes_legacy(env))
+        policy = self.policy._replace(no_legacy=not best.takes_legacy(env))
 
         def obtain(name: str) -> list[Finding]:
-            found = self._prepare(name, terms)
+            found = self._prepare(name, policy)
             # At `.apply()` a failure would be too late for the next kernel's turn, and a crash would kill the app.
             tried[name] = found if errors(found) else self._test_import(name, found)
             return tried[name]
@@ -184,11 +186,16 @@ class _Search:
             _log_fallback(env, ["best"], fixable[0])
         return "native", [note("advice", pick.why), *pick.findings]
 
-    def _prepare(self, name: str, terms: Terms) -> list[Finding]:
+    def _prepare(self, name: str, policy: InstallPolicy) -> list[Finding]:
         """Install it if need be, and make it usable in this process. It is, unless a finding is an error."""
         if self.exact and not getattr(catalogue.backends().get(name), "exact", False):
             return [error("call-unsupported", f"{name} is {best.precision(name)}, and exact=True rules that out")]
-        self.machine, found = make_ready(self.machine, name, terms)
+        judged = verdict(self.machine.env, name)
+        found = list(judged.findings)
+        if judged.status not in (*USABLE, "unsupported") and catalogue.package_of(name):
+            from kerneldoctor.installer.pipeline import run_in_app
+
+            self.machine, found = run_in_app(self.machine, name, policy)
         if not errors(found):
             try:
                 _activate(self.machine.env, name)

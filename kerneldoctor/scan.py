@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.names import backend_name
+from kerneldoctor.core import failures
 from kerneldoctor.core.environment import Environment, GpuState, Hardware
 from kerneldoctor.core.errors import bad_input
 from kerneldoctor.core.settings import Settings, load
@@ -45,7 +46,7 @@ def scan_python(
     if focus is None or "kernels" in focus:
         each = env.hardware.gpus if env.several_gpus else ()
         env = env._replace(hub=survey(env), by_gpu={gpu.name: GpuState(survey(env.on(gpu))) for gpu in each})
-    machine.env = results.with_results(env, machine.site, machine.options)
+    machine.env = results.with_results(env, machine.site)._replace(passed_over=failures.recent(env, machine.options))
     return machine
 
 

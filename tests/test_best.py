@@ -11,6 +11,7 @@ from kerneldoctor.catalogue.names import find_gpu
 from kerneldoctor.core.environment import Extension, Hardware, Package, Torch
 from kerneldoctor.core.finding import error, errors
 from kerneldoctor.core.versions import channel, older
+from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import best
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.rules.status import obstacles
@@ -252,3 +253,14 @@ def test_a_b200_goes_on_to_the_package_when_the_hub_kernel_fails():
     env = environment("B200")
     pick = best.first_available(env, lambda name: [error("import-failed", "cutlass")] if name == "flash_4_hub" else [])
     assert pick.backend == "flash4_local"
+
+
+@pytest.mark.parametrize("gpus", ["A100", "T4,A100"])
+@pytest.mark.parametrize("sage_works", [True, False])
+def test_a_bare_install_scans_at_most_twice(light, house, monkeypatch, gpus, sage_works):
+    wheels.light_sage(house, files={} if sage_works else {"sageattention/__init__.py": "raise ImportError('no')"})
+    kitchen.light(house)
+    scans, probe = [], Machine.__init__
+    monkeypatch.setattr(Machine, "__init__", lambda *args: scans.append(probe(*args)))
+    assert kerneldoctor.install(python=light.python, gpu=gpus).changed and len(scans) == 2
+    assert not kerneldoctor.install(python=light.python, gpu=gpus).changed and len(scans) == 3

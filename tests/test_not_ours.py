@@ -10,10 +10,10 @@ import pytest
 from kerneldoctor import KernelDoctorError, UsageError, download
 from kerneldoctor.core import storage
 from kerneldoctor.core.settings import Settings
+from kerneldoctor.installer.finder import WheelStore
 from kerneldoctor.installer.journal import writable_layout
 from kerneldoctor.installer.stage import Staged
 from kerneldoctor.installer.swap import plan_swap
-from kerneldoctor.installer.wheels import WheelStore
 from kerneldoctor.probe.site import dists_in
 from kerneldoctor.scan import scan
 from tests.support import wheels

@@ -10,14 +10,11 @@ import kerneldoctor
 from kerneldoctor.catalogue.names import assumed_hardware
 from kerneldoctor.core.environment import Extension, Package
 from kerneldoctor.core.errors import UsageError
-from kerneldoctor.core.finding import error
-from kerneldoctor.core.report import InstallReport
 from kerneldoctor.core.settings import load
 from kerneldoctor.installer.alternatives import Request
 from kerneldoctor.rules import best, fixes, multigpu, steps
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.rules.status import obstacles, verdict
-from kerneldoctor.workflow import sharing
 from tests.support import kitchen, wheels
 from tests.support.envs import Venv, cli, layer
 from tests.support.facts import codes, environment
@@ -142,18 +139,15 @@ def test_auto_takes_only_what_is_the_default_of_every_gpu():
     assert [best.auto(on(gpus), ()) for gpus in ("A100,L40S", "A100,H100")] == ["_native_cudnn", "native"]
 
 
-def test_a_kernel_that_fails_its_test_sends_only_its_own_gpus_further_down():
-    tried = []
-
-    def install(names, why):
-        tried.append(names)
-        if "sage" in names:
-            return InstallReport(False, (error("import-failed", "no").about(package="sageattention", stage="load"),))
-        return InstallReport(True, changed=True)
-
-    report, passed_over = sharing.install_best(on("A100,H100"), lambda _: InstallReport(True), install, exact=False)
-    assert tried == [["sage", "_flash_3_hub"], ["kitchen", "_flash_3_hub"]] and passed_over == ("sage",)
-    assert report.ok and [row.best for row in report.gpus] == ["kitchen", "_flash_3_hub"]
+@posix_only("on Windows a T4 may run Sage, so the wheel would have to fit it too")
+def test_a_kernel_that_fails_its_test_sends_only_its_own_gpus_further_down(light, house):
+    wheels.light_sage(house, files={"sageattention/__init__.py": "raise ImportError('no')"})
+    kitchen.light(house)
+    options, plans = {"python": light.python, "gpu": ["T4", "A100"]}, []
+    report = kerneldoctor.install(confirm=lambda plan: not plans.append(plan), **options)
+    assert [plan.backends for plan in plans] == [("kitchen", "sage"), ("kitchen",)]
+    assert report.ok and [row.best for row in report.gpus] == ["kitchen", "kitchen"]
+    assert "sage" in kerneldoctor.check(**options).environment.passed_over
 
 
 def test_explain_names_the_gpu_that_the_facts_point_to():

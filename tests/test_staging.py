@@ -11,7 +11,6 @@ from kerneldoctor.core import settings
 from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.plan import Step
 from kerneldoctor.installer import transaction
-from kerneldoctor.installer.journal import writable_layout
 from kerneldoctor.scan import scan
 from tests.support import killing, wheels
 from tests.support.envs import ROOT
@@ -64,7 +63,9 @@ def texts(folder):
 
 def add_folders(venv, folders, prove=lambda staged, departing: None):
     machine = scan(settings.load(str(venv.python), None, None, None, None))
-    transaction.install(machine, writable_layout(machine.interpreter), [], [HEADERS], prove, folders=folders)
+    with transaction.begin(machine, folders=folders) as change:
+        prove(change.staged, change.departing)
+        change.commit([HEADERS])
 
 
 def test_plain_folders_merge_without_overwriting_and_are_undone(light, tmp_path):

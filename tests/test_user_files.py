@@ -39,7 +39,7 @@ def intact(paths):
 def churn(venv):
     """As many changes as make every earlier backup an old one."""
     for _ in range(3):
-        transaction.record_download(writable_layout(scan(Settings(python=str(venv.python))).interpreter), ["a build"])
+        transaction.record_download(scan(Settings(python=str(venv.python))).interpreter, ["a build"])
 
 
 def backed_up(venv):

@@ -15,6 +15,7 @@ from kerneldoctor.core.settings import Settings, is_true
 from kerneldoctor.core.text import shorten
 from kerneldoctor.hub import grants, saved
 from kerneldoctor.hub.trust import COMMIT, Grant, Offer, granted_commits, is_repo
+from kerneldoctor.installer import sources
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.app import CallingApp
 from kerneldoctor.probe.machine import Machine
@@ -117,7 +118,7 @@ def _hub_offer(repo: str, revision: str) -> Offer:
 
 def _saved_offer(repo: str, revision: str, options: Settings) -> Offer | None:
     """The last saved commit that this revision names, with the files of all its builds, verified."""
-    items = saved.find(saved.holding_kernels(options), repo)
+    items = saved.find(saved.holding_kernels(source.url for source in sources.wheelhouses(options)), repo)
     named = [item for item in items if revision in ("", item.manifest.ref, item.manifest.commit)]
     if not named:
         return None

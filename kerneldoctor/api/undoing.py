@@ -17,17 +17,16 @@ from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.interpreter import layouts
 from kerneldoctor.rules import fixes, steps
 from kerneldoctor.scan import scan
-from kerneldoctor.workflow.attempting import as_findings
 
 
 def undo(*, python: settings.StrPath | None = None) -> UndoReport:
     """Take back the last install, fix or uninstall, or one that was interrupted. Needs no network."""
     target = interpreter.find(None if python is None else os.fspath(python))
     try:
-        with as_findings():
-            settled = recover(target)
-            if settled:
-                return UndoReport(settled[0].severity == "note", tuple(settled))
+        with transaction.as_findings():
+            recovered = recover(target)
+            if recovered:
+                return UndoReport(recovered[0].severity == "note", tuple(recovered))
             for layout in filter(journal.records, layouts(target)):
                 if not storage.writable(layout.state):
                     message = f"the last install cannot be undone: {layout.state} is read-only"

@@ -12,15 +12,13 @@ from kerneldoctor.core.finding import note
 from kerneldoctor.core.plan import Plan
 from kerneldoctor.core.report import InstallReport
 from kerneldoctor.core.versions import canonical
-from kerneldoctor.installer import transaction
-from kerneldoctor.installer.journal import writable_layout
+from kerneldoctor.installer import journal, transaction
+from kerneldoctor.installer.proposal import DECLINED, Proposal
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import fixes
 from kerneldoctor.rules.diagnosis import dead_flags
 from kerneldoctor.rules.steps import without
-from kerneldoctor.scan import backend_names, scan
-from kerneldoctor.workflow.attempting import DECLINED, as_findings, exclusive
-from kerneldoctor.workflow.planning import Proposal
+from kerneldoctor.scan import backend_names, rescan, scan
 
 
 def uninstall(
@@ -37,11 +35,11 @@ def uninstall(
     machine = scan(settings.load(python, gpu), app)
     names = list(dict.fromkeys(_package(machine.env, word) for word in backends))
     try:
-        with as_findings():
+        with transaction.as_findings():
             if dry_run or not (machine.env.interrupted_install or machine.env.packages.keys() & names):
                 return _remove(machine, names, confirm, dry_run=True)
-            with exclusive(machine) as locked:
-                return _remove(locked, names, confirm, dry_run=False)
+            with journal.exclusive(machine.interpreter):
+                return _remove(rescan(machine), names, confirm, dry_run=False)
     except UsageError:
         raise
     except KernelDoctorError as exc:
@@ -88,5 +86,6 @@ def _remove(
         return report
     if confirm and not confirm(Proposal((), (), Plan(findings=tuple(found)), removed=labels, remarks=remarks)):
         return report._replace(ok=False, findings=(DECLINED, *found))
-    transaction.install(machine, writable_layout(machine.interpreter), (), (), lambda *_: None, removed=present)
+    with transaction.begin(machine, removed=present) as change:
+        change.commit()
     return report._replace(changed=True)

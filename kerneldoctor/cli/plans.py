@@ -8,7 +8,7 @@ from kerneldoctor.cli import output, terminal
 from kerneldoctor.cli.output import say
 from kerneldoctor.core.plan import HEADERS
 from kerneldoctor.core.report import InstallReport
-from kerneldoctor.workflow.planning import Proposal
+from kerneldoctor.installer.proposal import Proposal
 
 
 def confirmation(question: str, *, yes: bool) -> Callable[[Proposal], bool]:

@@ -10,6 +10,8 @@ from typing import Any, Literal, TypeVar, Union, cast, get_args, get_origin, get
 from kerneldoctor.core.finding import Finding
 
 T = TypeVar("T")
+# What reading a document of the wrong shape may raise.
+MALFORMED = (AssertionError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 _hints = cache(get_type_hints)
 
 

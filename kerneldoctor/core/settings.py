@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, get_args
 
 from kerneldoctor.core.errors import bad_input
@@ -42,6 +42,16 @@ Many = StrPath | Iterable[StrPath] | None
 Gpus = str | Iterable[str] | None
 
 _FALSE = ("0", "false", "no", "off")
+
+
+class InstallPolicy(NamedTuple):
+    """What an app lets `ensure_backend()` install, and from where."""
+
+    options: Settings
+    gate: Gate
+    progress: Callable[[str, int, int | None], None] | None = None
+    narrowed: bool = False  # the gate is that of the `install` argument, which allows less than the variable
+    no_legacy: bool = False
 
 
 def load(

@@ -239,6 +239,15 @@ def sha256_of(path: str) -> str:
     return total.hexdigest()
 
 
+def stamp(path: str) -> tuple[int, ...] | None:
+    """What changes whenever a file, or a folder's list of files, does."""
+    try:
+        stat = os.stat(path)
+    except (OSError, ValueError):
+        return None
+    return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino
+
+
 # One installer for each environment.
 
 log = logging.getLogger("kerneldoctor")

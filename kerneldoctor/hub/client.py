@@ -20,11 +20,11 @@ from kerneldoctor.core import child, deadline
 from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.http import Http, HttpError, origin
 from kerneldoctor.core.plan import Progress
+from kerneldoctor.core.serial import MALFORMED
 from kerneldoctor.core.settings import is_true, network_timeout
 from kerneldoctor.core.text import conceal
 from kerneldoctor.hub.cache import hf_home, is_plain_path
 from kerneldoctor.hub.trust import COMMIT
-from kerneldoctor.installer.sources import MALFORMED
 from kerneldoctor.probe.site import read_text
 
 _PATIENCE = 31  # timeouts that a rate limit may last; by default just over the Hub's window of five minutes

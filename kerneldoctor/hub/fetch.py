@@ -13,7 +13,6 @@ from kerneldoctor.core.environment import Environment, HubRef
 from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.finding import note
 from kerneldoctor.core.plan import Progress
-from kerneldoctor.core.settings import Settings
 from kerneldoctor.core.storage import lock
 from kerneldoctor.core.text import listing
 from kerneldoctor.hub import cache, grants, local, saved, trust, variants
@@ -240,11 +239,6 @@ class HubSources(NamedTuple):
     wheelhouses: tuple[str, ...] = ()
     no_index: bool = False  # then the Hub is not asked
     vouch: Callable[[Offer], bool] | None = None  # asks a person about a kernel that has no grant
-
-    @staticmethod
-    def of(options: Settings, vouch: Callable[[Offer], bool] | None = None) -> HubSources:
-        """What these options allow."""
-        return HubSources(saved.holding_kernels(options), options.no_index, vouch)
 
 
 def resolve(ref: HubRef, env: Environment, sources: HubSources, parents: tuple[str, ...] = ()) -> list[Remote]:

@@ -17,12 +17,10 @@ from typing import NamedTuple
 from kerneldoctor.core import storage
 from kerneldoctor.core.errors import KernelDoctorError, bad_input
 from kerneldoctor.core.serial import from_json, to_json
-from kerneldoctor.core.settings import Settings
 from kerneldoctor.core.text import listing, shorten
 from kerneldoctor.hub import cache, variants
 from kerneldoctor.hub.cache import Build, File
 from kerneldoctor.hub.trust import COMMIT, Offer
-from kerneldoctor.installer import sources
 
 FORMAT = 1
 ROOT = "hub-kernels"
@@ -62,10 +60,9 @@ class SavedBuild(NamedTuple):
         return Offer(said.repo, said.repo.partition("/")[0], False, said.commit, files, self.wheelhouse)
 
 
-def holding_kernels(options: Settings) -> tuple[str, ...]:
+def holding_kernels(wheelhouses: Iterable[str]) -> tuple[str, ...]:
     """The wheelhouses that are folders with Hub kernels in them."""
-    places = [source.url for source in sources.wheelhouses(options)]
-    return tuple(place for place in places if "://" not in place and os.path.isdir(os.path.join(place, ROOT)))
+    return tuple(place for place in wheelhouses if "://" not in place and os.path.isdir(os.path.join(place, ROOT)))
 
 
 def _repo_folder(wheelhouse: str, repo: str) -> str:

@@ -3,29 +3,55 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple, TypeVar, cast
+from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
 
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import PackageSpec, SourceSpec
 from kerneldoctor.core.environment import Environment, Python
 from kerneldoctor.core.finding import Command, Finding, note
-from kerneldoctor.core.plan import Rejection
-from kerneldoctor.core.settings import Settings
+from kerneldoctor.core.plan import Approve, Progress, Rejection
+from kerneldoctor.core.settings import InstallPolicy, Settings
 from kerneldoctor.core.text import redact
+from kerneldoctor.hub.trust import Offer
 from kerneldoctor.rules import apps, best, fixes, steps, triton
 from kerneldoctor.rules.status import verdict
 
+if TYPE_CHECKING:
+    from kerneldoctor.installer.proposal import Proposal
+
+Consent = Callable[[str, Sequence[SourceSpec]], Sequence[SourceSpec]]  # a package and its publishers, to those allowed
 Fix = TypeVar("Fix", bound=str | None)
 
 
 class Request(NamedTuple):
-    """The command that found no wheel, to be repeated with changes."""
+    """What the pipeline is asked to do. A fix may repeat it as a command, with changes."""
 
-    verb: str
-    words: tuple[str, ...]  # options of that verb
+    verb: str  # "install", "fix" or "download"
+    words: tuple[str, ...]  # options of that verb, as a fix repeats them
     options: Settings
     here: Python | None = None  # the one that runs the command, where the environment is another machine's
     typed: Mapping[str, str] = {}  # by package: the argument that named its version or its file
+    backends: tuple[str, ...] = ()  # as they were typed; with none, the best
+    exact: bool = False
+    upgrade: bool = False
+    dry_run: bool = False
+    dest: str | None = None  # the folder that `download` saves to
+    policy: InstallPolicy | None = None  # inside an app, what it allows
+    confirm: Callable[[Proposal], bool] | None = None
+    consent: Consent | None = None
+    approve: Approve | None = None
+    vouch: Callable[[Offer], bool] | None = None  # asks a person about a Hub kernel from a wheelhouse
+    progress: Progress | None = None
+
+    @property
+    def in_app(self) -> bool:
+        """Then nobody is there to read a warning."""
+        return self.policy is not None
+
+    @property
+    def changes_environment(self) -> bool:
+        """May it? Then it takes the lock."""
+        return not self.dry_run and self.verb != "download"
 
     def spelled(self, env: Environment) -> Environment:
         """The same, with kerneldoctor's own commands spelled for where this one runs."""
@@ -43,13 +69,14 @@ class Request(NamedTuple):
             if "pip" not in named:  # dependencies come from there
                 sources.append("pip")
             further = list(publishers)
-            if self.verb == "install" and triton.header_users(env, [backend]) and triton.headers_addable(env):
+            if self.verb != "download" and triton.header_users(env, [backend]) and triton.headers_addable(env):
                 further.append(headers_source())
             sources += dict.fromkeys(item.name for item in further if named.isdisjoint([item.name, *item.aliases]))
         options = self.options._replace(sources=tuple(sources), no_index=self.options.no_index and not publishers)
         spec = catalogue.package_of(backend)
         word = self.typed.get(spec.name if spec else "") or fixes.word_among(env, backend)
-        return fixes.own(self.spelled(env), self.verb, word, *self.words, *_source_words(options))
+        verb = "install" if self.verb == "fix" else self.verb
+        return fixes.own(self.spelled(env), verb, word, *self.words, *_source_words(options))
 
 
 def _source_words(options: Settings) -> list[str]:
@@ -127,7 +154,7 @@ def for_missing_wheel(
 
 def later_release(env: Environment, backend: str, request: Request, unasked: Sequence[SourceSpec]) -> Finding:
     """For a plan that makes do with an older release than a third party may have."""
-    if request.verb == "install":
+    if request.verb != "download":
         request = request._replace(words=("--upgrade",))
     publishers = ", ".join(source.publisher for source in unasked)
     message = f"third parties may have a later {backend}. Not contacted without your consent: {publishers}"
@@ -152,7 +179,7 @@ def other_kernels(
         if name == backend or judged.status == "unsupported" or name in env.passed_over or not apps.can_call(env, name):
             continue
         message = f"{name} ({best.precision(name)}) {reason}"
-        if judged.status == "ready" and request.verb == "install":
+        if judged.status == "ready" and request.verb != "download":
             found.append(note("advice", f"{message}, and is ready here"))
         elif judged.status == "untrusted" and request.verb == "download":
             found.append(note("hub-untrusted", f"{message}, and needs your consent", request.command(env, name)))

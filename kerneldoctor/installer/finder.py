@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import logging
 import os
+import re
+import tempfile
 import time
 from collections.abc import Iterator
 from functools import cached_property, partial
@@ -16,21 +18,25 @@ from kerneldoctor.core import storage
 from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.finding import Finding, note, warning
 from kerneldoctor.core.plan import Approve, Candidate, Progress, Wheel
-from kerneldoctor.core.serial import from_json, to_json
+from kerneldoctor.core.serial import MALFORMED, from_json, to_json
 from kerneldoctor.core.settings import Settings
 from kerneldoctor.core.text import conceal, redact, shorten, tokens_in
+from kerneldoctor.hub import saved
 from kerneldoctor.installer import sources
 from kerneldoctor.installer.candidates import parse_name, platform_fault
 from kerneldoctor.installer.pip import PipIndex
 from kerneldoctor.installer.planner import Listing
 from kerneldoctor.installer.sources import Link
-from kerneldoctor.installer.wheels import WheelStore, bad_wheel, check_size, read_wheel
+from kerneldoctor.installer.wheels import MAX_WHEEL, bad_wheel, check_size, read_wheel
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import local_path
 
 log = logging.getLogger("kerneldoctor")
 _LISTING_SECONDS = 300
 LARGE = 50_000_000  # bytes
+_KEEP_SECONDS = 30 * 24 * 3600
+_SCRATCH = ".kd-"
+_KEY = re.compile("[0-9a-f]{16}|[0-9a-f]{24}|[0-9a-f]{64}")
 
 
 class _Large(Exception):
@@ -40,8 +46,8 @@ class _Large(Exception):
         self.size = size
 
 
-class _Declined(Exception):
-    """No KernelDoctorError until it leaves the `with` block, since the planner would go on to the next wheel."""
+class DownloadDeclined(Exception):
+    """Not a KernelDoctorError, after which the planner would go on to the next wheel."""
 
 
 class Finder(contextlib.ExitStack):
@@ -52,18 +58,19 @@ class Finder(contextlib.ExitStack):
         machine: Machine,
         settings: Settings,
         progress: Progress | None,
+        approve: Approve | None = None,
         *,
         unattended: bool,
-        approve: Approve | None = None,
     ) -> None:
-        """`approve` is asked before the first large download. If it says no, the block ends with `install-refused`."""
+        """`approve` is asked before the first large download. If it says no, DownloadDeclined is raised."""
         super().__init__()
         self._machine, self._progress, self._unattended, self._approve = machine, progress, unattended, approve
-        self.push(_as_refusal)
         self.settings = settings
         self.only: dict[str, Candidate] = {}  # by package: a file that takes the place of every source
         self.wheelhouses = sources.wheelhouses(settings)
+        self.hub_folders = saved.holding_kernels(source.url for source in self.wheelhouses)
         self.indexes = sources.indexes(settings)
+        self.asked_about: set[str] = set()  # the packages whose third parties the user has been asked about
         self._listed: dict[tuple[SourceSpec, str], Listing] = {}
         self._fetched: dict[Candidate, Wheel] = {}
         self._down: dict[str, KernelDoctorError] = {}
@@ -128,7 +135,7 @@ class Finder(contextlib.ExitStack):
         try:
             links, found = _remote_links(source, url, name) if "://" in url else (sources.local_links(url), [])
             return self._within_wheelhouses(url, links, found) if self.settings.no_index else (links, found)
-        except (OSError, *sources.MALFORMED) as exc:
+        except (OSError, *MALFORMED) as exc:
             why = exc.strerror if isinstance(exc, OSError) else "its answer is not a list of wheels"
             return [], [warning("source-unreachable", f"{source.publisher} ({url}) cannot be read: {why}")]
 
@@ -144,7 +151,7 @@ class Finder(contextlib.ExitStack):
         return [link for link in links if _host(link.url) in given], found
 
     def fetch(self, candidate: Candidate) -> Wheel:
-        """Download, check and read a wheel, once. Raises KernelDoctorError for one that cannot be had or used."""
+        """Download, check and read a wheel, once. Raises KernelDoctorError for one that is unavailable or unusable."""
         if candidate not in self._fetched:
             if candidate.source in self._down and not candidate.url.startswith("file:"):
                 raise self._down[candidate.source]
@@ -181,7 +188,7 @@ class Finder(contextlib.ExitStack):
         except _Large as large:
             approve, self._approve = self._approve, None
             if approve and not approve(candidate.label, large.size):
-                raise _Declined(f"the download of {candidate.label} was not confirmed") from None
+                raise DownloadDeclined(f"the download of {candidate.label} was not confirmed") from None
         return download(candidate)
 
     def _on_progress(self, label: str, done: int, total: int | None) -> None:
@@ -219,11 +226,6 @@ class Finder(contextlib.ExitStack):
             raise failure from exc
 
 
-def _as_refusal(_kind: object, exc: BaseException | None, _traceback: object) -> None:
-    if isinstance(exc, _Declined):
-        raise KernelDoctorError("install-refused", str(exc), "Run the same command with --yes.") from None
-
-
 def _host(url: str) -> str:
     """With its port; empty for a file."""
     return urlsplit(url).netloc.rpartition("@")[2].lower() if url.lower().startswith(("http:", "https:")) else ""
@@ -258,7 +260,7 @@ def _remote_links(source: SourceSpec, url: str, name: str) -> tuple[list[Link], 
     except HttpError as exc:
         absent = sources.lacks_project(url, exc.status, source)
         if absent and source.as_given not in ("", url) and "{" not in source.as_given:
-            with contextlib.suppress(*sources.MALFORMED):
+            with contextlib.suppress(*MALFORMED):
                 links, findings = _remote_links(source, source.as_given, name)
                 if links:
                     return links, findings
@@ -270,3 +272,78 @@ def _remote_links(source: SourceSpec, url: str, name: str) -> tuple[list[Link], 
     if cacheable and links and not any(_holds_secret(link.url) for link in links):
         storage.remember(entry, {"time": time.time(), "links": to_json(links)})
     return links, []
+
+
+class WheelStore:
+    """The cache of downloaded wheels, by hash. With no writable cache it lasts until `cleanup`.
+
+    Opening it drops its files that have lain unused for 30 days.
+    """
+
+    def __init__(self, cleanup: contextlib.ExitStack) -> None:
+        self._root = storage.cache_path("wheels")
+        with contextlib.suppress(OSError):
+            storage.make_folder(self._root)
+        if not storage.writable(self._root):  # a container's user may have no home
+            temporary = tempfile.TemporaryDirectory(prefix="kerneldoctor-", ignore_cleanup_errors=True)
+            self._root = cleanup.enter_context(temporary)
+        for entry in os.scandir(self._root):
+            with contextlib.suppress(OSError):
+                if entry.is_dir(follow_symlinks=False) and time.time() - entry.stat().st_mtime > _KEEP_SECONDS:
+                    _drop_what_is_ours(entry)
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[str]:
+        """A temporary folder on the store's own file system, so that `keep` is only a rename."""
+        with tempfile.TemporaryDirectory(prefix=_SCRATCH, dir=self._root, ignore_cleanup_errors=True) as folder:
+            yield folder
+
+    def keep(self, path: str, sha256: str, filename: str) -> str:
+        """Move a file into the store, and return its new path."""
+        kept = os.path.join(self._folder(sha256), filename)
+        os.makedirs(os.path.dirname(kept), exist_ok=True)
+        storage.replace(path, kept)
+        return kept
+
+    def _folder(self, key: str) -> str:
+        """Named by the start of a hash, for MAX_PATH's sake; the file's whole hash is checked before each use."""
+        from_earlier_release = os.path.join(self._root, key)
+        return from_earlier_release if os.path.isdir(from_earlier_release) else os.path.join(self._root, key[:16])
+
+    def download(self, candidate: Candidate, progress: Progress | None) -> tuple[str, str]:
+        """The file and its sha256. Raises HttpError, or `bad-wheel` if the hash is not the published one."""
+        from kerneldoctor.core.http import Http
+
+        expected = candidate.sha256
+        if expected and not re.fullmatch("[0-9a-f]{64}", expected):
+            raise bad_wheel("its published sha256 is malformed")
+        folder = self._folder(expected or storage.digest(candidate.url))
+        os.makedirs(folder, exist_ok=True)
+        kept, partial = os.path.join(folder, candidate.filename), os.path.join(folder, "partial")
+        with storage.lock(os.path.join(folder, "lock")):
+            if expected and os.path.exists(kept) and storage.sha256_of(kept) == expected:
+                os.utime(folder)
+                return kept, expected
+            # With no hash to check, bytes from an earlier day may belong to another file of the same name.
+            if os.path.exists(partial) and not expected:
+                storage.patiently(os.unlink, partial)
+            attempts = 2 if os.path.exists(partial) else 1  # old bytes may be the wrong ones
+            for _ in range(attempts):
+                actual = Http().download(candidate.url, partial, MAX_WHEEL, progress, candidate.filename)
+                if expected in (None, actual):
+                    return self.keep(partial, actual, candidate.filename), actual
+                storage.patiently(os.unlink, partial)
+        raise bad_wheel(f"its sha256 is {actual}, and {candidate.source} publishes {expected}")
+
+
+def _drop_what_is_ours(folder: os.DirEntry[str]) -> None:
+    """The cache may be a folder that the user and other programs write to as well."""
+    if folder.name.startswith(_SCRATCH):
+        storage.remove_tree(folder.path)
+    elif _KEY.fullmatch(folder.name):
+        for file in list(os.scandir(folder)):
+            if not file.is_file(follow_symlinks=False):
+                continue
+            if file.name in ("lock", "partial") or storage.sha256_of(file.path).startswith(folder.name):
+                os.unlink(file)
+        os.rmdir(folder)

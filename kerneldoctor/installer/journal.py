@@ -25,7 +25,14 @@ from kerneldoctor.installer.ownership import Listed, inside, is_cache, is_folder
 from kerneldoctor.probe.interpreter import Interpreter, Layout, describe, layouts
 from kerneldoctor.probe.site import read_text
 
-# Where an install goes, and where its journal, staging folder and backups live.
+log = logging.getLogger("kerneldoctor")
+FORMAT = 1
+RECORD = "record.json"  # a committed journal: this folder can be undone
+_ABANDONED = "abandoned.json"
+_SPENT = "spent.json"  # the journal of a backup that is being deleted
+_UNDONE = "undone.json"  # the same for an undo, which moved aside only what an install had added
+_LEFTOVER = "leftover"  # this folder has been recovered, and holds only what could not be deleted
+_KEPT = 3
 
 
 def writable_layout(interpreter: Interpreter) -> Layout:
@@ -59,16 +66,6 @@ def _mount_point(path: str) -> str:
     while not os.path.ismount(path) and os.path.dirname(path) != path:
         path = os.path.dirname(path)
     return path
-
-
-log = logging.getLogger("kerneldoctor")
-FORMAT = 1
-RECORD = "record.json"  # a committed journal: this folder can be undone
-_ABANDONED = "abandoned.json"
-_SPENT = "spent.json"  # the journal of a backup that is being deleted
-_UNDONE = "undone.json"  # the same for an undo, which moved aside only what an install had added
-_LEFTOVER = "leftover"  # this folder has been settled, and holds only what could not be deleted
-_KEPT = 3
 
 
 class Move(NamedTuple):
@@ -229,7 +226,7 @@ def is_taken(path: str, arrived: Iterable[str]) -> bool:
 
 
 def recover_locked(layout: Layout) -> list[Finding]:
-    """Under the lock: take back a transaction that did not commit, and clear its litter."""
+    """Under the lock: take back a transaction that did not commit, and clear its leftovers."""
     found = []
     journal = read(layout, layout.journal)
     if journal:
@@ -321,7 +318,7 @@ def _has_leftovers(layout: Layout) -> bool:
 
 
 def tidy(layout: Layout) -> None:
-    """Remove the litter, unless a transaction is unfinished."""
+    """Remove the leftovers, unless a transaction is unfinished."""
     if os.path.exists(layout.journal):
         return  # its backups are still needed
     for path in _outdated(layout):
@@ -389,11 +386,25 @@ def _delete(*paths: str) -> bool:
     return not any(map(os.path.lexists, paths))
 
 
-# Settles whatever an earlier, interrupted run left in an environment.
+@contextlib.contextmanager
+def exclusive(interpreter: Interpreter) -> Iterator[bool]:
+    """Hold the environment's lock. Yields whether another process has been at work: it held the lock, or died."""
+    try:
+        layout = writable_layout(interpreter)
+    except KernelDoctorError:
+        layout = None
+    if layout is None:  # a Hub kernel can still be fetched for a read-only environment
+        yield False
+        return
+    with contextlib.ExitStack() as locks:
+        was_free = locks.enter_context(storage.lock(layout.lock, wait=False))
+        if not was_free:
+            locks.enter_context(storage.lock(layout.lock))
+        yield bool(recover_locked(layout)) or not was_free
 
 
 def recover(interpreter: Interpreter) -> list[Finding]:
-    """Waits for the lock only where a swap is unfinished: mere litter may be another process's work in progress."""
+    """Waits for the lock only where a swap is unfinished: leftovers may be another process's work in progress."""
     found = []
     for layout in layouts(interpreter):
         if not os.path.isdir(layout.state):
@@ -401,16 +412,13 @@ def recover(interpreter: Interpreter) -> list[Finding]:
         with contextlib.suppress(FileNotFoundError):  # another process has just tidied up
             unfinished = os.path.exists(layout.journal)
             if (unfinished or _needs_tidying(layout)) and storage.writable(layout.state):
-                from kerneldoctor.core.storage import lock
-
-                with lock(layout.lock, wait=unfinished) as held:
+                with storage.lock(layout.lock, wait=unfinished) as held:
                     if held:
                         found += recover_locked(layout)
     return found
 
 
 def _needs_tidying(layout: Layout) -> bool:
-
     try:
         return _has_leftovers(layout) or not os.listdir(layout.state)
     except PermissionError:

@@ -258,6 +258,11 @@ class Constraints(NamedTuple):
     fixing: bool = False  # what else stops the app is dealt with too, or told
     typed: Mapping[str, str] = {}  # the argument that gave its range or its file
 
+    @property
+    def names_a_build(self) -> bool:
+        """Is one version or file asked for, where another might do?"""
+        return bool(self.ranges or self.replace)
+
 
 def kernel_requirements(
     env: Environment, names: Sequence[str], constraints: Constraints, *, fresh: bool = False

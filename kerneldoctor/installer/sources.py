@@ -138,7 +138,6 @@ def third_parties(name: str, env: Environment, in_use: list[SourceSpec]) -> list
 # The three listing formats, each to the same links.
 
 _SIMPLE = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
-MALFORMED = (AssertionError, ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError)
 
 
 class Link(NamedTuple):

@@ -1,4 +1,4 @@
-"""Has pip install wheels into a staging folder, and says where in the environment each part of it belongs."""
+"""Unpacks wheels and plain files beside the environment, and tests them there."""
 
 from __future__ import annotations
 
@@ -15,56 +15,25 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from kerneldoctor import catalogue
 from kerneldoctor.core import child, storage
+from kerneldoctor.core.environment import Environment, HubKernel
 from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.finding import Finding
 from kerneldoctor.core.plan import Wheel
 from kerneldoctor.core.text import redact
+from kerneldoctor.hub.cache import Build
 from kerneldoctor.installer import journal
 from kerneldoctor.installer.ownership import inside, resolved
 from kerneldoctor.installer.pip import pip_command
+from kerneldoctor.probe import results
 from kerneldoctor.probe.interpreter import Layout
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import Dist, dists_in, record_rows
-
-# Stages plain folders of files, such as Python's headers, that belong to no distribution.
-
-
-def stage_folders(layout: Layout, folders: Mapping[str, str], staged_root: str, preview_root: str) -> dict[str, str]:
-    """Copy what each live folder lacks to below `staged_root`. Returns, for each, a copy of how it will then look."""
-    previews = {}
-    for given, ready in folders.items():
-        live = resolved(given)
-        if not inside(live, layout.root):
-            message = f"{given} lies outside {layout.root}, where this install goes"
-            raise KernelDoctorError("install-refused", message, "Run it as a user who may write to that folder.")
-        name = os.path.relpath(live, layout.root)
-        preview = os.path.join(preview_root, name)
-        for file in _files(ready):
-            if not os.path.lexists(os.path.join(live, file)):
-                _copy(ready, os.path.join(staged_root, name), file)
-                _copy(ready, preview, file)
-        if os.path.isdir(live):
-            for file in _files(live):
-                _copy(live, preview, file)
-        previews[live] = preview
-    return previews
-
-
-def _files(folder: str) -> list[str]:
-    """By their paths within the folder. Raises where a part of it cannot be listed."""
-
-    def fail(exc: OSError) -> None:
-        raise exc
-
-    paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder, onerror=fail) for name in names]
-    return [os.path.relpath(path, folder) for path in paths if os.path.isfile(path)]
-
-
-def _copy(source_folder: str, target_folder: str, file: str) -> None:
-    target = os.path.join(target_folder, file)
-    os.makedirs(os.path.dirname(target), exist_ok=True)
-    shutil.copyfile(os.path.join(source_folder, file), target)  # not its mode: Windows cannot delete a read-only file
-
+from kerneldoctor.rules.backends import served
+from kerneldoctor.rules.conflicts import model_blockers
+from kerneldoctor.rules.steps import without
+from kerneldoctor.selftest import runner, verdicts
 
 _WINDOWS_SITE = os.path.join("Lib", "site-packages")
 _MAX_PATH = 259
@@ -72,14 +41,14 @@ _BYTECODE_ROOM = 45  # what __pycache__, the interpreter's tag and a temporary s
 
 
 class Staged(NamedTuple):
-    """Distributions and plain folders that are unpacked, and not in the environment yet.
-
-    To test them, call `runner.try_backends` with `staged=` the roots of `dists`, and `folders=staged.folders`.
-    """
+    """Distributions and plain folders that are unpacked, and not in the environment yet."""
 
     trees: Mapping[str, str]  # each staging folder, and the live folder that its content goes into
     dists: tuple[Dist, ...]
     folders: Mapping[str, str]  # each plain folder's live path, and a copy of it as it will be after the swap
+
+
+NOTHING = Staged({}, (), {})
 
 
 def stage(machine: Machine, layout: Layout, wheels: Sequence[Wheel], folders: Mapping[str, str], home: str) -> Staged:
@@ -180,3 +149,113 @@ def _rewrite_record(dist: Dist, wheel: Wheel, layout: Layout) -> None:
         rows.append([f"{os.path.basename(dist.info)}/direct_url.json", "", ""])
     with open(os.path.join(dist.info, "RECORD"), "w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows(rows)
+
+
+# Plain files, such as Python's headers, that belong to no distribution.
+
+
+def stage_folders(layout: Layout, folders: Mapping[str, str], staged_root: str, preview_root: str) -> dict[str, str]:
+    """Copy what each live folder lacks to below `staged_root`. Returns, for each, a copy of how it will then look."""
+    previews = {}
+    for given, ready in folders.items():
+        live = resolved(given)
+        if not inside(live, layout.root):
+            message = f"{given} lies outside {layout.root}, where this install goes"
+            raise KernelDoctorError("install-refused", message, "Run it as a user who may write to that folder.")
+        name = os.path.relpath(live, layout.root)
+        preview = os.path.join(preview_root, name)
+        for file in _files(ready):
+            if not os.path.lexists(os.path.join(live, file)):
+                _copy(ready, os.path.join(staged_root, name), file)
+                _copy(ready, preview, file)
+        if os.path.isdir(live):
+            for file in _files(live):
+                _copy(live, preview, file)
+        previews[live] = preview
+    return previews
+
+
+def _files(folder: str) -> list[str]:
+    """By their paths within the folder. Raises where a part of it cannot be listed."""
+
+    def fail(exc: OSError) -> None:
+        raise exc
+
+    paths = [os.path.join(parent, name) for parent, _, names in os.walk(folder, onerror=fail) for name in names]
+    return [os.path.relpath(path, folder) for path in paths if os.path.isfile(path)]
+
+
+def _copy(source_folder: str, target_folder: str, file: str) -> None:
+    target = os.path.join(target_folder, file)
+    os.makedirs(os.path.dirname(target), exist_ok=True)
+    shutil.copyfile(os.path.join(source_folder, file), target)  # not its mode: Windows cannot delete a read-only file
+
+
+# The self-test of what is staged.
+
+
+class FailedTest(KernelDoctorError):
+    """The staged packages did not work."""
+
+    backend = ""
+    involved: tuple[str, ...] = ()  # those of them whose code had a part in it, the likeliest first
+
+
+def environment_after(
+    env: Environment,
+    staged: Staged,
+    wheels: Sequence[Wheel],
+    builds: Mapping[str, Sequence[Build]],
+    removed: Sequence[str],
+) -> Environment:
+    """As it will be after the commit, with the new packages where they lie now."""
+    roots = {dist.name: dist.root for dist in staged.dists}
+    arriving = {wheel.package.name: wheel.package._replace(location=roots[wheel.package.name]) for wheel in wheels}
+    kernels = {name: HubKernel(chain[-1].repo, chain[-1].commit, chain[-1].variant) for name, chain in builds.items()}
+    env = without(env, removed)
+    return env._replace(
+        packages={**env.packages, **arriving},
+        versions={**env.versions, **{name: package.version for name, package in arriving.items()}},
+        hub={**env.hub, **kernels},
+    )
+
+
+def run_tests(
+    env: Environment,
+    future: Environment,
+    names: Sequence[str],
+    builds: Mapping[str, Sequence[Build]],
+    staged: Staged,
+    departing: list[str],
+    started: child.Child | None,
+) -> tuple[dict[str, runner.Outcome], list[Finding]]:
+    """Each backend's outcome in a child process, and any trouble with storing them. Raises FailedTest."""
+    unblocks = any(dist.name == "kernels" for dist in staged.dists) or bool(model_blockers(env))
+    outcomes = runner.try_backends(
+        future,
+        [runner.job(served(future, name), name, builds.get(name, ())) for name in names],
+        run=bool(env.gpu and not env.gpu.assumed),
+        staged=list(dict.fromkeys(dist.root for dist in staged.dists)),
+        folders=staged.folders,
+        hidden=departing,
+        started=started,
+        models=unblocks and not model_blockers(future),
+    )
+    problems = verdicts.remember(future, {results.key(future, n): (n, outcome) for n, outcome in outcomes.items()})
+    for name, outcome in outcomes.items():
+        if outcome.failure:
+            code, _, message, fix = verdicts.with_fix(env, name, outcome.failure)
+            failure = FailedTest(code, f"{name} failed its test, so nothing was installed: {message}", fix)
+            spec, when = catalogue.package_of(name), "run" if outcome.in_kernel else "load"
+            failure.findings = (failure.finding.about(package=spec.name if spec else "kernels", stage=when),)
+            failure.backend, failure.involved = name, _owners(staged, outcome.files)
+            raise failure
+    return outcomes, problems
+
+
+def _owners(staged: Staged, files: Sequence[str]) -> tuple[str, ...]:
+    owner = {}
+    for dist in staged.dists:
+        for path, _, _ in record_rows(dist.record()):
+            owner[os.path.normpath(os.path.join(dist.root, path))] = dist.name
+    return tuple(owner[path] for path in map(os.path.normpath, files) if path in owner)

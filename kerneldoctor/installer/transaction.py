@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import errno
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.core import storage
@@ -21,13 +22,11 @@ from kerneldoctor.installer.ownership import Listed, inside, is_folder, origin, 
 from kerneldoctor.installer.stage import Staged, stage
 from kerneldoctor.installer.swap import Swap, plan_swap
 from kerneldoctor.probe import packages
-from kerneldoctor.probe.interpreter import STATE, Layout
+from kerneldoctor.probe.interpreter import STATE, Interpreter, Layout
 from kerneldoctor.probe.machine import Machine, declarations
 from kerneldoctor.probe.site import dists_in
 from kerneldoctor.rules import diagnosis, fixes
 from kerneldoctor.rules.requirements import needed_among
-
-Prover = Callable[[Staged, list[str]], None]  # also gets the old version's modules, which the new one must do without
 
 
 def explained(exc: OSError) -> KernelDoctorError:
@@ -45,31 +44,50 @@ def explained(exc: OSError) -> KernelDoctorError:
     return KernelDoctorError("install-failed", f"nothing was changed: {exc.strerror or exc}{where}", fix)
 
 
-def install(
-    machine: Machine,
-    layout: Layout,
-    wheels: Sequence[Wheel],
-    steps: Sequence[Step],
-    prove: Prover,
-    folders: Mapping[str, str] = {},
-    removed: Sequence[str] = (),
-) -> None:
-    """Stage the wheels, let `prove` test them there, and only then rename them into place.
+@contextlib.contextmanager
+def as_findings() -> Iterator[None]:
+    """Turn the file system's errors into KernelDoctorError."""
+    try:
+        yield
+    except OSError as exc:
+        raise explained(exc) from exc
+
+
+@contextlib.contextmanager
+def begin(
+    machine: Machine, wheels: Sequence[Wheel] = (), folders: Mapping[str, str] = {}, removed: Sequence[str] = ()
+) -> Iterator[Transaction]:
+    """Stage the wheels, so that they can be tested. Unless the block commits, the environment stays as it is.
 
     `folders` maps a path in the environment to a folder whose files are added there too; none is overwritten.
-    `steps` names all of it for the user. The packages in `removed` leave in the same transaction.
+    The packages in `removed` leave in the same transaction.
     """
+    layout = writable_layout(machine.interpreter)
     try:
         if wheels:
             os.makedirs(layout.site, exist_ok=True)
         folder = journal.new_folder(layout)
-        staged = stage(machine, layout, wheels, folders, folder)
+        yield Transaction(machine, layout, folder, stage(machine, layout, wheels, folders, folder), removed)
+    finally:
+        journal.tidy(layout)
+
+
+class Transaction:
+    """Staged files, and the packages that are to leave."""
+
+    def __init__(self, machine: Machine, layout: Layout, folder: str, staged: Staged, removed: Sequence[str]) -> None:
+        self.staged = staged
+        self._machine, self._layout, self._folder, self._removed = machine, layout, folder, removed
         swap = plan_swap(machine, layout, staged, removed)  # a clash is found before any of the new code runs
-        flusher = threading.Thread(target=_flush, args=(staged.trees,), daemon=True)
-        flusher.start()
-        prove(staged, _departing_modules(layout, swap))
-        flusher.join()
-        swap = plan_swap(machine, layout, staged, removed)
+        self.departing = _departing_modules(layout, swap)  # the old version's, which the new one must do without
+        self._flusher = threading.Thread(target=_flush, args=(staged.trees,), daemon=True)
+        self._flusher.start()
+
+    def commit(self, steps: Sequence[Step] = ()) -> None:
+        """Rename it all into place, through the journal. `steps` names what arrives, for the user."""
+        layout, folder = self._layout, self._folder
+        self._flusher.join()
+        swap = plan_swap(self._machine, layout, self.staged, self._removed)
         record = Journal(os.path.basename(folder), (), tuple(steps), tuple(swap.replaced))
         arriving = {live: source for source, live in swap.arriving}
         try:
@@ -82,8 +100,6 @@ def install(
                 [piece for path in paths for piece in _pieces(path)] for paths in (swap.leaving, swap.kept)
             )
             journal.run(layout, record._replace(moves=_moves(layout, folder, leaving, arriving, kept)))
-    finally:
-        journal.tidy(layout)
 
 
 def _departing_modules(layout: Layout, swap: Swap) -> list[str]:
@@ -94,12 +110,14 @@ def _departing_modules(layout: Layout, swap: Swap) -> list[str]:
     return sorted(modules(swap.leaving) - modules(target for _, target in swap.arriving))
 
 
-def record_download(layout: Layout, builds: Sequence[str]) -> None:
+def record_download(interpreter: Interpreter, builds: Sequence[str]) -> None:
     """An install that only downloaded Hub kernels is still the last one, as far as `undo` is concerned."""
-    try:
-        journal.run(layout, Journal(os.path.basename(journal.new_folder(layout)), (), downloaded=tuple(builds)))
-    finally:
-        journal.tidy(layout)
+    with contextlib.suppress(KernelDoctorError, OSError):  # a read-only environment has nothing to undo
+        layout = writable_layout(interpreter)
+        try:
+            journal.run(layout, Journal(os.path.basename(journal.new_folder(layout)), (), downloaded=tuple(builds)))
+        finally:
+            journal.tidy(layout)
 
 
 def _flush(folders: Iterable[str]) -> None:

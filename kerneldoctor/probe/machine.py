@@ -13,6 +13,7 @@ from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from kerneldoctor import catalogue
+from kerneldoctor.core import storage
 from kerneldoctor.core.environment import Dispatcher, Environment, Hardware, HubRef, UvProject
 from kerneldoctor.core.settings import Settings
 from kerneldoctor.core.text import conceal, redact
@@ -201,6 +202,7 @@ class Machine:
     ) -> None:
         """`focus` names the kernel packages that will be asked about; None means all."""
         self.interpreter = interpreter
+        self._stamps = _stamps(interpreter)
         self.focus, self.caller = focus, caller
         self.site = site = Site(interpreter.path)
         self.loader = Loader(interpreter, site)
@@ -249,9 +251,17 @@ class Machine:
         dist = self.site.dist(name)
         return self.env.versions.get(name) or (dist.version() if dist else None)
 
+    def is_stale(self) -> bool:
+        """Has anything been installed or removed since the scan began?"""
+        return self._stamps != _stamps(self.interpreter)
+
     def inventory(self) -> dict[str, str]:
         """The version of every distribution, so that a saved report can tell what any wheel would lack here."""
         return {name: self.installed_version(name) or "0" for name in sorted(self.site.names())}
+
+
+def _stamps(python: Interpreter) -> list[object]:
+    return [storage.stamp(path) for layout in interpreter.layouts(python) for path in (layout.site, layout.state)]
 
 
 def _by_conda(interpreter: Interpreter, site: Site) -> bool:

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import glob
 import json
 import os
 import re
-import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -19,7 +17,6 @@ from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.finding import Finding, error
 from kerneldoctor.core.report import Timing
 from kerneldoctor.core.serial import from_json, to_json
-from kerneldoctor.core.settings import Settings, load
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.site import Site, read_text, record_rows
 from kerneldoctor.probe.torch_build import entries
@@ -33,10 +30,6 @@ _IMPORTS = ("import:", "models:")  # the keys of failures in which no kernel ran
 _LOADS = (*_IMPORTS, "load:")
 _PARTS = ("driver", "torch", "cuDNN", "triton", "diffusers", "assumed")  # of a fingerprint's label, in order
 _OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
-_PASSED_OVER_SECONDS = 3600
-_SOURCE_VARIABLES = (
-    "PIP_INDEX_URL PIP_EXTRA_INDEX_URL PIP_FIND_LINKS PIP_NO_INDEX PIP_CONFIG_FILE PIP_CONSTRAINT HF_ENDPOINT HF_TOKEN"
-)
 
 
 class Fingerprint(NamedTuple):
@@ -145,12 +138,11 @@ def _editing(name: str, machine: Fingerprint) -> Iterator[dict[str, _Table]]:
         storage.write_document(path, FORMAT, {"settings": settings, "machines": machines})
 
 
-def with_results(env: Environment, site: Site, options: Settings | None) -> Environment:
+def with_results(env: Environment, site: Site) -> Environment:
     """The probed facts, with the stored results that hold for them."""
     env = env._replace(
         failed_trials=failed_trials(env, site),
         damaged_stores=_damage(env),
-        passed_over=passed_over(env, options or load()),
         bench=ranking.by_shape(timings(env)),
     )
     states = {}
@@ -362,37 +354,6 @@ def _is_there(module: str, site: Site) -> bool:
 
 
 # Installs that just failed.
-
-
-def passed_over(env: Environment, options: Settings) -> tuple[str, ...]:
-    """The backends that an install could not get from these very sources in the last hour. They are not suggested."""
-    return tuple(_recent_failures(env, options))
-
-
-def record_attempt(env: Environment, options: Settings, backends: Sequence[str], *, failed: bool) -> None:
-    """Remember that these backends were not available, or forget that."""
-    before = _recent_failures(env, options)
-    after = {name: when for name, when in before.items() if name not in backends}
-    if failed:
-        after.update(dict.fromkeys(backends, time.time()))
-    if after != before:
-        storage.remember(_attempts_entry(env, options), {"failed": after})
-
-
-def _attempts_entry(env: Environment, options: Settings) -> str:
-    # By the GPU's architecture, which is how printed commands name it.
-    machine = (env.python.executable, env.hardware.spec, env.hardware.driver, env.torch, env.app.name)
-    variables = [os.environ.get(name) for name in _SOURCE_VARIABLES.split()]
-    stock = [sorted(glob.glob(f"{glob.escape(os.path.expanduser(place))}/*.whl")) for place in options.find_links]
-    return f"attempts/{storage.digest(machine, options.supply, variables, stock)}.json"
-
-
-def _recent_failures(env: Environment, options: Settings) -> dict[str, float]:
-    try:
-        failed = storage.recall(_attempts_entry(env, options))["failed"]
-        return {name: when for name, when in failed.items() if 0 <= time.time() - when < _PASSED_OVER_SECONDS}
-    except (AttributeError, KeyError, TypeError):
-        return {}
 
 
 # Times, from `bench` and from tuning.

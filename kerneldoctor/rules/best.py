@@ -135,6 +135,12 @@ def _by_catalogue(env: Environment) -> Pick:
     return Pick(pick.backend, "; ".join([f"{pick.backend} for now", outlook, *_held_back(env)]))
 
 
+def fallback_order(env: Environment, *, exact: bool = False, first: str | None = None) -> list[str]:
+    """The kernels that `first_available` tries, in its order."""
+    names = sorted(listed(env, exact=exact), key=lambda name: name != first)
+    return [name for name in names if verdict(env, name).status != "unsupported"]
+
+
 def first_available(env: Environment, obtain: Obtain, *, exact: bool = False, first: str | None = None) -> Pick:
     """Go down the list until `obtain` succeeds. `first` is tried out of its turn. It ends at native, never in error."""
     skipped: dict[str, Sequence[Finding]] = {}

@@ -28,7 +28,7 @@ def run_checks(machine: Machine, names: Sequence[str]) -> CheckReport:
     env = machine.env
     if env.several_gpus:
         reports = [run_checks(machine.with_env(one), names) for one in env.each_gpu()]
-        return combine(results.with_results(env, machine.site, machine.options), reports, names)
+        return combine(results.with_results(env, machine.site), reports, names)
     models, remarks = try_models(env)
     fresh = env._replace(failed_trials=models)
     verdicts = [verdict(fresh, name) for name in names] or all_verdicts(fresh)

@@ -18,7 +18,6 @@ from kerneldoctor.core import settings, storage
 from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.plan import Step
 from kerneldoctor.installer import transaction
-from kerneldoctor.installer.journal import writable_layout
 from kerneldoctor.probe.site import record_rows
 from kerneldoctor.scan import scan
 from kerneldoctor.selftest import runner
@@ -110,7 +109,9 @@ def test_triton_compiles_with_headers_that_are_only_staged(comfy, house, monkeyp
 
         folders = {str(comfy.path / name): str(FULL_PYTHON / name) for name in names}
         steps = [Step("python-headers", "3", "file:///headers", "0" * 64)]
-        transaction.install(machine, writable_layout(machine.interpreter), [], steps, prove, folders)
+        with transaction.begin(machine, folders=folders) as change:
+            prove(change.staged, change.departing)
+            change.commit(steps)
 
     with pytest.raises(KernelDoctorError, match=r"Python\.h") as refusal:
         add("libs")

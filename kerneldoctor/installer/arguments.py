@@ -8,7 +8,6 @@ import re
 import shutil
 import tempfile
 from collections.abc import Sequence
-from typing import NamedTuple
 from urllib.parse import unquote
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -18,29 +17,40 @@ from kerneldoctor.catalogue.names import backend_name
 from kerneldoctor.core.errors import UsageError, bad_input
 from kerneldoctor.core.plan import Candidate
 from kerneldoctor.core.text import shorten
+from kerneldoctor.installer.alternatives import Request
 from kerneldoctor.installer.candidates import parse_name
 from kerneldoctor.installer.finder import Finder
 from kerneldoctor.installer.planner import Constraints
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.scan import backend_names
+from kerneldoctor.rules import best
+from kerneldoctor.scan import backend_names, wants_best
 
 _LONGEST_RANGE = 200
 
 
-class Typed(NamedTuple):
-    """The arguments, understood."""
+def parse(machine: Machine, request: Request, finder: Finder) -> tuple[tuple[str, ...] | None, Constraints]:
+    """The backends that are named, or None for the best; and which of their builds will do."""
+    env = machine.env
+    if request.policy or request.verb == "fix":
+        return request.backends, Constraints(no_legacy=bool(request.policy and request.policy.no_legacy))
+    words, constraints = _read(machine, request.backends, finder)
+    constraints = constraints._replace(upgrade=request.upgrade)
+    if wants_best(env, words, exact=request.exact):
+        return None, constraints._replace(no_legacy=not best.takes_legacy(env))
+    names = backend_names(env, words, to_fetch=True)
+    built_in = [name for name in names if catalogue.package_of(name) is None]
+    if built_in and request.verb == "download":
+        raise bad_input(f"{built_in[0]} is part of torch, so there is nothing to download")
+    return tuple(names), constraints
 
-    words: tuple[str, ...]  # a backend's name for each
-    order: Constraints
 
-
-def understand(machine: Machine, typed: Sequence[str], supply: Finder, *, upgrade: bool) -> Typed:
+def _read(machine: Machine, typed: Sequence[str], finder: Finder) -> tuple[list[str], Constraints]:
     """A file becomes its package's only source. Raises UsageError, or `bad-wheel`."""
     words, ranges, replace, seen = [], {}, [], {}
     for text in typed:
         word, specifier = re.fullmatch(r"(?s)([^=<>!~]*)(.*)", text).groups()  # type: ignore[union-attr]
         if text.lower().endswith(".whl"):
-            name, word, differs = _file(machine, text, supply)
+            name, word, differs = _file(machine, text, finder)
             replace += [name] if differs else []
         elif specifier and word.strip():
             name = _package(machine, word)
@@ -53,7 +63,7 @@ def understand(machine: Machine, typed: Sequence[str], supply: Finder, *, upgrad
             raise bad_input(f"{name} is asked for twice")
         seen[name] = text
         words.append(word)
-    return Typed(tuple(words), Constraints(ranges, tuple(replace), upgrade=upgrade, typed=seen))
+    return words, Constraints(ranges, tuple(replace), typed=seen)
 
 
 def _refuse_folder(machine: Machine, word: str) -> None:
@@ -82,7 +92,7 @@ def _range(text: str, specifier: str) -> str:
         raise bad_input(f"{shorten(text, 80)!r} is no version; write one like sageattention==2.2.0") from exc
 
 
-def _file(machine: Machine, typed: str, supply: Finder) -> tuple[str, str, bool]:
+def _file(machine: Machine, typed: str, finder: Finder) -> tuple[str, str, bool]:
     """Its package and backend, and whether it differs from the build that is installed."""
     if "://" in typed:
         raise bad_input("a wheel's address goes after --find-links, with the backend's name")
@@ -98,13 +108,13 @@ def _file(machine: Machine, typed: str, supply: Finder) -> tuple[str, str, bool]
     if backend is None or not catalogue.packages()[parsed.name].installable:
         raise bad_input(f"{parsed.name} is no attention kernel, and kerneldoctor changes no other package")
     if filename != os.path.basename(path):  # pip goes by the name
-        folder = supply.enter_context(tempfile.TemporaryDirectory(prefix="kerneldoctor-"))
+        folder = finder.enter_context(tempfile.TemporaryDirectory(prefix="kerneldoctor-"))
         path = shutil.copyfile(path, os.path.join(folder, filename))
     url = pathlib.Path(path).as_uri()
     candidate = Candidate(parsed.name, str(parsed.version), "the file", filename, url, named=True)
-    supply.only[parsed.name] = candidate
+    finder.only[parsed.name] = candidate
     installed = machine.env.packages.get(parsed.name)
-    package = supply.fetch(candidate).package
+    package = finder.fetch(candidate).package
     return (
         parsed.name,
         backend,
