@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Container
+from functools import cached_property
 
 from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Gpu
@@ -25,6 +26,7 @@ _SIGNS = {
     "flash-attn-3": r"flash[-_]?att(?:n|ention)(?:[-_]?3|/hopper)|(?<!flash_attn[./])flash_attn_interface"
     r"|instantiations/flash_\w{0,80}",
     "flash-attn": r"flash[-_]?attn|flash-?attention|flash_attention_(?:2|utils)|flash_[fb]wd_(?:split_)?hdim",
+    "comfy-kitchen": r"comfy[-_]?kitchen(?!backend)|use-ck-attention|int8_attention",  # not ComfyUI's list at start
     "aiter": r"(?<![a-z])aiter(?![a-z_])",
     "kernels": r"packages/kernels/|kernels-community|kernels--",
     "triton": r"triton(?!client|server|_?inference)",
@@ -32,9 +34,14 @@ _SIGNS = {
 _ANY_SIGN = re.compile("|".join(f"({sign})" for sign in _SIGNS.values()))
 _TORCH = r"torch|c10|nvidia/|libcu|diffusers"
 ATTENTION = tuple(name for name in _SIGNS if name not in ("kernels", "triton"))
+KITCHEN = "comfy-kitchen"
 NVIDIA_ONLY = ("flash-attn-3", "flash-attn-4", "sageattn3", "spargeattn")
 # Where a text says whose error it is: a package that is installed, built or loaded.
 _OWNER = r"wheel for|\.whl|-packages/|required by|collecting|\.c:\d|[a-z]==\d|depends on|/simple/\w|\.git|package'\w"
+_NODE_FRAME = re.compile(
+    r"custom_nodes[\\/]{1,2}(\w[\w .+-]{0,80})[\\/]([^\n]{1,200}, line \d[^\n]{0,200}(?:\n {4}[^\n]{0,200})?)"
+)
+_CALLS_KERNEL = r"(?i)(?<!mes)(?<!u)sage|flash_?att|_qattn|xformers"
 _EXCERPT = 1500
 _NAMED_WITHIN = 2**16  # characters from the end of a log
 CHECK = "`kerneldoctor check` on that machine"
@@ -85,7 +92,8 @@ class Case:
         self.not_nvidia = self.vendor not in (None, "nvidia")
         # A ROCm torch answers to "cuda", so beside it such words say nothing of the vendor.
         self.cuda_is_foreign = self.not_nvidia and not self.torch_hip
-        self.kernels = [name for name in ATTENTION if name in self.env.packages]
+        # Every ComfyUI has comfy-kitchen, so that it is installed says nothing.
+        self.kernels = [name for name in ATTENTION if name in self.env.packages and name != KITCHEN]
         # A few lines that somebody picked out. What they mention, they mention because it matters.
         self.excerpt = len(self.text.lines) < _EXCERPT and not self.text.has_frames()
         self.unowned = self.excerpt and not within(self.text.flat, _OWNER)
@@ -93,6 +101,13 @@ class Case:
         self.of_stack = self.unowned and bool(self.torch or self.vendor or self.cuda or facts.wanted or self.kernels)
         self.the_gpu = f"the {self.gpu.label}" if self.gpu else "this GPU"
         self.the_torch = f"torch {self.torch.version}" if self.torch else "the installed torch"
+
+    @cached_property
+    def patching_node(self) -> str | None:
+        """The folder of the last custom node whose own code calls a kernel, by the frames."""
+        frames = _NODE_FRAME.findall(self.text.lines[-_NAMED_WITHIN:])
+        names = (name for name, code in reversed(frames) if re.search(_CALLS_KERNEL, code) and "import " not in code)
+        return next(names, None)
 
     def version(self, package: str | None) -> str | None:
         """The version that the facts give a package."""

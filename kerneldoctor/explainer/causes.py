@@ -9,13 +9,14 @@ from functools import cache
 from itertools import zip_longest
 
 from kerneldoctor import catalogue
-from kerneldoctor.core.finding import CODES, Finding, error, errors, note, unique
+from kerneldoctor.core.environment import App
+from kerneldoctor.core.finding import CODES, Command, Finding, error, errors, note, unique
 from kerneldoctor.core.versions import older
-from kerneldoctor.explainer import binaries, data, fixes, imports, terms
-from kerneldoctor.explainer.case import ATTENTION, CHECK, NVIDIA_ONLY, Case, backend_of
+from kerneldoctor.explainer import binaries, data, fixes, imports, runtime, terms
+from kerneldoctor.explainer.case import ATTENTION, CHECK, KITCHEN, NVIDIA_ONLY, Case, backend_of
 from kerneldoctor.explainer.fixes import for_failed_python, reinstall, to_native
 from kerneldoctor.explainer.terms import PLACEHOLDER, Clue, ErrorMatch, Weight
-from kerneldoctor.rules import apps
+from kerneldoctor.rules import apps, builds
 from kerneldoctor.rules.diagnosis import diagnose, general_findings
 from kerneldoctor.rules.fixes import installs
 from kerneldoctor.rules.machine import gpu_blocker
@@ -33,6 +34,10 @@ READERS: dict[str, Callable[[ErrorMatch], Iterator[Clue]]] = {
     "host_fault": imports.host_fault,
     "no_gpu_code": binaries.no_gpu_code,
     "kernels_conflict": binaries.kernels_conflict,
+    "bad_flag": runtime.bad_flag,
+    "kitchen_unavailable": runtime.kitchen_unavailable,
+    "slow": runtime.slow,
+    "false_out_of_memory": runtime.false_out_of_memory,
     "backend_not_usable": binaries.backend_not_usable,
 }
 _CODES = " ".join(CODES.values()).split()
@@ -56,6 +61,7 @@ _FOLLOWS = {
 }
 _OUT_OF_MEMORY = ("out of memory", "outofmemoryerror", "cublas_status_alloc_failed", "allocation on device")
 _MOST = 8
+_OF_A_BUILD = ("head-dim-unsupported", "call-unsupported", "mask-unsupported", "wrong-output", "known-bad-build")
 _OF_THE_GPU = ("gpu-unsupported", "wrong-vendor")
 _WHICH_GPU = note(
     "unknown", "which of these GPUs the text is about is unknown, so each has its cause", "Name that one with --gpu."
@@ -85,7 +91,8 @@ def read_clues(case: Case) -> list[Clue]:
     for entry in data.errors().errors:
         for pattern in entry.patterns:
             clues += read_pattern(case, entry, pattern)
-    return [_for_this_vendor(case, clue) for clue in clues]
+    clues += runtime.integrated_gpu(case, clues)
+    return [_with_newer_build(case, _for_this_vendor(case, clue)) for clue in clues]
 
 
 def read_pattern(case: Case, entry: data.KnownError, pattern: data.ErrorPattern) -> Iterator[Clue]:
@@ -109,6 +116,8 @@ def _for_this_vendor(case: Case, clue: Clue) -> Clue:
         return clue._replace(finding=error("wrong-vendor", message, fixes.other_torch(case)), package=None)
     if not case.not_nvidia or package not in ATTENTION or code not in _ON_FOREIGN_GPU:
         return clue
+    if package == KITCHEN and code.startswith("package-"):  # ComfyUI needs it on any machine
+        return clue
     if case.vendor == "apple":
         message = f"{package} has no kernels for Apple's GPUs"
     elif package in NVIDIA_ONLY or "+cu" in (case.version(package) or ""):
@@ -116,6 +125,39 @@ def _for_this_vendor(case: Case, clue: Clue) -> Clue:
     else:
         return clue
     return clue._replace(finding=error("wrong-vendor", message, _without(case, package, code)))
+
+
+def _with_newer_build(case: Case, clue: Clue) -> Clue:
+    """Switching a kernel off is the last step, where a newer build may be the cure."""
+    finding, package = clue.finding, clue.package
+    if finding.code not in _OF_A_BUILD or not package or not finding.fix.startswith(to_native(case)):
+        return clue
+    upgrade = reinstall(case, package, "known-bad-build")
+    if not isinstance(upgrade, Command) or upgrade.verb != "install":
+        return clue
+    cure = _cure(case, clue)
+    if cure:
+        finding = finding._replace(message=f"{finding.message}; {cure.message}")
+    old = older(case.version(package), builds.floor(case.env._replace(app=App()), backend_of(package) or "native"))
+    if cure and cure.error:
+        finding = finding._replace(fix=upgrade)
+    elif cure or old or finding.code in ("wrong-output", "known-bad-build"):
+        finding = finding._replace(fix=f"Take a newer build with `{upgrade}`. If that does not help: {finding.fix}")
+    return clue._replace(finding=finding)
+
+
+def _cure(case: Case, clue: Clue) -> data.Cure | None:
+    version = case.version(clue.package) or "0"
+    post = re.search(r"\.post(\d{1,4})", version)
+    for cure in data.history().cures:
+        applies = (
+            cure.package == clue.package and clue.finding.code in cure.codes and cure.error in clue.finding.message
+        )
+        on_system = case.env.python.os == cure.os or cure.label in version
+        has_cure = older(cure.release, version.partition("+")[0]) or (post and int(post[1]) >= cure.post)
+        if applies and on_system and not has_cure:
+            return cure
+    return None
 
 
 def _without(case: Case, package: str, code: str) -> str:
@@ -131,7 +173,7 @@ def rule_findings(case: Case) -> tuple[Finding, ...]:
         return diagnose(env, facts.wanted).findings
     if facts.reported is not None:
         return facts.reported
-    installed = [backend_of(name) for name in ATTENTION if name in env.packages and name in catalogue.packages()]
+    installed = [backend_of(name) for name in case.kernels if name in catalogue.packages()]
     found = general_findings(env)
     # Many pastes come from programs that do not use diffusers' dispatcher, so its floors say nothing of them.
     diffusers = env.versions.get("diffusers") if apps.dispatches(env) else None

@@ -112,6 +112,15 @@ _CARDS = (
     r"radeon ([^\n|]{2,30})",
     r"instinct ([^\n|]{2,20})",
 )
+_PROSE_WITHIN = 8000  # people write above the log
+_NOT_PROSE = re.compile(r'(?:error|warning|exception)\]?:|^\W*(?:error|warning)\b|^ *file "|^\[|[\\/]\w+[\\/]')
+_OWN_MACHINE = re.compile(r"\b(?:i|my|we|our|on|under|with|using|running)\b")
+# What a kernel needs, and where it works, is not this machine.
+_OTHER_MACHINE = re.compile(r"requir|support|\bonly\b|or (?:newer|later)|(?<!not )(?<!n't )\bwork(?:s|ed)\b|friend")
+_MAC = r"\bi?mac(?:book|os)?\b|\bos ?x\b|apple silicon|\bm[1-5] (?:pro|max|ultra|chip)\b"
+_SYSTEM_IN_PROSE = r"\b(?:(?<!sliding )(?<!context )windows(?![-_])|win ?1[01]|linux|ubuntu|debian|fedora|wsl)\b"
+_VENDOR_IN_PROSE = r"\b(?:radeon|amd (?:gpu|card|graphics)|intel (?:arc|gpu)|arc [ab]\d{3})\b"
+_NOT_A_CARD = r"\d+ ?x ?\d{3,}|\b(?:at|seed|steps?|of|line|port) \d+|\d+ (?:steps|frames|tokens|pixels)"
 _RELEASE = r"(\d\d?\.\d\d?)"
 # A row of `conda list`, also in collect_env. It calls pip's copy torch, and gives that the build pypi_0.
 _CONDA_TORCH = re.compile(r"\n(?:\[conda\] )?pytorch {1,60}(\d[\d.]{2,10})\S{0,20} {1,60}(?:py3|cuda|cpu|gpu)\S{0,60}_")
@@ -142,7 +151,7 @@ def gather(text: Text) -> TextFacts:
     printed = find_printed(text)
     text = printed.rest if printed else text
     lower = text.lines.lower()
-    said = _statements(lower)
+    said = _with_prose(_statements(lower), lower)
     python, hardware = _read_python(text, said), _read_hardware(text, said, lower)
     if python.machine is None and any(_is_on_arm(gpu) for gpu in hardware.gpus):
         python = python._replace(machine="aarch64")
@@ -177,6 +186,25 @@ def _app(text: Text, versions: Mapping[str, str], python: Python) -> App | None:
         if spec.distribution in versions:
             return App(spec.name)
     return None
+
+
+def _with_prose(said: dict[str, list[str]], lower: str) -> dict[str, list[str]]:
+    """Adds the system and the GPU that the writer's own sentences name, where no statement does."""
+    lines = (line for line in lower[:_PROSE_WITHIN].split("\n") if not _NOT_PROSE.search(line))
+    clauses = (clause for line in lines for clause in re.split(r"[.;!?] |\bbut\b", line[:500]))
+    prose = [clause for clause in clauses if _OWN_MACHINE.search(clause) and not _OTHER_MACHINE.search(clause)][:20]
+    words = " ".join(prose)
+    on_mac = re.search(_MAC, words)
+    named = " ".join([*re.findall(_SYSTEM_IN_PROSE, words), "macos" if on_mac else ""])
+    systems = [name for name, signs in _SYSTEMS.items() if re.search(signs, named)]
+    found = {"os": systems if len(systems) == 1 else [], **said}
+    if not (_read_vendor(said) or _cards(said.get("gpu", ())[:40])):
+        plain = (re.sub(r"\b(\d{4}) ?xtx?\b", r"rx \1", re.sub(_NOT_A_CARD, "", clause)) for clause in prose)
+        gpus = [gpu.name.lower() for gpu in _cards(plain)] or re.findall(_VENDOR_IN_PROSE, words)
+        if systems == ["macos"] and not gpus:
+            gpus = ["apple"]
+        found["gpu"] = [*gpus, *said.get("gpu", ())]
+    return found
 
 
 def _backends(values: list[str]) -> tuple[str, ...]:

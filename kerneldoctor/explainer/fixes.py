@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from pathlib import PureWindowsPath
 from typing import Literal, NamedTuple
 
 from kerneldoctor import catalogue
@@ -12,9 +13,9 @@ from kerneldoctor.core.environment import Environment
 from kerneldoctor.core.finding import CODES, Command, Finding, note
 from kerneldoctor.core.versions import minor, older
 from kerneldoctor.explainer import data
-from kerneldoctor.explainer.case import NVIDIA_ONLY, Case, backend_of, package_in
+from kerneldoctor.explainer.case import ATTENTION, KITCHEN, NVIDIA_ONLY, Case, backend_of, package_in
 from kerneldoctor.explainer.environment import TextFacts
-from kerneldoctor.explainer.text import Hit
+from kerneldoctor.explainer.text import Hit, within
 from kerneldoctor.rules import apps, builds, fixes, steps, triton
 from kerneldoctor.rules.hardware import accepts
 
@@ -22,6 +23,13 @@ OLDEST_PYTHON = "3.10"  # that kerneldoctor can act on
 _FROM_THE_HUB = r"packages/kernels/|kernels--|_hub\b"
 # The files show nothing wrong after these, so a plain install would keep them.
 _NEEDS_NEWER = ("package-too-old", "api-drift", "known-bad-build")
+# What a node that patches attention prints, and its name in ComfyUI's report.
+_PATCHED = (
+    "patching comfy attention",
+    "using sage attention mode",
+    "sage attention patch",
+    r"node type:\w{0,40}sageatt",
+)
 _STALE = ("torch-mismatch", "cxx-abi-mismatch", "cuda-mismatch")
 # After any other, the program has asked for more than a package's old generation has.
 _ANY_RELEASE_HELPS = ("", "package-missing", "package-damaged", "import-failed")
@@ -56,7 +64,12 @@ def setting(case: Case, name: str) -> str:
 
 def to_native(case: Case) -> str:
     """How this app does without any kernel."""
-    return apps.spec(case.env).to_native or setting(case, "native")
+    usual = apps.spec(case.env).to_native or setting(case, "native")
+    if case.app != "comfyui" or not (case.patching_node or case.text.first(*_PATCHED)):
+        return usual
+    node = f"the node of {case.patching_node}" if case.patching_node else "the node"
+    bypass = f"Bypass {node} that patches attention, or choose sdpa or disabled in it. No flag overrides a node."
+    return f"{bypass} {usual}" if case.text.first("use-(?:sage|flash|ck)-attention") else bypass
 
 
 def python_too_old(case: Case) -> bool:
@@ -72,6 +85,9 @@ def reinstall(case: Case, package: str | None, code: str = "") -> str:
         return same_torch(case)
     if package == "triton":
         return install_triton(case, "--force-reinstall", "--no-deps")
+    pinned = case.app == "comfyui" or (case.app is None and code in _NEEDS_NEWER)
+    if package == KITCHEN and pinned and code in ("package-missing", *_NEEDS_NEWER):
+        return _comfyui_requirements(case, code)
     backend = _backend(case, package)
     spec = catalogue.package_of(backend) if backend else None
     if backend is None or spec is None:
@@ -88,6 +104,18 @@ def reinstall(case: Case, package: str | None, code: str = "") -> str:
     if stale or (package == "xformers" and code not in ("package-missing", *CODES["wheel"].split())):
         return remove(case, package)
     return f"{obstacle}. {to_native(case)}"
+
+
+def _comfyui_requirements(case: Case, code: str) -> str:
+    """ComfyUI pins its comfy-kitchen, and a git pull changes only the pin."""
+    python, file = case.env.python, catalogue.comfy_layout().requirements
+    if python.installer == "embedded":
+        path = PureWindowsPath(python.executable).parent.parent / "ComfyUI" / file
+        step = f"run `{fixes.pip(case.env, 'install', '-r', str(path))}`"
+    else:
+        step = f"run `{fixes.pip(case.env, 'install', '-r', file)}` in ComfyUI's folder"
+    start = "Update ComfyUI, and install" if code == "known-bad-build" else "Install"
+    return f"{start} the {KITCHEN} that ComfyUI pins: {step}."
 
 
 def remove(case: Case, package: str) -> str:
@@ -216,6 +244,14 @@ def other_torch(case: Case, at_least: str | None = None) -> str:
     return fixes.another_torch(case.env, at_least=at_least)
 
 
+def torch_for(case: Case, cuda: str | None, rocm: str | None) -> str:
+    """The step that gets a torch for at least this CUDA or ROCm."""
+    if case.gpu:
+        return fixes.another_torch(case.env, cuda_from=cuda, rocm_from=rocm)
+    wanted = f"ROCm {rocm}" if case.vendor == "amd" else f"CUDA {cuda}"
+    return f"Install a torch for {wanted} or later, with its torchvision and torchaudio, from pytorch.org."
+
+
 def newer_torch(case: Case) -> str:
     """The step that gets a later release of torch."""
     if case.torch is None:
@@ -264,6 +300,14 @@ def find_caller(hit: Hit) -> Caller | None:
     return None
 
 
+def calling_kernel(hit: Hit) -> str | None:
+    """The kernel package whose own call failed, unless it only passed on the program's arguments."""
+    frame = hit.frames(1)
+    if not frame.startswith("packages/") or within(hit.source_line(), r"args[,)]"):
+        return None
+    return package_in(frame, among=ATTENTION) if package_in(frame.split("/")[1]) else None
+
+
 def calling_node(hit: Hit) -> str | None:
     """The folder of the last custom node in the traceback, or of the one that ComfyUI says it cannot import."""
     unloaded = _UNLOADED.search(hit.written_before(400))
@@ -284,7 +328,7 @@ def calling_library(hit: Hit) -> str | None:
 def caller_label(case: Case, hit: Hit) -> str | None:
     """The caller as a message names it, with its version."""
     found = find_caller(hit)
-    return case.named(found.label) if found else None
+    return case.named(calling_kernel(hit) or (found.label if found else None), "") or None
 
 
 def update_node(name: str) -> str:
@@ -294,6 +338,9 @@ def update_node(name: str) -> str:
 
 def update_caller(case: Case, hit: Hit, package: str | None) -> str:
     """The step after a caller and a kernel have drifted apart."""
+    own = calling_kernel(hit)
+    if own:
+        return reinstall(case, own, "api-drift")
     found = find_caller(hit)
     kernel = case.named(package, "the installed kernel")
     distribution = catalogue.apps()[case.app].distribution if case.app else None
@@ -364,9 +411,7 @@ def for_any_kernel(case: Case, package: str) -> str:
         return to_native(case)
     env = case.env if apps.can_call(case.env, backend) else apps.as_named(case.env, apps.PLAIN)
     run = fixes.own(env, "check", fixes.word_for(backend), "--run")
-    return f"Test it with `{run}`. {_try_newer(case, package)}Or {off}"
-
-
-def _try_newer(case: Case, package: str) -> str:
-    step = reinstall(case, package, "known-bad-build")
-    return f"Take a newer build with `{step}`. " if isinstance(step, Command) else ""
+    newer = reinstall(case, package, "known-bad-build")
+    if isinstance(newer, Command):
+        newer = f"Take a newer build with `{newer}`."
+    return f"Test it with `{run}`. {newer} Or {off}"

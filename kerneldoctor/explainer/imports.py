@@ -8,15 +8,26 @@ from collections.abc import Iterator
 from kerneldoctor import catalogue
 from kerneldoctor.core.versions import numbers, older
 from kerneldoctor.explainer import data
-from kerneldoctor.explainer.case import ATTENTION, CHECK, backend_of, package_in
-from kerneldoctor.explainer.fixes import caller_label, calling_node, find_caller, other_torch, same_torch, update_node
+from kerneldoctor.explainer.case import ATTENTION, CHECK, KITCHEN, backend_of, package_in
+from kerneldoctor.explainer.fixes import (
+    caller_label,
+    calling_kernel,
+    calling_node,
+    find_caller,
+    other_torch,
+    same_torch,
+    update_node,
+)
 from kerneldoctor.explainer.terms import Clue, ErrorMatch, Weight
 from kerneldoctor.explainer.text import within
 from kerneldoctor.rules import builds, fixes, triton
 
 _MODULE = r"(?<=['\"`])[\w.\s-]{1,80}(?=['\"`])|[\w.-]{1,80}"  # between quotes, it may have been wrapped
-_HARMLESS = r"warning|fall(?:ing)? ?back|proceeding without|will not be enabled|caught was|optional|skipping"
+_HARMLESS = (
+    r"warning|fall(?:ing)? ?back|proceeding without|will not be (?:enabled|available)|caught was|optional|skipping"
+)
 CUTE = ("cutlass", "quack", "tvm_ffi")
+_KITCHEN_CALL = r"(?:[=(.]|return)ck\.\w|comfy_kitchen|int8_attention|sol_attn"
 _SETUP_NEEDS = ("packaging", "wheel", "psutil", "ninja", "pkg_resources")
 _OF_ATTENTION = r"(?i)attention|attn|sdpa|flash|sage(?!s\b)|xformers"
 # The parts of torch that grow with each release. A name that they lack is rarely a typo.
@@ -214,6 +225,8 @@ def _kernel(seen: ErrorMatch, name: str) -> Iterator[Clue]:
     elif inner.startswith("jit.module_"):
         message = f"{what} compiles {inner.removeprefix('jit.')} on first use, and that failed"
         yield seen.clue(Weight.LIKELY, "source-build", message, seen.value("after_jit"))
+    elif package == KITCHEN and "._C" not in name:
+        yield seen.clue(Weight.LIKELY, "package-too-old", f"{what} is older than its caller: it has no {name}")
     elif re.match(r"_C|_qattn|_fused", inner):
         yield seen.clue(Weight.LIKELY, "package-damaged", f"{what} lacks its compiled {name}")
     else:
@@ -225,6 +238,16 @@ def host_fault(seen: ErrorMatch) -> Iterator[Clue]:
     """A mistake of Python's own kinds, raised in the attention code of a custom node or a library."""
     found = find_caller(seen.hit)
     if found is None:
+        return
+    if found.kind == "node" and within(seen.hit.frames(1) + seen.hit.source_line(), "(?<!mes)(?<!u)sage"):
+        seen = seen.about(seen.package or "sageattention")
+    case, what = seen.case, seen.case.named(seen.package)
+    other_gpu = case.not_nvidia or case.answer(seen.package, case.gpu) == "no"
+    # Such a patch has a branch for each GPU that it knows.
+    if found.kind == "node" and seen.package in ATTENTION and other_gpu:
+        code = "wrong-vendor" if case.not_nvidia else "gpu-unsupported"
+        message = f"{found.label} calls the kernels of {what} itself, and has none for {case.the_gpu}"
+        yield seen.clue(Weight.ASIDE, code, message, seen.value("to_native"))
         return
     message = f"{seen.case.named(found.label)} fails in its own attention code, and not in the kernel"
     yield seen.clue(Weight.SYMPTOM, "api-drift", message, seen.value("update_caller"))
@@ -351,6 +374,8 @@ def _of_kernel(seen: ErrorMatch, module: str, name: str) -> Iterator[Clue]:
         yield seen.clue(Weight.POSSIBLE, second, message, steps[second])
     elif re.match(r"_C|_qattn|_fused", name):
         yield seen.clue(Weight.LIKELY, "package-damaged", f"{what} lacks its compiled {name}")
+    elif package == KITCHEN:  # it only grows
+        yield seen.clue(Weight.SURE, "package-too-old", f"{what} is older than its caller: {lacks}")
     elif package == "xformers" and name == "memory_efficient_attention" and not older(version, with_mslk):
         message = f"{lacks}: from {with_mslk} that comes from mslk, which is absent or an empty placeholder"
         yield seen.clue(Weight.LIKELY, "dependency-missing", message)
@@ -372,6 +397,10 @@ def other_signature(seen: ErrorMatch) -> Iterator[Clue]:
         lacks = f"takes no {keyword}" if keyword else "takes other arguments"
         yield node_and_comfyui(seen, f"a function that one of them calls {lacks}")
         return
+    if keyword and not calling_kernel(seen.hit) and within(seen.hit.source_line(), _KITCHEN_CALL):
+        message = f"{case.named(KITCHEN)} is older than its caller: it takes no {keyword}"
+        yield seen.about(KITCHEN).clue(Weight.SURE, "package-too-old", message)
+        return
     if not seen.value("of_kernel"):
         return
     what, version, backend = case.named(package, "the kernel"), case.version(package), backend_of(package)
@@ -386,5 +415,6 @@ def other_signature(seen: ErrorMatch) -> Iterator[Clue]:
     elif may_be_older and older(version, least):
         yield seen.clue(Weight.SURE, "package-too-old", f"{what} is older than the interface that its caller uses")
     else:
-        message = f"{seen.fill('{caller|the program}')} expects other arguments or results than those of {what}"
+        called = "a package that it calls" if package and calling_kernel(seen.hit) == package else what
+        message = f"{seen.fill('{caller|the program}')} expects other arguments or results than those of {called}"
         yield seen.clue(Weight.LIKELY, "api-drift", message, seen.value("update_caller"))

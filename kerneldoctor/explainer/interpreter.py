@@ -19,6 +19,8 @@ _KEPT = 60  # paths that are weighed, from each end of the text
 _LONGEST = 400
 _WRAPPED = 60  # no narrower line was broken for lack of room
 _STATED = re.compile(r"(?:ython executable|sys\.executable)\*{0,2} ?[:=][ *`'\"]{1,6}([^\n]{1,400})")
+# ComfyUI's errors at start-up end with a command for its own Python.
+_ADVISED = re.compile(r"(?:command|by running):\s{0,40}([^\n]{1,400}?) (?:-s )?-m pip install")
 _IN_CHECK = re.compile(r"ython[:* ]{1,8}3\.[\w.]{1,10}, \w{3,9} \w{3,9}(?:, glibc [\d.]{3,5})?, ([^\n]{1,400})")
 _PROGRAM = re.compile(r"(?i)(.*[\\/]python[\d.]{0,5}?[tw]?(?:\.exe)?)(?:['\"` ]|$)")
 _PYTHON = r"(?i)(?:[\w./\\~].*[\\/]|/)?(?:platform-)?(?:python|pypy)[\d.]*[tw]?(?:\.exe)?"
@@ -73,7 +75,7 @@ def is_python(path: str) -> bool:
 
 
 def _stated(written: str) -> Iterator[NamedPython]:
-    for line in (*islice(_STATED.finditer(written), _KEPT), *islice(_IN_CHECK.finditer(written), _KEPT)):
+    for line in (line for form in (_ADVISED, _STATED, _IN_CHECK) for line in islice(form.finditer(written), _KEPT)):
         program = _PROGRAM.match(line[1])
         path = _spelled(program[1]) if program and _ROOT.match(program[1]) else None
         if path:
