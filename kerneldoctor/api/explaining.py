@@ -15,7 +15,8 @@ from kerneldoctor.core.text import conceal
 from kerneldoctor.explainer.case import Case
 from kerneldoctor.explainer.causes import causes, out_of_memory
 from kerneldoctor.explainer.environment import TextFacts, gather
-from kerneldoctor.explainer.fixes import for_any_kernel, next_command
+from kerneldoctor.explainer.fixes import for_any_kernel, next_command, to_native
+from kerneldoctor.explainer.runtime import why_not_full
 from kerneldoctor.explainer.reports import find_saved
 from kerneldoctor.explainer.text import Text, clean, decode, read_file
 from kerneldoctor.rules import apps, fixes
@@ -100,6 +101,10 @@ def _this_machine(python: StrPath | None, gpu: str | None, app: str | None) -> E
 
 
 def _no_cause(case: Case) -> Finding:
+    why = next(filter(None, map(why_not_full, case.text.find("out of memory"))), None)
+    if why:
+        fix = f"Update the GPU's driver, and on Windows enlarge the page file. If a kernel is on: {to_native(case)}"
+        return note("unknown", f"no cause recognised, but the GPU's memory is not full: {why}", fix)
     if out_of_memory(case):
         message = "no cause recognised: running out of memory is not a fault of a kernel's installation"
         return note("unknown", message, "Use a smaller size or batch, or offload the model.")

@@ -61,7 +61,14 @@ _FOLLOWS = {
 }
 _OUT_OF_MEMORY = ("out of memory", "outofmemoryerror", "cublas_status_alloc_failed", "allocation on device")
 _MOST = 8
-_OF_A_BUILD = ("head-dim-unsupported", "call-unsupported", "mask-unsupported", "wrong-output", "known-bad-build")
+_OF_A_BUILD = (
+    "gpu-unsupported",
+    "head-dim-unsupported",
+    "call-unsupported",
+    "mask-unsupported",
+    "wrong-output",
+    "known-bad-build",
+)
 _OF_THE_GPU = ("gpu-unsupported", "wrong-vendor")
 _WHICH_GPU = note(
     "unknown", "which of these GPUs the text is about is unknown, so each has its cause", "Name that one with --gpu."
@@ -130,7 +137,7 @@ def _for_this_vendor(case: Case, clue: Clue) -> Clue:
 def _with_newer_build(case: Case, clue: Clue) -> Clue:
     """Switching a kernel off is the last step, where a newer build may be the cure."""
     finding, package = clue.finding, clue.package
-    if finding.code not in _OF_A_BUILD or not package or not finding.fix.startswith(to_native(case)):
+    if finding.code not in _OF_A_BUILD or package not in ATTENTION or not finding.fix.startswith(to_native(case)):
         return clue
     upgrade = reinstall(case, package, "known-bad-build")
     if not isinstance(upgrade, Command) or upgrade.verb != "install":

@@ -113,11 +113,11 @@ _CARDS = (
     r"instinct ([^\n|]{2,20})",
 )
 _PROSE_WITHIN = 8000  # people write above the log
-_NOT_PROSE = re.compile(r'(?:error|warning|exception)\]?:|^\W*(?:error|warning)\b|^ *file "|^\[|[\\/]\w+[\\/]')
-_OWN_MACHINE = re.compile(r"\b(?:i|my|we|our|on|under|with|using|running)\b")
+_NOT_PROSE = re.compile(r'(?m)^(?:\W{0,9}(?:error|warning)\b| {0,40}file "|\[).*|(?:error|warning|exception):.*')
+_OWN_MACHINE = re.compile(r"\b(?:i|my|we|our|on|under|with|using|running|here|macbook|apple m[1-5])\b")
 # What a kernel needs, and where it works, is not this machine.
 _OTHER_MACHINE = re.compile(r"requir|support|\bonly\b|or (?:newer|later)|(?<!not )(?<!n't )\bwork(?:s|ed)\b|friend")
-_MAC = r"\bi?mac(?:book|os)?\b|\bos ?x\b|apple silicon|\bm[1-5] (?:pro|max|ultra|chip)\b"
+_MAC = r"\bi?mac(?:book|os)?\b|\bos ?x\b|apple (?:silicon|m[1-5])|\bm[1-5] (?:pro|max|ultra|chip)\b"
 _SYSTEM_IN_PROSE = r"\b(?:(?<!sliding )(?<!context )windows(?![-_])|win ?1[01]|linux|ubuntu|debian|fedora|wsl)\b"
 _VENDOR_IN_PROSE = r"\b(?:radeon|amd (?:gpu|card|graphics)|intel (?:arc|gpu)|arc [ab]\d{3})\b"
 _NOT_A_CARD = r"\d+ ?x ?\d{3,}|\b(?:at|seed|steps?|of|line|port) \d+|\d+ (?:steps|frames|tokens|pixels)"
@@ -190,7 +190,9 @@ def _app(text: Text, versions: Mapping[str, str], python: Python) -> App | None:
 
 def _with_prose(said: dict[str, list[str]], lower: str) -> dict[str, list[str]]:
     """Adds the system and the GPU that the writer's own sentences name, where no statement does."""
-    lines = (line for line in lower[:_PROSE_WITHIN].split("\n") if not _NOT_PROSE.search(line))
+    lines = (
+        line for line in _NOT_PROSE.sub("", lower[:_PROSE_WITHIN]).split("\n") if not re.search(r"[\\/]\w+[\\/]", line)
+    )
     clauses = (clause for line in lines for clause in re.split(r"[.;!?] |\bbut\b", line[:500]))
     prose = [clause for clause in clauses if _OWN_MACHINE.search(clause) and not _OTHER_MACHINE.search(clause)][:20]
     words = " ".join(prose)

@@ -41,7 +41,7 @@ def bad_flag(seen: ErrorMatch) -> Iterator[Clue]:
         fix = f"This release has no such flag. Update {'ComfyUI' if case.app else 'the program'}, or take {word} out."
     else:
         fix = f"Correct it to {close[0]}" if close else "Correct its spelling, or take it out. --help lists the flags."
-    message = f"the program was started wrongly: {word} is not understood there. No package is at fault"
+    message = f"the command line is wrong at {word}; no package is at fault"
     yield seen.clue(Weight.ROOT, "bad-input", message, fix)
 
 
@@ -115,20 +115,20 @@ def slow(seen: ErrorMatch) -> Iterator[Clue]:
 def false_out_of_memory(seen: ErrorMatch) -> Iterator[Clue]:
     """A faulty kernel can be refused memory that is there, or ask for more than any GPU has."""
     case, hit = seen.case, seen.hit
+    package, why = case.suspect(hit), why_not_full(hit)
+    if why and package in ATTENTION:
+        message = f"{why}, so this build of {case.named(package)} is at fault. A smaller batch will not help"
+        yield seen.about(package).clue(Weight.LIKELY, "known-bad-build", message, fixes.to_native(case))
+
+
+def why_not_full(hit: Hit) -> str | None:
+    """What the figures after "out of memory" say against it."""
     asked = _size(hit, rf"(?:tried to allocate|requested:) {_SIZE}")
-    free = _size(hit, rf"{_SIZE} (?:is )?free") or _size(hit, rf"according to cuda\): {_SIZE}")
-    limited = within(hit.after(500), "allowed")  # by set_per_process_memory_fraction()
-    package = case.culprit(hit) if hit.frames() else case.suspect(hit)
-    if not asked or not package or package not in ATTENTION:
-        return
-    if free > 2 * asked + 2 * _GIB and not limited:
-        how = f"was refused {asked / 2**20:.0f} MiB while {free / _GIB:.0f} GiB were free"
-    elif asked > 10_000 * _GIB:
-        how = "asked for more memory than any GPU has"
-    else:
-        return
-    message = f"{case.named(package)} {how}, so the fault is in this build, and a smaller batch will not help"
-    yield seen.about(package).clue(Weight.LIKELY, "known-bad-build", message, fixes.to_native(case))
+    free = _size(hit, rf"according to cuda\): {_SIZE}") or _size(hit, rf"{_SIZE} (?:is )?free")
+    limited = within(hit.after(500), "b allowed")  # by set_per_process_memory_fraction()
+    if asked and free > 2 * asked + 2 * _GIB and not limited:
+        return f"{asked / 2**20:.0f} MiB were refused while {free / _GIB:.0f} GiB were free"
+    return "more memory was asked for than any GPU has" if asked > 10_000 * _GIB else None
 
 
 def _size(hit: Hit, pattern: str) -> float:

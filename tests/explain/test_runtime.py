@@ -60,6 +60,7 @@ KINDS = {
         ("run.sh: line 3: --use-sage-attention: command not found", "bad-input", "after main.py"),
     ],
     "newer build": [
+        ("gpu: RTX 3090\nsageattention: 1.0.6\nout of resource: shared memory", "gpu-unsupported", UPGRADE),
         (SAGE.format(3) + HEADS.format(256), "head-dim-unsupported", UPGRADE),
         (
             "gpu: A100\nflash-attn: 2.1.0\nFlashAttention only supports head dimension 128",
@@ -103,6 +104,7 @@ KINDS = {
         ("Patching comfy attention to use sageattn\nUnsupported CUDA architecture: sm70", "gpu-unsupported", "Bypass"),
     ],
     "prose": [
+        (f"I'm on a Mac and get {NO_SAGE}", "wrong-vendor", "sdpa"),
         (f"I use a Mac mini and get\n{NO_SAGE}", "wrong-vendor", "sdpa"),
         ("It works on an A100, but on my Colab T4 I get\nNo module named 'flash_attn'", "package-missing", "sdpa"),
         ("With my 7900XTX I get\nNo module named 'sageattn3'", "wrong-vendor", "sdpa"),
@@ -156,3 +158,10 @@ def test_the_python_in_comfyuis_own_error_is_used(python):
     command = explain(f"{error}\ncommand:\n\t{python} -m pip install sageattention").findings[0].command
     assert command[:3] == ("kerneldoctor", "install", "sage")
     assert python in command
+
+
+def test_memory_that_is_free_is_not_called_full():
+    error = "CUDA out of memory. Tried to allocate 2.00 MiB (GPU 0; 24 GiB total capacity; 20.5 GiB free)"
+    (finding,) = explain(error).findings
+    assert "not full" in finding.message
+    assert "smaller" not in finding.fix
