@@ -16,8 +16,8 @@ from kerneldoctor.explainer.case import Case
 from kerneldoctor.explainer.causes import causes, out_of_memory
 from kerneldoctor.explainer.environment import TextFacts, gather
 from kerneldoctor.explainer.fixes import for_any_kernel, next_command, to_native
-from kerneldoctor.explainer.runtime import why_not_full
 from kerneldoctor.explainer.reports import find_saved
+from kerneldoctor.explainer.runtime import why_not_full
 from kerneldoctor.explainer.text import Text, clean, decode, read_file
 from kerneldoctor.rules import apps, fixes
 

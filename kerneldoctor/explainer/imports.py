@@ -344,7 +344,8 @@ def _of_torch(seen: ErrorMatch, module: str, name: str) -> Iterator[Clue]:
     if module == "torch.distributed" and name in _ALWAYS_DISTRIBUTED and (caller or case.excerpt):
         yield no_distributed(seen)
     elif arrived and (case.torch is None or older(case.torch.version, arrived)):
-        fix = other_torch(case, at_least=max(arrived, catalogue.floor("torch"), key=numbers))
+        least = catalogue.packages()[KITCHEN].needs["nvidia"].torch if caller == KITCHEN else None
+        fix = other_torch(case, at_least=max(arrived, least or catalogue.floor("torch"), key=numbers))
         yield seen.clue(Weight.SURE, "torch-too-old", f"{lacks} in {case.the_torch}; it came in {arrived}", fix)
     elif basic and "circularimport" in hit.after(80):
         message = f"{lacks}: a file or folder of the program's is called torch, and hides it"

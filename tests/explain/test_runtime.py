@@ -23,6 +23,11 @@ def out_of_memory(asked, free):
 
 KINDS = {
     "kitchen": [
+        (
+            traceback("comfy_kitchen/a.py", "module 'torch.library' has no attribute 'custom_op'"),
+            "torch-too-old",
+            "2.7",
+        ),
         (f"{COMFY}ImportError: cannot import name 'NewLayout' from 'comfy_kitchen.tensor'", "package-too-old", PINNED),
         ("AttributeError: module 'comfy_kitchen' has no attribute 'sol_attn'", "package-too-old", PINNED),
         (f"{COMFY}No module named 'comfy_kitchen.tensor'\nos: macOS", "package-too-old", PINNED),
