@@ -156,10 +156,9 @@ def _with_newer_build(case: Case, clue: Clue) -> Clue:
 def _cure(case: Case, clue: Clue) -> data.Cure | None:
     version = case.version(clue.package) or "0"
     post = re.search(r"\.post(\d{1,4})", version)
+    words = case.text.flat[clue.at : clue.at + 32]
     for cure in data.history().cures:
-        applies = (
-            cure.package == clue.package and clue.finding.code in cure.codes and cure.error in clue.finding.message
-        )
+        applies = cure.package == clue.package and clue.finding.code in cure.codes and cure.error in words
         on_system = case.env.python.os == cure.os or cure.label in version
         has_cure = older(cure.release, version.partition("+")[0]) or (post and int(post[1]) >= cure.post)
         if applies and on_system and not has_cure:

@@ -77,7 +77,7 @@ class Cure(NamedTuple):
     post: int
     codes: tuple[str, ...]
     message: str
-    error: str = ""  # words of the cause that leave no doubt that it is this fault
+    error: str = ""  # words of the error that leave no doubt that it is this fault
 
 
 class History(NamedTuple):
