@@ -9,7 +9,7 @@ import pytest
 
 from kerneldoctor.core.environment import Libraries, Package
 from kerneldoctor.core.settings import Settings
-from kerneldoctor.installer.alternatives import Request
+from kerneldoctor.installer.request import Request
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.rules.status import needs_replacing, verdict
 from tests.support import kitchen, wheels

@@ -9,7 +9,7 @@ import pytest
 from kerneldoctor import UsageError, check, document, explain, install
 from kerneldoctor.core.settings import load
 from kerneldoctor.core.text import redact, tokens_in
-from kerneldoctor.installer import alternatives
+from kerneldoctor.installer import request
 from kerneldoctor.rules import fixes
 from tests.support import wheels
 from tests.support.facts import environment
@@ -94,9 +94,9 @@ def test_a_printed_command_leaves_a_masked_address_to_its_variable(monkeypatch):
     monkeypatch.setenv("KERNELDOCTOR_FIND_LINKS", links)
     options = load(find_links="house")
     expected = ("kerneldoctor", "install", "kitchen", "--find-links", "house")
-    assert alternatives.Request("install", (), options).command(env, "kitchen").argv == expected
-    assert alternatives.repeating(env, fixes.install(env, "kitchen"), options).argv == expected
-    assert "/****/" in alternatives.repeating(env, fixes.install(env, "kitchen"), load(sources=index))
+    assert request.Request("install", (), options).command(env, "kitchen").argv == expected
+    assert request.repeating(env, fixes.install(env, "kitchen"), options).argv == expected
+    assert "/****/" in request.repeating(env, fixes.install(env, "kitchen"), load(sources=index))
 
 
 @pytest.mark.parametrize("folder", ["datascience", TOKEN])

@@ -11,7 +11,7 @@ from kerneldoctor.catalogue.names import assumed_hardware
 from kerneldoctor.core.environment import Extension, Package
 from kerneldoctor.core.errors import UsageError
 from kerneldoctor.core.settings import load
-from kerneldoctor.installer.alternatives import Request
+from kerneldoctor.installer.request import Request
 from kerneldoctor.rules import best, fixes, multigpu, steps
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.rules.status import obstacles, verdict

@@ -14,9 +14,9 @@ from kerneldoctor.core.plan import Progress
 from kerneldoctor.core.report import DownloadReport, InstallReport
 from kerneldoctor.core.text import shorten
 from kerneldoctor.installer import pipeline, wheelhouse
-from kerneldoctor.installer.alternatives import Consent, Request
 from kerneldoctor.installer.pipeline import InstallResult
 from kerneldoctor.installer.planner import Constraints
+from kerneldoctor.installer.request import Consent, Request
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.machine import AbsentMachine
 from kerneldoctor.rules import fixes, multigpu, steps
@@ -62,14 +62,15 @@ def download(
         request = request._replace(words=("--replay", path, *request.words), here=here)
     result = pipeline.run(machine, request._replace(consent=consent, progress=progress))
 
-    report, found = _report(result, folder, os.fspath(dest), exact=exact), []
+    report = _report(result, folder, os.fspath(dest), exact=exact)
     if not machine.is_here:
         report = report._replace(findings=wheelhouse.for_other_machine(machine.env, report.findings, request))
     elif machine.env.torch is None and not report.ok:
         fix = "Save `kerneldoctor check --json` on that machine, and give the file to --replay."
-        found = [note("advice", "a download for another machine needs no torch here", fix)]
+        hint = note("advice", "a download for another machine needs no torch here", fix)
+        report = report._replace(findings=(*report.findings, hint))
     step = None if report.ok else steps.first_alternative(report.findings)
-    return report._replace(findings=(*report.findings, *found), next=steps.words(step))
+    return report._replace(next=steps.words(step))
 
 
 def _report(result: InstallResult, folder: str, dest: str, *, exact: bool) -> DownloadReport:

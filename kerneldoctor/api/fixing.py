@@ -9,9 +9,9 @@ from kerneldoctor.core.errors import with_callbacks
 from kerneldoctor.core.finding import errors, outages, unique
 from kerneldoctor.core.plan import Approve, Progress
 from kerneldoctor.core.report import InstallReport
-from kerneldoctor.installer import alternatives, pipeline
-from kerneldoctor.installer.alternatives import Consent, Request
+from kerneldoctor.installer import pipeline
 from kerneldoctor.installer.proposal import Proposal
+from kerneldoctor.installer.request import Consent, Request, repeating, with_sources
 from kerneldoctor.rules import steps
 from kerneldoctor.rules.diagnosis import diagnose
 from kerneldoctor.scan import scan
@@ -50,13 +50,11 @@ def fix(
     env = env._replace(passed_over=(*env.passed_over, *steps.unfixed(env)))
     after = diagnose(env)
     remaining = [finding for finding in after.findings if finding.severity != "note" or finding.code == "no-gpu"]
-    findings = unique(
-        alternatives.with_sources(env, steps.without_failed(env, [*report.findings, *remaining]), options)
-    )
+    findings = unique(with_sources(env, steps.without_failed(env, [*report.findings, *remaining]), options))
     return report._replace(
         ok=report.ok and after.ok and not errors(findings),
         findings=findings,
         use=after.use if report.changed else None,
         use_needs=after.use_needs if report.changed else None,
-        next=steps.words(alternatives.repeating(env, steps.after_fix(env, report.findings, after.findings), options)),
+        next=steps.words(repeating(env, steps.after_fix(env, report.findings, after.findings), options)),
     )

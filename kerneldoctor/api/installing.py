@@ -13,10 +13,10 @@ from kerneldoctor.core.plan import Approve, Progress
 from kerneldoctor.core.report import InstallReport
 from kerneldoctor.core.settings import Settings
 from kerneldoctor.hub.trust import Offer
-from kerneldoctor.installer import alternatives, pipeline
-from kerneldoctor.installer.alternatives import Consent, Request
+from kerneldoctor.installer import pipeline, request
 from kerneldoctor.installer.pipeline import InstallResult
 from kerneldoctor.installer.proposal import Proposal
+from kerneldoctor.installer.request import Consent, Request, other_kernels, repeating, with_sources
 from kerneldoctor.rules import apps, diagnosis, multigpu, steps
 from kerneldoctor.rules.diagnosis import better_releases
 from kerneldoctor.scan import scan
@@ -66,19 +66,19 @@ def _with_next(result: InstallResult, request: Request) -> InstallReport:
     one_build, found = result.constraints.names_a_build, list(report.findings)
     for judged in report.backends if names else ():
         if judged.status == "unsupported":
-            found += alternatives.other_kernels(env, judged.name, request)
+            found += other_kernels(env, judged.name, request)
     # A dry run has stored nothing. Of several that failed together any one may work alone, and so may another build.
     if len(names) == 1 and not one_build:
         env = env._replace(passed_over=(*env.passed_over, *names))
-    findings = unique(alternatives.with_sources(env, steps.without_failed(env, found), request.options))
+    findings = unique(with_sources(env, steps.without_failed(env, found), request.options))
     # Another kernel is no next step for someone who said no, or who wants one very build.
     step = None if result.declined else steps.after_failure(env, () if one_build else findings, names)
-    return report._replace(findings=findings, next=steps.words(alternatives.repeating(env, step, request.options)))
+    return report._replace(findings=findings, next=steps.words(repeating(env, step, request.options)))
 
 
 def _with_upgrade(env: Environment, report: InstallReport, options: Settings) -> InstallReport:
     """A kernel that works is not replaced unasked, so its later release is the next step."""
-    offers = alternatives.with_sources(env, better_releases(env), options)
+    offers = request.with_sources(env, better_releases(env), options)
     others = (finding for finding in report.findings if finding.identity not in {offer.identity for offer in offers})
     return report._replace(findings=(*others, *offers), next=steps.words(steps.first_alternative(offers)))
 

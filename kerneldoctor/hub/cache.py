@@ -23,6 +23,8 @@ from kerneldoctor.core.versions import numbers
 from kerneldoctor.hub.trust import COMMIT, is_repo
 
 FORMAT = 1
+_QUICK_LIMIT = 8 << 20
+_METADATA = ("metadata.json", "metadata.json.sigstore")  # no code, and outside the digests that they carry
 
 
 class File(NamedTuple):
@@ -183,8 +185,6 @@ def needs(builds: Iterable[Build]) -> tuple[tuple[str, ...], str | None]:
 
 # Are a kernel's files exactly those that were downloaded?
 
-_QUICK_LIMIT = 8 << 20
-
 
 def hashes(path: str) -> tuple[File, str]:
     """The file's sha256 and size, and its git object id."""
@@ -228,7 +228,7 @@ def bytecode(folder: str) -> list[str]:
 
 
 def faults(build: Build, *, thorough: bool) -> list[str]:
-    """What differs from the receipt. A quick look compares only the size of files above 8 MiB."""
+    """What differs from the receipt. Unless `thorough`, it compares only the size of files above 8 MiB."""
     present = list_files(build.folder)
     found = [f"{path} is missing" for path in build.files if path not in present]
     for path in present:
@@ -280,8 +280,6 @@ def foreign_bytecode(path: str) -> bool:
 
 # The receipt that the Hub's cache implies for a build that `kernels` downloaded by itself.
 
-_METADATA = ("metadata.json", "metadata.json.sigstore")  # no code, and outside the digests that they carry
-
 
 def implied_receipt(build: Build) -> Build | None:
     """The build with its metadata and files, or None if it is incomplete or nothing says what its files must be.
@@ -329,7 +327,7 @@ def _listed_hashes(build: Build) -> dict[str, str | None]:
 
 
 def _digested_paths(build: Build) -> dict[str, str | None]:
-    """With neither links nor a listing, only the metadata's own digests vouch for the code."""
+    """With neither links nor a listing, only the metadata's own digests cover the code."""
     # kerneldoctor's downloads are plain files too. One that failed its import test has no ref, and must not count.
     if build.ref == build.commit or read_ref(build.repo, build.kind, build.ref) != build.commit:
         return {}

@@ -22,7 +22,10 @@ from kerneldoctor.hub.saved import SavedBuild
 from kerneldoctor.hub.trust import Offer
 from kerneldoctor.rules import fixes, multigpu
 
-# Finds the build of a Hub kernel that fits, and downloads it into the Hub's cache. Nothing here imports it.
+_SAVE_IT = (
+    "Leave out --no-index and KERNELDOCTOR_NO_INDEX to ask the Hub. "
+    "Or, on a machine with a network, run `kerneldoctor download` with --replay and this machine's `check --json`."
+)
 
 
 class Remote(NamedTuple):
@@ -227,11 +230,6 @@ def _as_published(file: File, entry: RepoFile, digest: str | None) -> bool:
 
 # Where each build of a Hub kernel comes from: this machine, a wheelhouse, or the Hub.
 
-_SAVE_IT = (
-    "Leave out --no-index and KERNELDOCTOR_NO_INDEX to ask the Hub. "
-    "Or, on a machine with a network, run `kerneldoctor download` with --replay and this machine's `check --json`."
-)
-
 
 class HubSources(NamedTuple):
     """The wheelhouses that hold Hub kernels, and the terms of their use."""
@@ -280,7 +278,7 @@ def _choose(ref: HubRef, env: Environment, sources: HubSources, granted: list[st
                 return _remote(ref, item, build, confirmed=False)
     if not sources.no_index:
         try:
-            return from_hub(ref, env)  # which, unlike a folder, can vouch for a publisher
+            return from_hub(ref, env)  # which, unlike a folder, can confirm a publisher
         except KernelDoctorError as exc:
             if exc.code not in ("hub-unreachable", "hub-untrusted") or not fitting:
                 raise

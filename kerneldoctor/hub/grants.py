@@ -1,4 +1,4 @@
-"""The user's consent to Hub kernels: a file of grants, and what a container carries in."""
+"""The user's consent to Hub kernels: a file of grants, and those that variables give, as in a container."""
 
 from __future__ import annotations
 
@@ -51,16 +51,16 @@ def in_force() -> tuple[list[Grant], list[Finding]]:
                 f"KERNELDOCTOR_TRUST: {shorten(word, 80)!r} is not REPO@COMMIT with all 40 digits; it grants nothing"
             )
             problems.append(warning("bad-input", message))
-    carried = storage.expand_home(os.environ.get("KERNELDOCTOR_TRUST_FILE", ""))
-    if carried and not os.path.exists(carried):
-        problems.append(warning("bad-input", f"KERNELDOCTOR_TRUST_FILE: there is no file {carried}"))
-    for path in filter(None, (carried, store_path())):
+    shared = storage.expand_home(os.environ.get("KERNELDOCTOR_TRUST_FILE", ""))
+    if shared and not os.path.exists(shared):
+        problems.append(warning("bad-input", f"KERNELDOCTOR_TRUST_FILE: there is no file {shared}"))
+    for path in filter(None, (shared, store_path())):
         try:
             stored = _read(path)
         except KernelDoctorError as exc:
             problems.append(exc.finding._replace(severity="warning"))
             continue
-        if path == carried:
+        if path == shared:
             stored = [grant._replace(granted="KERNELDOCTOR_TRUST_FILE") for grant in stored]
         grants += stored
     return grants, problems

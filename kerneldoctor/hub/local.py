@@ -22,7 +22,7 @@ class Located(NamedTuple):
 
 
 def survey(env: Environment) -> dict[str, HubKernel]:
-    """The state of each Hub backend, from a quick look at its files."""
+    """The state of each Hub backend, from a quick check of its files."""
     by_source: dict[tuple[str, str], HubKernel] = {}
     for ref in env.dispatcher.hub.values():
         if (ref.repo, ref.ref) not in by_source:
@@ -90,9 +90,7 @@ def locate(ref: HubRef, env: Environment, *, thorough: bool, parents: tuple[str,
     build = _recorded(allowed, ref, pinned) or _unrecorded(ref, pinned, env)
     if build is None:
         return Located(findings=() if pinned else tuple(waiting))
-    from kerneldoctor.hub.cache import faults
-
-    found = faults(build, thorough=thorough)
+    found = cache.faults(build, thorough=thorough)
     if found:
         message = f"the cached {ref.repo} is not what was downloaded: {listing(found, 3)} (in {build.folder})"
         return Located(findings=(error("hub-tampered", message),))
@@ -130,10 +128,8 @@ def _unrecorded(ref: HubRef, pinned: str | None, env: Environment) -> Build | No
             names = os.listdir(os.path.join(cache.repo_folder(ref.repo, kind), "snapshots", commit, "build"))
         except (OSError, ValueError):
             continue
-        from kerneldoctor.hub.cache import implied_receipt
-
         for name in variants.fitting(names, env):
-            build = implied_receipt(Build(ref.repo, kind, ref.ref, commit, name))
+            build = cache.implied_receipt(Build(ref.repo, kind, ref.ref, commit, name))
             if build and variants.runs_on_gpu(build.metadata.archs, env):
                 return build
     return None

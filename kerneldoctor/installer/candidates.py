@@ -17,11 +17,15 @@ from kerneldoctor.core.plan import BuiltFor, Candidate, Rejection
 from kerneldoctor.core.versions import canonical, numbers, older
 from kerneldoctor.rules.requirements import allows, applying, supported_tags, version
 
-# What a wheel's file name claims. Names lie, so this only narrows and orders the candidates.
+_FAR = ("wheel-tag-mismatch", "package-too-old")
+_SHOWN = 12
 
 
 class Claims(NamedTuple):
-    """What a local version, such as cu128torch2.9.0andhigher.post4, says about the build."""
+    """What a local version, such as cu128torch2.9.0andhigher.post4, says about the build.
+
+    Names lie, so this only narrows and orders the candidates.
+    """
 
     torch: tuple[str, ...] = ()  # each way to read it, likeliest first: torch210 is 2.10 or 2.1.0
     and_higher: bool = False
@@ -192,9 +196,6 @@ def best_first(candidates: Iterable[Candidate], env: Environment, prefer: str = 
 
 
 # Why there is no wheel, told through those that came nearest.
-
-_FAR = ("wheel-tag-mismatch", "package-too-old")
-_SHOWN = 12
 
 
 def no_wheel(env: Environment, name: str, rejected: Sequence[Rejection]) -> Finding:

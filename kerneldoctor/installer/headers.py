@@ -15,17 +15,16 @@ from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.finding import Finding, note, unique, warning
 from kerneldoctor.core.plan import HEADERS, Candidate, Headers, Plan, Step
 from kerneldoctor.core.text import redact
-from kerneldoctor.installer import alternatives
+from kerneldoctor.installer import request
 from kerneldoctor.installer.finder import Finder
 from kerneldoctor.installer.journal import writable_layout
+from kerneldoctor.installer.request import headers_source, other_kernels
 from kerneldoctor.installer.wheels import bad_wheel, checked_archive, read_member
 from kerneldoctor.probe import libraries
 from kerneldoctor.probe.interpreter import Interpreter
 from kerneldoctor.probe.libraries import library_name
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import triton
-
-# Takes the headers and import libraries out of a full Python or a NuGet package, and checks whose they are.
 
 Files = Mapping[str, bytes]  # by their path in a Python's folder, such as include/Python.h
 
@@ -34,6 +33,7 @@ _TAKEN = re.compile(r"include(/[\w-]+)+\.h|libs/python3\d*t?\.lib", re.ASCII)
 # Other folders in a full Python's include are those of packages that were installed there.
 _OWN_FILES = ("include/*.h", "include/cpython/**/*.h", "include/internal/**/*.h", "libs/*.lib")
 _MACHINES = {b"\x64\x86": "win-amd64", b"\x64\xaa": "win-arm64", b"\x4c\x01": "win32"}
+_PROJECTS = {"win-arm64": "pythonarm64", "win32": "pythonx86"}
 
 
 def from_python(folder: str, interpreter: Interpreter) -> Files | None:
@@ -104,8 +104,6 @@ def lay_out(files: Files, interpreter: Interpreter, scratch: str) -> dict[str, s
 
 # Finds the headers for a Windows Python: in a full Python on this machine, a wheelhouse, or its NuGet package.
 
-_PROJECTS = {"win-arm64": "pythonarm64", "win32": "pythonx86"}
-
 
 def package_url(root: str, interpreter: Interpreter) -> str:
     """Where a NuGet feed keeps the Python project's package of exactly this Python."""
@@ -174,18 +172,18 @@ def check_writable(machine: Machine) -> None:
         raise KernelDoctorError("install-refused", message, triton.headers_by_hand(machine.env))
 
 
-def with_headers(machine: Machine, plan: Plan, backend: str, finder: Finder, request: alternatives.Request) -> Plan:
+def with_headers(machine: Machine, plan: Plan, backend: str, finder: Finder, request: request.Request) -> Plan:
     """The plan with the headers in it. Without them it is no plan, since the kernel could not run."""
     found, remarks = find(machine.interpreter, finder)
     if found:
         return plan._replace(headers=found, findings=unique([*plan.findings, *remarks]))
-    others = alternatives.other_kernels(machine.env, backend, request)
+    others = other_kernels(machine.env, backend, request)
     findings = unique([*_not_found(machine, backend, finder, request), *remarks, *others])
     return Plan((), plan.rejected, findings, HEADERS)
 
 
-def _not_found(machine: Machine, backend: str, finder: Finder, request: alternatives.Request) -> list[Finding]:
-    env, feed = machine.env, alternatives.headers_source()
+def _not_found(machine: Machine, backend: str, finder: Finder, request: request.Request) -> list[Finding]:
+    env, feed = machine.env, headers_source()
     url = package_url(feed.url, machine.interpreter)
     manual = f"{triton.headers_by_hand(env)} Or save {url} in a folder, and name that with --find-links."
     absent = triton.headers_missing(env, backend)

@@ -92,7 +92,7 @@ class PipIndex:
             log = os.path.join(folder, "pip.log")
             watch = _Download(folder, dest, progress)
             with child.Child([*self._pip, *args, *self._options, "--log", log], {**self._env, "TMPDIR": folder}) as pip:
-                result = pip.finish(timeout=math.inf, on_line=watch.hear, on_tick=watch.look)
+                result = pip.finish(timeout=math.inf, on_line=watch.hear, on_tick=watch.poll)
             if result.status == 0:
                 watch.finish()
             text = read_text(log)
@@ -166,7 +166,7 @@ class _Download:
             self._announced = unquote(match[1].rpartition("/")[2]), round(size)
         return False
 
-    def look(self) -> None:
+    def poll(self) -> None:
         paths = glob.glob(os.path.join(glob.escape(self._temporary), "pip-unpack-*", "*"))
         if self._dest:
             paths += glob.glob(os.path.join(glob.escape(self._dest), "*"))

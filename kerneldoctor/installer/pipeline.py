@@ -20,11 +20,11 @@ from kerneldoctor.core.errors import KernelDoctorError, UsageError
 from kerneldoctor.core.finding import Finding, errors, note, outages, unique
 from kerneldoctor.core.report import GpuReport, InstallReport
 from kerneldoctor.core.settings import InstallPolicy
-from kerneldoctor.installer import arguments, journal, planner, proposal, stage, transaction, wheelhouse
-from kerneldoctor.installer.alternatives import Request
+from kerneldoctor.installer import journal, planner, proposal, request, stage, transaction, wheelhouse
 from kerneldoctor.installer.finder import DownloadDeclined, Finder
 from kerneldoctor.installer.planner import Constraints
 from kerneldoctor.installer.proposal import DECLINED, Proposal
+from kerneldoctor.installer.request import Request
 from kerneldoctor.installer.stage import FailedTest
 from kerneldoctor.probe import results
 from kerneldoctor.probe.machine import Machine
@@ -83,7 +83,7 @@ class _Pipeline:
 
     def __init__(self, machine: Machine, request: Request, finder: Finder) -> None:
         self.machine, self.request, self.finder = machine, request, finder
-        self.hardware = machine.env.hardware
+        self.hardware = machine.env.hardware  # as asked for, before each GPU may get its own kernel
         self.names: tuple[str, ...] | None = ()
         self.constraints = Constraints()
         self.locks, self.is_locked = contextlib.ExitStack(), False
@@ -96,7 +96,7 @@ class _Pipeline:
 
     def run(self) -> InstallReport:
         """Install the first candidates that pass."""
-        self.names, self.constraints = arguments.parse(self.machine, self.request, self.finder)
+        self.names, self.constraints = request.parse_backends(self.machine, self.request, self.finder)
         vouch = None if self.request.dry_run else self.request.vouch  # asked once, though backends share kernels
         self.request = self.request._replace(typed=self.constraints.typed, vouch=vouch and functools.cache(vouch))
         if self.request.changes_environment and not self.request.in_app:  # an app has done this already
@@ -362,11 +362,8 @@ class _Pipeline:
 
     def _remember(self, names: Sequence[str], report: InstallReport) -> None:
         """Keep what has just failed from being suggested, and an app's restart from repeating it."""
-        env, options, constraints = (
-            self.machine.env._replace(hardware=self.hardware),
-            self.request.options,
-            self.constraints,
-        )
+        env = self.machine.env._replace(hardware=self.hardware)
+        options, constraints = self.request.options, self.constraints
         if self.request.verb != "install" or self.request.dry_run or self.declined or self.blocked.intersection(names):
             return
         if self.request.in_app:

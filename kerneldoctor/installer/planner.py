@@ -26,6 +26,7 @@ from kerneldoctor.rules.status import is_sound
 
 MAX_DOWNLOADS = 12  # for one package
 Limit = tuple[str, str]  # a range of versions, and who asks for it
+MAX_RETRIES = 8  # with an older dependency, after a failed test
 
 
 class Listing(NamedTuple):
@@ -296,8 +297,6 @@ def _limits(env: Environment, name: str, users: Sequence[str], constraints: Cons
 
 
 # After a failed test: which package to try an older version of.
-
-MAX_RETRIES = 8
 
 
 def suspect_package(

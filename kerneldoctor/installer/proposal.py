@@ -19,13 +19,13 @@ from kerneldoctor.core.report import InstallReport
 from kerneldoctor.core.settings import InstallPolicy
 from kerneldoctor.core.text import redact
 from kerneldoctor.core.versions import older
-from kerneldoctor.hub import cache
+from kerneldoctor.hub import cache, saved
 from kerneldoctor.hub.cache import Build
-from kerneldoctor.installer import alternatives, candidates, headers, planner, transaction
-from kerneldoctor.installer.alternatives import Request, for_missing_wheel, later_release
+from kerneldoctor.installer import candidates, headers, planner, transaction
 from kerneldoctor.installer.finder import Finder
 from kerneldoctor.installer.journal import writable_layout
 from kerneldoctor.installer.planner import Constraints, KernelRequirement, kernel_requirements
+from kerneldoctor.installer.request import Request, for_missing_wheel, later_release, other_kernels
 from kerneldoctor.installer.sources import third_parties
 from kerneldoctor.installer.stage import FailedTest
 from kerneldoctor.probe import interpreter, results
@@ -209,8 +209,6 @@ def _choose_wheels(
         return None if name in removed else machine.installed_version(name)
 
     def is_stocked(name: str) -> bool:
-        from kerneldoctor.hub import saved
-
         if name in env.dispatcher.hub:
             return bool(saved.find(finder.hub_folders, env.dispatcher.hub[name].repo))
         spec = catalogue.package_of(name)
@@ -303,7 +301,7 @@ def _hub_builds(machine: Machine, env: Environment, name: str, request: Request,
             raise KernelDoctorError.of(_with_branch(env, ref, f).about(stage="listing") for f in exc.findings) from exc
         if exc.code != "hub-no-variant":
             raise
-        others = [*alternatives.other_kernels(env, name, request), *exc.findings[1:]]
+        others = [*other_kernels(env, name, request), *exc.findings[1:]]
         fix = next((other.fix for other in others if other.fix and not request.options.no_index), exc.fix)
         raise KernelDoctorError(exc.code, exc.message, fix, others) from exc
     if request.changes_environment and machine.interpreter.abi != interpreter.running().abi:

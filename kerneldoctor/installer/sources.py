@@ -25,6 +25,7 @@ from kerneldoctor.probe.site import local_path
 
 if TYPE_CHECKING:
     from kerneldoctor.core.http import Http
+_SIMPLE = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
 
 
 def _checked_url(url: str, option: str) -> str:
@@ -136,8 +137,6 @@ def third_parties(name: str, env: Environment, in_use: list[SourceSpec]) -> list
 
 
 # The three listing formats, each to the same links.
-
-_SIMPLE = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
 
 
 class Link(NamedTuple):

@@ -16,8 +16,8 @@ from kerneldoctor.core.plan import Progress, Wheel
 from kerneldoctor.core.report import InstallReport
 from kerneldoctor.core.text import listing
 from kerneldoctor.hub.saved import place_for
-from kerneldoctor.installer.alternatives import Request
 from kerneldoctor.installer.proposal import Proposal
+from kerneldoctor.installer.request import Request
 from kerneldoctor.probe.site import read_text
 from kerneldoctor.rules import fixes, triton
 

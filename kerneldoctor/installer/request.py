@@ -1,26 +1,43 @@
-"""The ways out when a backend that was named has no wheel, best first. It is never swapped for one of them."""
+"""The request: what was typed, and the commands that repeat it with other sources or another kernel."""
 
 from __future__ import annotations
 
+import os
+import pathlib
+import re
+import shutil
+import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar, cast
+from urllib.parse import unquote
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from kerneldoctor import catalogue
+from kerneldoctor.catalogue.names import backend_name
 from kerneldoctor.catalogue.types import PackageSpec, SourceSpec
 from kerneldoctor.core.environment import Environment, Python
+from kerneldoctor.core.errors import UsageError, bad_input
 from kerneldoctor.core.finding import Command, Finding, note
-from kerneldoctor.core.plan import Approve, Progress, Rejection
+from kerneldoctor.core.plan import Approve, Candidate, Progress, Rejection
 from kerneldoctor.core.settings import InstallPolicy, Settings
-from kerneldoctor.core.text import redact
+from kerneldoctor.core.text import redact, shorten
 from kerneldoctor.hub.trust import Offer
+from kerneldoctor.installer.candidates import parse_name
+from kerneldoctor.installer.finder import Finder
+from kerneldoctor.installer.planner import Constraints
+from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import apps, best, fixes, steps, triton
 from kerneldoctor.rules.status import verdict
+from kerneldoctor.scan import backend_names, wants_best
 
 if TYPE_CHECKING:
     from kerneldoctor.installer.proposal import Proposal
 
+
 Consent = Callable[[str, Sequence[SourceSpec]], Sequence[SourceSpec]]  # a package and its publishers, to those allowed
 Fix = TypeVar("Fix", bound=str | None)
+_LONGEST_RANGE = 200
 
 
 class Request(NamedTuple):
@@ -126,6 +143,9 @@ def headers_source() -> SourceSpec:
     return next(source for source in catalogue.sources() if source.reader == "nuget")
 
 
+# The alternatives when a backend that was named has no wheel, best first. It is never swapped for one of them.
+
+
 def for_missing_wheel(
     env: Environment,
     backend: str,
@@ -134,7 +154,7 @@ def for_missing_wheel(
     rejected: Iterable[Rejection],
     is_stocked: Callable[[str], bool],
 ) -> list[Finding]:
-    """A publisher to consent to, the Hub twin, a kernel that fits any torch, another torch, and compiling it."""
+    """A publisher to consent to, the Hub equivalent, a kernel that fits any torch, another torch, and compiling it."""
     spec = catalogue.package_of(backend)
     if spec is None or not spec.guide:
         return []
@@ -170,9 +190,9 @@ def other_kernels(
     """
     packages = {name: catalogue.package_of(name) for name, spec in catalogue.backends().items() if not spec.sparse}
     reasons = {name: "fits any torch" for name, package in packages.items() if package and package.any_torch}
-    twin = getattr(catalogue.backends().get(backend), "hub_equivalent", None)
-    if twin:
-        reasons = {twin: "is the same kernel from the Hub", **reasons}
+    equivalent = getattr(catalogue.backends().get(backend), "hub_equivalent", None)
+    if equivalent:
+        reasons = {equivalent: "is the same kernel from the Hub", **reasons}
     found = []
     for name, reason in reasons.items():
         judged = verdict(env, name)
@@ -210,3 +230,100 @@ def _other_torch(env: Environment, spec: PackageSpec, rejected: Iterable[Rejecti
         return []
     label, command = newest
     return [note("advice", f"the newest torch that has a wheel of {spec.name} is {label}", command)]
+
+
+# What may be typed after `install` or `download`: a backend, one with a range of versions, or a wheel file.
+
+
+def parse_backends(machine: Machine, request: Request, finder: Finder) -> tuple[tuple[str, ...] | None, Constraints]:
+    """The backends that are named, or None for the best; and which of their builds will do."""
+    env = machine.env
+    if request.policy or request.verb == "fix":
+        return request.backends, Constraints(no_legacy=bool(request.policy and request.policy.no_legacy))
+    words, constraints = _read(machine, request.backends, finder)
+    constraints = constraints._replace(upgrade=request.upgrade)
+    if wants_best(env, words, exact=request.exact):
+        return None, constraints._replace(no_legacy=not best.takes_legacy(env))
+    names = backend_names(env, words, to_fetch=True)
+    built_in = [name for name in names if catalogue.package_of(name) is None]
+    if built_in and request.verb == "download":
+        raise bad_input(f"{built_in[0]} is part of torch, so there is nothing to download")
+    return tuple(names), constraints
+
+
+def _read(machine: Machine, typed: Sequence[str], finder: Finder) -> tuple[list[str], Constraints]:
+    """A file becomes its package's only source. Raises UsageError, or `bad-wheel`."""
+    words, ranges, replace, seen = [], {}, [], {}
+    for text in typed:
+        word, specifier = re.fullmatch(r"(?s)([^=<>!~]*)(.*)", text).groups()  # type: ignore[union-attr]
+        if text.lower().endswith(".whl"):
+            name, word, differs = _file(machine, text, finder)
+            replace += [name] if differs else []
+        elif specifier and word.strip():
+            name = _package(machine, word)
+            ranges[name] = _range(text, specifier)
+        else:
+            _refuse_folder(machine, text)
+            words.append(text)
+            continue
+        if name in seen:
+            raise bad_input(f"{name} is asked for twice")
+        seen[name] = text
+        words.append(word)
+    return words, Constraints(ranges, tuple(replace), typed=seen)
+
+
+def _refuse_folder(machine: Machine, word: str) -> None:
+    try:
+        backend_name(word, machine.env.dispatcher.names, packages=True)
+    except UsageError as exc:
+        if not os.path.isdir(word):
+            raise
+        raise bad_input(f"{shorten(word, 200)} is a folder; give it to --find-links, or name one wheel in it") from exc
+
+
+def _package(machine: Machine, word: str) -> str:
+    (backend,) = backend_names(machine.env, [word], to_fetch=True)
+    spec = catalogue.package_of(backend)
+    if spec is None or backend in machine.env.dispatcher.hub or word.strip().lower() in ("best", "auto"):
+        raise bad_input(f"{shorten(word, 60)} is no wheel, so it has no version to choose")
+    return spec.name
+
+
+def _range(text: str, specifier: str) -> str:
+    try:
+        if len(specifier) > _LONGEST_RANGE:
+            raise InvalidSpecifier
+        return str(SpecifierSet(specifier))
+    except InvalidSpecifier as exc:
+        raise bad_input(f"{shorten(text, 80)!r} is no version; write one like sageattention==2.2.0") from exc
+
+
+def _file(machine: Machine, typed: str, finder: Finder) -> tuple[str, str, bool]:
+    """Its package and backend, and whether it differs from the build that is installed."""
+    if "://" in typed:
+        raise bad_input("a wheel's address goes after --find-links, with the backend's name")
+    path = os.path.abspath(os.path.expanduser(typed))
+    if not os.path.isfile(path):
+        raise bad_input(f"there is no file at {shorten(typed, 200)!r}")
+    # As browsers save it: "%2B" for the plus sign, and a number on a second download.
+    filename = re.sub(r"(?i)( ?\(\d+\))?\.whl$", ".whl", unquote(os.path.basename(path)))
+    parsed = parse_name(filename)
+    if parsed is None:
+        raise bad_input(f"{shorten(filename, 200)!r} is not named like a wheel", "Give it back its publisher's name.")
+    backend = catalogue.usual_backend(parsed.name)
+    if backend is None or not catalogue.packages()[parsed.name].installable:
+        raise bad_input(f"{parsed.name} is no attention kernel, and kerneldoctor changes no other package")
+    if filename != os.path.basename(path):  # pip goes by the name
+        folder = finder.enter_context(tempfile.TemporaryDirectory(prefix="kerneldoctor-"))
+        path = shutil.copyfile(path, os.path.join(folder, filename))
+    url = pathlib.Path(path).as_uri()
+    candidate = Candidate(parsed.name, str(parsed.version), "the file", filename, url, named=True)
+    finder.only[parsed.name] = candidate
+    installed = machine.env.packages.get(parsed.name)
+    package = finder.fetch(candidate).package
+    return (
+        parsed.name,
+        backend,
+        installed is None or (installed.version, installed.build) != (package.version, package.build),
+    )
