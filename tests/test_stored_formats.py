@@ -205,6 +205,7 @@ def test_a_report_still_replays_and_explains(release, code):
     old = stored("check.json", release)
     for failure in old["environment"]["failed_trials"].values():
         del failure["fix"]  # a report's own commands are never repeated
+        failure.pop("command", None)
     replayed = document(check("sage", "sage_hub", "native", replay=release / "check.json"))
     assert as_far_as(old["environment"], json.loads(json.dumps(replayed["environment"]))) == old["environment"]
 

@@ -109,7 +109,7 @@ def _time(
         last = next(
             (e for e in reversed(events) if "backend" in e), {"backend": jobs[0]["backend"], "doing": "starting"}
         )
-        findings.append(runner.death(runner.Step.of(last), result))
+        findings.append(runner.death(runner.Activity.of(last), result))
         jobs = [job for job in jobs if job["backend"] != last["backend"]]
     else:
         return []

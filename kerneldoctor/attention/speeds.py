@@ -23,7 +23,7 @@ from kerneldoctor.probe.results import Fingerprint
 _NOT_CODE = (".dist-info/", ".pyc,", "../")
 
 
-class Entry(NamedTuple):
+class Key(NamedTuple):
     """Where one measurement is kept."""
 
     home: str  # of the store, which a process may change
@@ -31,27 +31,27 @@ class Entry(NamedTuple):
     name: str  # the kind of call, and the builds that competed
 
     @staticmethod
-    def of(device: Any, assumed: str | None, kind: Kind, backends: Iterable[str], *, verify: bool) -> Entry:
+    def of(device: Any, assumed: str | None, kind: Kind, backends: Iterable[str], *, verify: bool) -> Key:
         """Other competitors make another entry, since only times from one run can be compared."""
         builds = ", ".join(sorted(map(_build, backends)))
         name = f"{kind.rounded()}{'' if verify else ', unverified'}: {builds}"
-        return Entry(storage.data_path(), _fingerprint(device, assumed), name)
+        return Key(storage.data_path(), _fingerprint(device, assumed), name)
 
 
-_unsaved: dict[Entry, Mapping[str, Time]] = {}  # too noisy to store, or the file cannot be written
+_unsaved: dict[Key, Mapping[str, Time]] = {}  # too noisy to store, or the file cannot be written
 
 
-def recall(entry: Entry) -> Mapping[str, Time] | None:
+def recall(entry: Key) -> Mapping[str, Time] | None:
     """Raises `store-damaged`."""
     return _unsaved.get(entry) or results.speeds(entry.machine, entry.name)
 
 
-def keep_for_now(entry: Entry, times: Mapping[str, Time]) -> None:
+def keep_for_now(entry: Key, times: Mapping[str, Time]) -> None:
     """For this process only."""
     _unsaved[entry] = times
 
 
-def remember(entry: Entry, times: Mapping[str, Time]) -> Mapping[str, Time]:
+def remember(entry: Key, times: Mapping[str, Time]) -> Mapping[str, Time]:
     """The times to go by. Raises `store-damaged`, and then keeps them for this process."""
     keep_for_now(entry, times)
     stored = results.record_speeds(entry.machine, entry.name, times)

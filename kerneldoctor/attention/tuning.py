@@ -71,10 +71,8 @@ class Tuner(NamedTuple):
     def _find_times(
         self, selection: Selection, racing: Sequence[KernelCandidate], call: Call, plan: masks.MaskPlan
     ) -> None:
-        def entry_of(names: Iterable[str]) -> speeds.Entry:
-            return speeds.Entry.of(
-                call.query.device, self.setup.assumed, selection.kind, names, verify=self.setup.verify
-            )
+        def entry_of(names: Iterable[str]) -> speeds.Key:
+            return speeds.Key.of(call.query.device, self.setup.assumed, selection.kind, names, verify=self.setup.verify)
 
         names = [candidate.name for candidate in racing]
         entry = entry_of(names)

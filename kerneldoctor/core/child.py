@@ -16,7 +16,23 @@ from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.storage import NO_HOME
 from kerneldoctor.core.text import redact, shorten
 
-# What kind of program kerneldoctor finds itself in.
+_KEEP = 32 << 20  # characters of output kept from each stream
+# Windows has no signals: a crashed process exits with an NTSTATUS error, from ntstatus.h.
+_NTSTATUS_ERRORS = range(0xC0000000, 0xD0000000)
+_NTSTATUS_NAMES = {
+    0xC0000005: "access violation",
+    0xC0000017: "out of memory",
+    0xC000001D: "illegal instruction",
+    0xC000007B: "a DLL is damaged or for another processor",
+    0xC0000094: "integer division by zero",
+    0xC00000FD: "stack overflow",
+    0xC0000135: "a DLL was not found",
+    0xC0000139: "a DLL lacks a function",
+    0xC000013A: "interrupted",
+    0xC0000142: "a DLL failed to start",
+    0xC0000374: "heap corruption",
+    0xC0000409: "aborted, or a buffer overrun",
+}
 
 
 def own_python() -> str | None:
@@ -43,25 +59,6 @@ def _is_frozen() -> bool:
 
 def _refusal(why: str, fix: str) -> KernelDoctorError:
     return KernelDoctorError("install-refused", f"{why}, so nothing can be installed or tested from here", fix)
-
-
-_KEEP = 32 << 20  # characters of output kept from each stream
-# Windows has no signals: a crashed process exits with an NTSTATUS error, from ntstatus.h.
-_NTSTATUS_ERRORS = range(0xC0000000, 0xD0000000)
-_NTSTATUS_NAMES = {
-    0xC0000005: "access violation",
-    0xC0000017: "out of memory",
-    0xC000001D: "illegal instruction",
-    0xC000007B: "a DLL is damaged or for another processor",
-    0xC0000094: "integer division by zero",
-    0xC00000FD: "stack overflow",
-    0xC0000135: "a DLL was not found",
-    0xC0000139: "a DLL lacks a function",
-    0xC000013A: "interrupted",
-    0xC0000142: "a DLL failed to start",
-    0xC0000374: "heap corruption",
-    0xC0000409: "aborted, or a buffer overrun",
-}
 
 
 class Result(NamedTuple):

@@ -8,9 +8,8 @@ from typing import Literal, NamedTuple
 
 from kerneldoctor.core.finding import Finding
 
-# GPUs and their driver.
-
 SOME_AMD = "gfx"  # the architecture of an AMD GPU whose model is unknown
+_LEAST_NOISE = 0.02  # of the time: repeats within one run can agree better than two runs do
 
 
 class Gpu(NamedTuple):
@@ -61,11 +60,6 @@ class Hardware(NamedTuple):
     def spec(self) -> str | None:
         """As a printed --gpu names the GPU, or the whole list."""
         return ",".join(dict.fromkeys(gpu.arch for gpu in self.fleet or self.gpus[:1])) or None
-
-
-# A measured time, and when it beats another.
-
-_LEAST_NOISE = 0.02  # of the time: repeats within one run can agree better than two runs do
 
 
 class Time(NamedTuple):
@@ -222,7 +216,7 @@ class GpuState(NamedTuple):
     """What is stored for one GPU of a list, and may differ from the others'."""
 
     hub: Mapping[str, HubKernel] = {}
-    spared: tuple[str, ...] = ()  # the keys of trials that failed only for other GPUs
+    spared: tuple[str, ...] = ()  # the keys of self-tests that failed only for other GPUs
     bench: Mapping[str, Mapping[str, Time]] = {}
 
 
@@ -244,7 +238,7 @@ class Environment(NamedTuple):
     passed_over: tuple[str, ...] = ()  # what failed a short while ago: backends to install, and other steps
     app: App = App()
     uv_project: UvProject | None = None
-    damaged_stores: tuple[str, ...] = ()  # why stored trials or timings cannot be read
+    damaged_stores: tuple[str, ...] = ()  # why stored self-tests or timings cannot be read
     bench: Mapping[str, Mapping[str, Time]] = {}  # the stored times that still hold, by shape and backend
     by_gpu: Mapping[str, GpuState] = {}  # by name, where --gpu names several
     installed: Mapping[str, str] | None = None  # every distribution's version, for `download --replay`
@@ -273,7 +267,7 @@ class Environment(NamedTuple):
         return [self.on(gpu) for gpu in self.hardware.gpus] if self.several_gpus else [self]
 
     def trial_key(self, backend: str, package: Package | None) -> str:
-        """Names the exact code that a backend runs, so that a trial's result stays with that build."""
+        """Names the exact code that a backend runs, so that a self-test's result stays with that build."""
         kernel = self.hub.get(backend)
         if kernel:
             return f"{backend}:{kernel.commit}/{kernel.variant}"

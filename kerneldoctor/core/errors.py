@@ -79,11 +79,11 @@ def with_callbacks(function: Function) -> Function:
     return cast(Function, outer)
 
 
-# Tells the app's own exceptions, such as a time limit's, from those of the code that they interrupted.
-
-
 def is_the_apps(exc: BaseException) -> bool:
-    """Was it raised by a signal handler, or thrown into this thread from outside? Then it must not be swallowed."""
+    """Was it raised by a signal handler, or thrown into this thread from outside, as by the app's time limit?
+
+    Then it is no fault of the code that it interrupted, and must not be swallowed.
+    """
     frames = [frame for frame, _ in traceback.walk_tb(exc.__traceback__)]
     handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
     for caller, frame in itertools.pairwise(frames):

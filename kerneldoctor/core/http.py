@@ -31,7 +31,7 @@ MAX_LISTING = 64 << 20
 _ATTEMPTS = 3
 _RATE_LIMITED_ATTEMPTS = 6  # as in huggingface_hub
 _MAX_PAGES = 100
-_TICK = 0.1  # seconds between two looks at a transfer that sends nothing
+_TICK = 0.1  # seconds between two checks of a transfer that sends nothing
 
 
 class HttpError(Exception):

@@ -42,7 +42,7 @@ class CheckReport(NamedTuple):
     why: str | None = None  # in one line, with whether the kernel is exact
     use: str | None = None  # the line of code that switches the kernel on
     use_needs: str | None = None  # what that line lacks in this environment
-    next: tuple[str, ...] | None = None  # the kerneldoctor command that mends or adds something
+    next: tuple[str, ...] | None = None  # the kerneldoctor command that fixes or adds something
     gpus: tuple[GpuReport, ...] = ()  # where several were named; `best` and `use` are then None if theirs differ
 
 
@@ -79,7 +79,7 @@ class InstallReport(NamedTuple):
     backends: tuple[Verdict, ...] = ()
     hub: tuple[str, ...] = ()  # the Hub builds that were, or would be, downloaded
     changed: bool = False
-    best: str | None = None  # where the walk ended, if `best` was asked for; the rest are as in CheckReport
+    best: str | None = None  # where the fallback order ended, if `best` was asked for; the rest are as in CheckReport
     why: str | None = None
     use: str | None = None
     use_needs: str | None = None

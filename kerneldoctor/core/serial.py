@@ -1,4 +1,4 @@
-"""The model to and from JSON values."""
+"""Frozen data to and from JSON values."""
 
 from __future__ import annotations
 

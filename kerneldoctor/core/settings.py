@@ -8,11 +8,14 @@ from collections.abc import Callable, Iterable
 from typing import Literal, NamedTuple, get_args
 
 from kerneldoctor.core.errors import bad_input
-from kerneldoctor.core.text import conceal
-
-# The options that commands share.
+from kerneldoctor.core.text import USERINFO, conceal
 
 TRUE = ("1", "true", "yes", "on")
+Gate = Literal["off", "auto", "replace"]
+StrPath = str | os.PathLike[str]
+Many = StrPath | Iterable[StrPath] | None
+Gpus = str | Iterable[str] | None
+_FALSE = ("0", "false", "no", "off")
 
 
 class Settings(NamedTuple):
@@ -34,14 +37,6 @@ class Settings(NamedTuple):
 def is_true(value: str | None) -> bool:
     """True as diffusers and huggingface_hub read a variable."""
     return (value or "").lower() in TRUE
-
-
-Gate = Literal["off", "auto", "replace"]
-StrPath = str | os.PathLike[str]
-Many = StrPath | Iterable[StrPath] | None
-Gpus = str | Iterable[str] | None
-
-_FALSE = ("0", "false", "no", "off")
 
 
 class InstallPolicy(NamedTuple):
@@ -97,7 +92,6 @@ def _escaped(text: str) -> str:
     """With whatever in a password would end the address, or the password, spelled as a URL spells it."""
     if "@" not in text or "://" not in text:
         return text
-    from kerneldoctor.core.text import USERINFO
 
     def escape(userinfo: re.Match[str]) -> str:
         return re.sub(r"[,/?#\[\]\s]", lambda char: f"%{ord(char[0]):02X}", userinfo[0])
@@ -153,7 +147,7 @@ def app_deadline() -> float:
 
 
 def child_timeout() -> float:
-    """The seconds for one step of an import test, trial or timing."""
+    """The seconds for one step of an import test, self-test or timing."""
     return seconds("KERNELDOCTOR_CHILD_TIMEOUT", 90)
 
 

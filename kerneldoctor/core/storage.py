@@ -16,18 +16,17 @@ from kerneldoctor.core.deadline import time_left
 from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.settings import seconds
 
-# Where kerneldoctor keeps its own files, and how it reads and writes them.
-
 _LONG_PATH = "\\\\?\\"  # lifts MAX_PATH on Windows
 _PATIENCE = 5.0  # seconds; a virus scanner needs a few for a large library
 NO_HOME = "/nonexistent"  # not a temporary folder, where another user could plant grants
 # An image is built by one user and run by another, so all may read, as the umask allows. Nothing stored is secret.
 _FOLDER_MODE = 0o775
 _FILE_MODE = 0o644
+log = logging.getLogger("kerneldoctor")
 
 
 def data_path(*parts: str) -> str:
-    """For what the user would miss: grants, Hub receipts, trial and bench results."""
+    """For what the user would miss: grants, Hub receipts, self-test and bench results."""
     folder = os.environ.get("KERNELDOCTOR_HOME") or _folder("data", "XDG_DATA_HOME", ".local/share")
     return os.path.join(expand_home(folder), *parts)
 
@@ -155,7 +154,7 @@ def read_document(path: str, version: int) -> dict[str, Any] | None:
 
 def damaged(path: str, why: str) -> KernelDoctorError:
     """The `store-damaged` error for a file of kerneldoctor's own."""
-    return KernelDoctorError("store-damaged", f"{path} cannot be read: {why}", "Mend that file or move it away.")
+    return KernelDoctorError("store-damaged", f"{path} cannot be read: {why}", "Repair that file or move it away.")
 
 
 def write_document(path: str, version: int, content: dict[str, Any], *, durable: bool = True) -> None:
@@ -248,14 +247,9 @@ def stamp(path: str) -> tuple[int, ...] | None:
     return stat.st_mtime_ns, stat.st_ctime_ns, stat.st_size, stat.st_ino
 
 
-# One installer for each environment.
-
-log = logging.getLogger("kerneldoctor")
-
-
 @contextlib.contextmanager
 def lock(path: str, *, wait: bool = True) -> Iterator[bool]:
-    """Yields whether the lock is held. The system frees it when its holder dies, so it is never stale."""
+    """For one installer at a time; yields whether it is held. The system frees it when its holder dies."""
     from filelock import FileLock, Timeout
 
     deadline = seconds("KERNELDOCTOR_LOCK_TIMEOUT", round(max(1, min(900, time_left()))))

@@ -6,8 +6,6 @@ import re
 from collections.abc import Iterable
 from itertools import pairwise
 
-# The secrets in an address. No syntax marks a token in a path, so whatever looks random counts as one.
-
 # A user and password with their @. A password may hold anything unescaped, but a port and a path are none.
 USERINFO = r"(?<=://)(?:[^/\s]*@|[^/\s:\[]*:(?!\d+[/,\s])(?:(?!://)[^@])*@)"
 
@@ -31,40 +29,6 @@ _PATTERNS = {
     r"[A-Za-z\d]{20}": 2.0,
 }
 _RANDOM = 5.0
-
-
-def tokens_in(url: str, *, listed: bool = False) -> set[str]:
-    """Those in its path and query. In a link that a server `listed`, a hash names the file and is no secret."""
-    parts = re.match(r"(?i)https?://([^/?#]*)([^?#]*)\??([^#]*)", re.sub(USERINFO, "", url))
-    if parts is None:
-        return set()
-    values = {item.split("=", 1)[-1] for item in parts[3].split("&")} - {""}
-    if re.fullmatch(_PUBLIC_HOST, parts[1]):
-        return set(filter(_looks_secret, values))
-    # A GitHub API address names an owner and a repository.
-    segments = re.sub(r"/repos/[^/]+/[^/]+/releases", "", parts[2]).split("/")
-    for before, segment in pairwise(segments):
-        if re.fullmatch(_FILE, segment) or (listed and re.fullmatch(_DIGEST, segment)):
-            continue
-        if _looks_secret(segment) or (segment and before in _BEFORE_TOKEN):
-            values.add(segment)
-    return values
-
-
-def _looks_secret(text: str) -> bool:
-    if len(text) < _SHORTEST:
-        return False
-    if re.search(r"(?i)secret(?!ar)|token(?!i[sz])|passw|\d{15}|(?=[a-f]*\d)(?=\d*[a-f])[\da-f]{12}", text):
-        return True
-    text = re.sub(_BUILD_TAG, "-", text)
-    # Also piece by piece, so that words beside a token do not outweigh it.
-    pieces = [piece for piece in re.split(r"[-_.+]", text) if len(piece) >= _SHORTEST]
-    return max(map(_randomness, [text, *pieces])) >= _RANDOM
-
-
-def _randomness(text: str) -> float:
-    letters = sum(weight for char in text.lower() for group, weight in _LETTERS.items() if char in group)
-    return letters + sum(weight * len(re.findall(pattern, text)) for pattern, weight in _PATTERNS.items())
 
 
 _ESCAPES = r"\x1b\[[0-?]*[ -/]*[@-~]|\x1b\][^\x07\x1b\n]*(?:\x07|\x1b\\)"
@@ -116,3 +80,40 @@ def listing(items: Iterable[str], limit: int = 8) -> str:
     """Join with commas, counting what does not fit."""
     names = list(items)
     return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")
+
+
+# The secrets in an address. No syntax marks a token in a path, so whatever looks random counts as one.
+
+
+def tokens_in(url: str, *, listed: bool = False) -> set[str]:
+    """Those in its path and query. In a link that a server `listed`, a hash names the file and is no secret."""
+    parts = re.match(r"(?i)https?://([^/?#]*)([^?#]*)\??([^#]*)", re.sub(USERINFO, "", url))
+    if parts is None:
+        return set()
+    values = {item.split("=", 1)[-1] for item in parts[3].split("&")} - {""}
+    if re.fullmatch(_PUBLIC_HOST, parts[1]):
+        return set(filter(_looks_secret, values))
+    # A GitHub API address names an owner and a repository.
+    segments = re.sub(r"/repos/[^/]+/[^/]+/releases", "", parts[2]).split("/")
+    for before, segment in pairwise(segments):
+        if re.fullmatch(_FILE, segment) or (listed and re.fullmatch(_DIGEST, segment)):
+            continue
+        if _looks_secret(segment) or (segment and before in _BEFORE_TOKEN):
+            values.add(segment)
+    return values
+
+
+def _looks_secret(text: str) -> bool:
+    if len(text) < _SHORTEST:
+        return False
+    if re.search(r"(?i)secret(?!ar)|token(?!i[sz])|passw|\d{15}|(?=[a-f]*\d)(?=\d*[a-f])[\da-f]{12}", text):
+        return True
+    text = re.sub(_BUILD_TAG, "-", text)
+    # Also piece by piece, so that words beside a token do not outweigh it.
+    pieces = [piece for piece in re.split(r"[-_.+]", text) if len(piece) >= _SHORTEST]
+    return max(map(_randomness, [text, *pieces])) >= _RANDOM
+
+
+def _randomness(text: str) -> float:
+    letters = sum(weight for char in text.lower() for group, weight in _LETTERS.items() if char in group)
+    return letters + sum(weight * len(re.findall(pattern, text)) for pattern, weight in _PATTERNS.items())

@@ -276,9 +276,7 @@ class Elf:
 
 # 64-bit Windows PE: what a DLL imports, exports and carries.
 #
-# Not pefile, which cuts imported names at 512 bytes (C++ names are longer)
-# and parses all of torch's exports to find
-# one.
+# Not pefile, which cuts imported names at 512 bytes, and parses all of torch's exports to find one.
 
 _PE_MACHINES = {0x8664: "x86_64", 0xAA64: "aarch64"}
 _BY_ORDINAL = 1 << 63

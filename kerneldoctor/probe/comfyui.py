@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.probe.site import read_text
+from kerneldoctor.probe.site import entries, read_text
 
 _PYTHONS = ("bin/python", "bin/python3", "Scripts/python.exe", "python.exe")
 
@@ -46,7 +45,7 @@ def is_source(folder: str) -> bool:
 
 def named(folder: str) -> Install | None:
     """The copy that a user means by this folder. The portable zip unpacks to two folders, one inside the other."""
-    inner = list(_children(folder))
+    inner = _children(folder)
     candidates = [folder, *inner, *(child for outer in inner for child in _children(outer))]
     return next(filter(None, map(at, candidates)), None) or _desktop_of_program(folder)
 
@@ -90,13 +89,8 @@ def _environments(folder: str, names: tuple[str, ...]) -> tuple[str, ...]:
     return tuple(filter(python_in, (os.path.join(folder, name) for name in names)))
 
 
-def _children(folder: str) -> Iterator[str]:
-    try:
-        names = sorted(name for name in os.listdir(folder) if name.lower().startswith("comfyui"))
-    except (OSError, ValueError):
-        return
-    for name in names:
-        yield os.path.join(folder, name)
+def _children(folder: str) -> list[str]:
+    return [os.path.join(folder, name) for name in entries(folder) if name.lower().startswith("comfyui")]
 
 
 def _desktop(folder: str, program: str | None = None) -> Install | None:

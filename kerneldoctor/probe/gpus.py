@@ -9,16 +9,14 @@ import threading
 import time
 from typing import TYPE_CHECKING, NamedTuple
 
+from kerneldoctor.catalogue.names import assumed_hardware
 from kerneldoctor.core import child
 from kerneldoctor.core.environment import Gpu, Hardware
 from kerneldoctor.core.settings import seconds
+from kerneldoctor.probe.site import entries, read_text
 
 if TYPE_CHECKING:
     from kerneldoctor.probe.nvml import Answer
-
-# NVIDIA GPUs, through NVML, which does not initialise CUDA.
-#
-# A broken driver may crash or block whoever asks it, so a child asks wherever one can be started.
 
 _LIBRARY = "nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1"
 # nvmlReturn_t, from nvml.h.
@@ -45,6 +43,7 @@ exec({source!a})
 print({mark!a}, flush=True)
 print({mark!a}, marshal.dumps(ask({library!a})).hex(), {mark!a}, flush=True)
 """
+_NODES = ("class/kfd/kfd/topology/nodes", "devices/virtual/kfd/kfd/topology/nodes")
 
 
 class Card(NamedTuple):
@@ -54,32 +53,49 @@ class Card(NamedTuple):
     uuid: str
 
 
-class _Question(NamedTuple):
+class _Query(NamedTuple):
     thread: threading.Thread
     answers: list[Hardware]
     until: float
 
 
-_turn = threading.Lock()
-_question: _Question | None = None
+_lock = threading.Lock()
+_query: _Query | None = None
+
+
+def probe_gpus(assume: str | None) -> Hardware:
+    """Assumed GPUs win, then NVML, then sysfs. The local driver says nothing about assumed ones."""
+    if assume is not None:
+        return assumed_hardware(assume)
+    first, second = probe_nvidia(), _probe_amd()
+    if first.gpus:
+        first = first._replace(gpus=first.gpus + second.gpus)
+    elif second.gpus or (second.hidden_by and not first.origin):
+        return second
+    # WSL gives a GPU as this device, also to its containers.
+    return first._replace(wsl="WSL_DISTRO_NAME" in os.environ or os.path.exists("/dev/dxg"))
+
+
+# NVIDIA GPUs, through NVML, which does not initialise CUDA. A broken driver may crash or block whoever asks it, so a
+# child asks wherever one can be started.
 
 
 def probe_nvidia() -> Hardware:
-    """Waits in a thread, because a wedged driver blocks for ever. Callers share the question that is under way."""
-    global _question
+    """Waits in a thread, because a wedged driver blocks for ever. Callers share the query that is under way."""
+    global _query
     library = _library()
     if library is None:
         return Hardware()
     deadline = seconds("KERNELDOCTOR_DRIVER_TIMEOUT", 10)
-    with _turn:
-        if _question is None or not _question.thread.is_alive():
+    with _lock:
+        if _query is None or not _query.thread.is_alive():
             answers: list[Hardware] = []
             thread = threading.Thread(target=lambda: answers.append(_ask(library, deadline)), daemon=True)
-            _question = _Question(thread, answers, time.monotonic() + deadline + 1)  # with time to end the child
+            _query = _Query(thread, answers, time.monotonic() + deadline + 1)  # with time to end the child
             thread.start()
-        question = _question
-    question.thread.join(max(0, question.until - time.monotonic()))
-    return question.answers[0] if question.answers else _silent(deadline)
+        query = _query
+    query.thread.join(max(0, query.until - time.monotonic()))
+    return query.answers[0] if query.answers else _silent(deadline)
 
 
 def _library() -> str | None:
@@ -153,7 +169,7 @@ def visible(cards: list[Card], selection: str | None, order: str | None) -> Hard
         cards = sorted(cards, key=lambda card: -card.gpu.sm)
     if selection is not None:
         words = [word.strip() for word in selection.split(",")]
-        chosen = select(words, [card.uuid for card in cards])
+        chosen = _select(words, [card.uuid for card in cards])
         if words[0].startswith("MIG-") and not chosen:
             chosen = [0] if cards else []  # a slice has its own UUID, which no card's begins with
         elif not any(word.isdecimal() for word in words):
@@ -164,7 +180,7 @@ def visible(cards: list[Card], selection: str | None, order: str | None) -> Hard
     return Hardware(tuple(card.gpu for card in cards), order_known=order_known, origin="NVML")
 
 
-def select(words: list[str], uuids: list[str]) -> list[int]:
+def _select(words: list[str], uuids: list[str]) -> list[int]:
     """A *_VISIBLE_DEVICES list: indices or UUID prefixes, up to the first that names no device."""
     chosen: list[int] = []
     for word in words:
@@ -182,10 +198,8 @@ def select(words: list[str], uuids: list[str]) -> list[int]:
 
 # AMD GPUs, from the kernel's KFD topology.
 
-_NODES = ("class/kfd/kfd/topology/nodes", "devices/virtual/kfd/kfd/topology/nodes")
 
-
-def probe_amd() -> Hardware:
+def _probe_amd() -> Hardware:
     """The GPUs that ROCm would show this process, without loading ROCm."""
     root = os.environ.get("KERNELDOCTOR_SYSFS") or "/sys"
     folder = next(filter(os.path.isdir, (os.path.join(root, nodes) for nodes in _NODES)), None)
@@ -198,9 +212,9 @@ def probe_amd() -> Hardware:
     for variable in ("ROCR_VISIBLE_DEVICES", hip):
         if cards and variable in os.environ:
             words = [word.strip() for word in os.environ[variable].split(",")]
-            cards = [cards[index] for index in select(words, [uuid for _, uuid in cards])]
+            cards = [cards[index] for index in _select(words, [uuid for _, uuid in cards])]
             hidden_by = None if cards else variable
-    driver = _text(os.path.join(root, "module/amdgpu/version")) or None
+    driver = read_text(os.path.join(root, "module/amdgpu/version")).strip() or None
     return Hardware(tuple(gpu for gpu, _ in cards), driver, hidden_by=hidden_by, origin="sysfs")
 
 
@@ -214,42 +228,16 @@ def _card(root: str, node: str) -> tuple[Gpu, str] | None:
     if len(override) == 3 and all(part.isdecimal() and len(part) < 3 for part in override):
         major, minor, step = map(int, override)
     arch = f"gfx{major}{minor:x}{step:x}"
-    name = _text(os.path.join(root, f"class/drm/renderD{values.get('drm_render_minor')}/device/product_name"))
+    device = os.path.join(root, f"class/drm/renderD{values.get('drm_render_minor')}/device")
+    name = read_text(os.path.join(device, "product_name")).strip()
     memory = sum(_properties(bank).get("size_in_bytes", 0) for bank in _numbered(os.path.join(node, "mem_banks")))
     return Gpu(name or arch, arch, memory >> 20 or None), f"GPU-{values.get('unique_id', 0):016x}"
 
 
 def _numbered(folder: str) -> list[str]:
-    try:
-        return [os.path.join(folder, name) for name in sorted(filter(str.isdecimal, os.listdir(folder)), key=int)]
-    except OSError:
-        return []
+    return [os.path.join(folder, name) for name in sorted(filter(str.isdecimal, entries(folder)), key=int)]
 
 
 def _properties(folder: str) -> dict[str, int]:
-    rows = (line.split() for line in _text(os.path.join(folder, "properties")).splitlines())
+    rows = (line.split() for line in read_text(os.path.join(folder, "properties")).splitlines())
     return {row[0]: int(row[1]) for row in rows if len(row) == 2 and row[1].isdecimal()}
-
-
-def _text(path: str) -> str:
-    try:
-        with open(path, encoding="ascii", errors="replace") as file:
-            return file.read().strip()
-    except OSError:
-        return ""
-
-
-def probe_gpus(assume: str | None) -> Hardware:
-    """Assumed GPUs win, then NVML, then sysfs. The local driver says nothing about assumed ones."""
-    if assume is not None:
-        from kerneldoctor.catalogue.names import assumed_hardware
-
-        return assumed_hardware(assume)
-
-    first, second = probe_nvidia(), probe_amd()
-    if first.gpus:
-        first = first._replace(gpus=first.gpus + second.gpus)
-    elif second.gpus or (second.hidden_by and not first.origin):
-        return second
-    # WSL gives a GPU as this device, also to its containers.
-    return first._replace(wsl="WSL_DISTRO_NAME" in os.environ or os.path.exists("/dev/dxg"))

@@ -20,6 +20,7 @@ from kerneldoctor.core.serial import from_json
 from kerneldoctor.core.storage import real_paths
 from kerneldoctor.core.versions import numbers
 from kerneldoctor.probe import comfyui, self_report
+from kerneldoctor.probe.site import read_text
 
 STATE = ".kerneldoctor"
 JOURNAL = "journal.json"
@@ -160,7 +161,7 @@ def _is_embedded(executable: str) -> bool:
     return bool(glob.glob("python3*._pth", root_dir=os.path.dirname(executable)))
 
 
-def _flags(executable: str) -> tuple[str, ...]:
+def flags(executable: str) -> tuple[str, ...]:
     """ComfyUI starts an embedded Python with -s, which hides the user's site."""
     return ("-s",) if _is_embedded(executable) else ()
 
@@ -199,8 +200,6 @@ def _of_app(folder: str) -> str | None:
 
 
 def _ask(executable: str, given: str) -> Interpreter:
-    from kerneldoctor.core import child
-
     source = (pkgutil.get_data("kerneldoctor.probe", "self_report.py") or b"").decode()
     # The current folder stays off the path while the script imports, so nothing in it runs.
     program = (
@@ -209,7 +208,7 @@ def _ask(executable: str, given: str) -> Interpreter:
         f"print('\\n{_ANSWER_PREFIX}' + json.dumps(facts))"
     )
     try:
-        result = child.run([executable, *_flags(executable), "-B", "-c", program], timeout=20)
+        result = child.run([executable, *flags(executable), "-B", "-c", program], timeout=20)
     except OSError as exc:
         raise bad_input(f"{given!r} is not a Python that can be run: {exc.strerror}") from exc
     try:
@@ -241,7 +240,7 @@ def describe(interpreter: Interpreter, *, has_pip: bool) -> Python:
         shell="cmd" if os_name == "windows" else "posix",
         launcher=_launcher(),
         foreign=interpreter.foreign,
-        launcher_flags=() if _is_in_user_site() else _flags(_this_python()),
+        launcher_flags=() if _is_in_user_site() else flags(_this_python()),
     )
 
 
@@ -267,11 +266,7 @@ def _installer(interpreter: Interpreter) -> str:
         return "embedded"
     if os.path.isdir(os.path.join(interpreter.prefix, "conda-meta")):
         return "conda"
-    try:
-        with open(os.path.join(interpreter.prefix, "pyvenv.cfg"), encoding="utf-8", errors="replace") as file:
-            return "uv" if re.search(r"(?m)^uv\s*=", file.read()) else "pip"
-    except OSError:
-        return "pip"
+    return "uv" if re.search(r"(?m)^uv\s*=", read_text(os.path.join(interpreter.prefix, "pyvenv.cfg"))) else "pip"
 
 
 def _launcher() -> str:

@@ -16,11 +16,10 @@ from kerneldoctor.core.storage import real_paths
 from kerneldoctor.core.versions import numbers
 from kerneldoctor.probe.binaries import BadBinary, Elf, open_binary
 from kerneldoctor.probe.interpreter import Interpreter
-from kerneldoctor.probe.site import Site
-from kerneldoctor.probe.torch_build import Loader, entries, library_path, scan
+from kerneldoctor.probe.site import Site, entries
+from kerneldoctor.probe.torch_build import Loader, find_bytes, library_path
 
-# The folders in which a Windows machine may have another Python. Nothing is run to find them.
-
+_PACKAGERS = {"debian": "apt-get", "ubuntu": "apt-get", "fedora": "dnf", "rhel": "dnf", "suse": "zypper"}
 # A variable, and where below its folder an installer puts each Python.
 _USUAL_PLACES = (
     ("LOCALAPPDATA", "Programs/Python/*"),  # python.org's installer, for one user
@@ -33,40 +32,87 @@ _USUAL_PLACES = (
 )
 
 
-def python_folders() -> list[str]:
-    """The one that runs kerneldoctor, PATH, the registry's, and the usual places. Any of them may hold no Python."""
-    return real_paths([sys.base_prefix, *filter(None, os.get_exec_path()), *_registered(), *_usual()])
+def probe_libraries(
+    interpreter: Interpreter,
+    site: Site,
+    loader: Loader,
+    torch: Torch | None,
+    packages: dict[str, Package],
+    gpu: Gpu | None,
+) -> Libraries:
+    """Each fact is probed only where torch or triton would need it."""
+    libraries = Libraries()
+    if torch and torch.cuda:
+        cudnn = packages.get(f"nvidia-cudnn-cu{numbers(torch.cuda)[0]}")
+        libraries = Libraries(cudnn=cudnn.version if cudnn else None, missing=_missing(loader))
+        libraries = _with_shadow(libraries, loader)
+    triton = site.module("triton")
+    if triton:
+        libraries = libraries._replace(
+            compiler=_has_compiler(triton),
+            ptxas_cuda=_ptxas(triton) if gpu and catalogue.architecture(gpu).cuda else None,
+        )
+    if interpreter.platform.startswith("win"):
+        libraries = libraries._replace(msvc_runtime=_msvc_runtime(interpreter))
+    return with_headers(libraries, interpreter, site)
 
 
-def _usual() -> Iterator[str]:
-    for variable, pattern in _USUAL_PLACES:
-        parent = os.environ.get(variable)
-        if parent:
-            yield from sorted(glob.glob(f"{glob.escape(parent)}/{pattern}"))
+def _missing(loader: Loader) -> tuple[str, ...]:
+    lib = loader.torch_lib or ""
+    with contextlib.suppress(OSError, BadBinary), open(os.path.join(lib, "libtorch_cuda.so"), "rb") as file:
+        binary = open_binary(file)
+        if isinstance(binary, Elf):
+            names, folders = binary.links()
+            first = [folder.replace("$ORIGIN", lib) for folder in folders]
+            return tuple(name for name in names if name != "libcuda.so.1" and not loader.find(name, first))
+    return ()
 
 
-def _registered() -> list[str]:
-    """PEP 514: Software/Python/COMPANY/TAG/InstallPath."""
-    found: list[str] = []
-    if sys.platform == "win32":
-        import winreg
+def _with_shadow(libraries: Libraries, loader: Loader) -> Libraries:
+    soname = f"libcudnn.so.{numbers(libraries.cudnn)[0]}"
+    ours = {os.path.realpath(folder) for folder in loader.bundled}
+    for folder in library_path() if libraries.cudnn else ():
+        if os.path.exists(path := os.path.join(folder, soname)):
+            if os.path.dirname(os.path.realpath(path)) in ours:
+                break
+            names = (os.path.basename(os.path.realpath(path)), *entries(folder))
+            version = next((name[len("libcudnn.so.") :] for name in names if name.startswith(f"{soname}.")), None)
+            return libraries._replace(cudnn_shadow=folder, cudnn_shadow_version=version)
+    return libraries
 
-        def children(hive: int, path: str) -> Iterator[str]:
-            with contextlib.suppress(OSError), winreg.OpenKey(hive, path) as key:
-                for index in range(winreg.QueryInfoKey(key)[0]):
-                    yield f"{path}\\{winreg.EnumKey(key, index)}"
 
-        for hive in (winreg.HKEY_CURRENT_USER, winreg.HKEY_LOCAL_MACHINE):
-            for company in children(hive, r"Software\Python"):
-                for tag in children(hive, company):
-                    with contextlib.suppress(OSError):
-                        found.append(winreg.QueryValue(hive, rf"{tag}\InstallPath"))
-    return [folder for folder in found if folder]
+def _has_compiler(triton: str) -> bool:
+    if os.path.exists(os.path.join(triton, "runtime", "tcc")):  # triton-windows brings its own
+        return True
+    suffix = ".exe" if sys.platform == "win32" else ""
+    names = os.environ.get("CC", "").split()[:1] or [name + suffix for name in ("gcc", "clang", "cl")]
+    paths = (os.path.join(folder, name) for folder in os.get_exec_path() for name in names)
+    return any(map(os.path.isfile, paths))
+
+
+def _ptxas(triton: str) -> str | None:
+    folder = os.path.join(triton, "backends", "nvidia", "bin")
+    paths = [os.path.join(folder, name) for name in entries(folder) if name.startswith("ptxas")]
+    chosen = os.environ.get("TRITON_PTXAS_PATH")
+    if chosen:
+        paths.append(chosen)
+    texts = (text for path in paths for text in find_bytes(path, b"tools, release ", ".rodata"))
+    found = [match[1].decode() for text in texts if (match := re.match(rb"tools, release (\d+\.\d+)", text))]
+    return max(found, key=numbers, default=None)
+
+
+def _msvc_runtime(interpreter: Interpreter) -> str | None:
+    """The version of the first msvcp140.dll: one beside python.exe wins over the system's."""
+    for folder in (interpreter.base_prefix, os.path.join(os.environ.get("SYSTEMROOT", ""), "System32")):
+        path = os.path.join(folder, "msvcp140.dll")
+        for info in find_bytes(path, b"\xbd\x04\xef\xfe"):  # VS_FIXEDFILEINFO
+            if len(info) >= 12:
+                minor, major = struct.unpack_from("<HH", info, 8)
+                return f"{major}.{minor}"
+    return None
 
 
 # Python's headers and import library: whether triton will find them, and who could supply them.
-
-_PACKAGERS = {"debian": "apt-get", "ubuntu": "apt-get", "fedora": "dnf", "rhel": "dnf", "suse": "zypper"}
 
 
 def with_headers(libraries: Libraries, interpreter: Interpreter, site: Site) -> Libraries:
@@ -128,81 +174,35 @@ def _packager(interpreter: Interpreter) -> tuple[str, ...] | None:
     return None
 
 
-def probe_libraries(
-    interpreter: Interpreter,
-    site: Site,
-    loader: Loader,
-    torch: Torch | None,
-    packages: dict[str, Package],
-    gpu: Gpu | None,
-) -> Libraries:
-    """Each fact is looked for only where torch or triton would need it."""
-    libraries = Libraries()
-    if torch and torch.cuda:
-        cudnn = packages.get(f"nvidia-cudnn-cu{numbers(torch.cuda)[0]}")
-        libraries = Libraries(cudnn=cudnn.version if cudnn else None, missing=_missing(loader))
-        libraries = _with_shadow(libraries, loader)
-    triton = site.module("triton")
-    if triton:
-        libraries = libraries._replace(
-            compiler=_has_compiler(triton),
-            ptxas_cuda=_ptxas(triton) if gpu and catalogue.architecture(gpu).cuda else None,
-        )
-    if interpreter.platform.startswith("win"):
-        libraries = libraries._replace(msvc_runtime=_msvc_runtime(interpreter))
-    return with_headers(libraries, interpreter, site)
+# The folders in which a Windows machine may have another Python. Nothing is run to find them.
 
 
-def _missing(loader: Loader) -> tuple[str, ...]:
-    lib = loader.torch_lib or ""
-    with contextlib.suppress(OSError, BadBinary), open(os.path.join(lib, "libtorch_cuda.so"), "rb") as file:
-        binary = open_binary(file)
-        if isinstance(binary, Elf):
-            names, folders = binary.links()
-            first = [folder.replace("$ORIGIN", lib) for folder in folders]
-            return tuple(name for name in names if name != "libcuda.so.1" and not loader.find(name, first))
-    return ()
+def python_folders() -> list[str]:
+    """The one that runs kerneldoctor, PATH, the registry's, and the usual places. Any of them may hold no Python."""
+    return real_paths([sys.base_prefix, *filter(None, os.get_exec_path()), *_registered(), *_usual()])
 
 
-def _with_shadow(libraries: Libraries, loader: Loader) -> Libraries:
-    soname = f"libcudnn.so.{numbers(libraries.cudnn)[0]}"
-    ours = {os.path.realpath(folder) for folder in loader.bundled}
-    for folder in library_path() if libraries.cudnn else ():
-        if os.path.exists(path := os.path.join(folder, soname)):
-            if os.path.dirname(os.path.realpath(path)) in ours:
-                break
-            names = (os.path.basename(os.path.realpath(path)), *entries(folder))
-            version = next((name[len("libcudnn.so.") :] for name in names if name.startswith(f"{soname}.")), None)
-            return libraries._replace(cudnn_shadow=folder, cudnn_shadow_version=version)
-    return libraries
+def _usual() -> Iterator[str]:
+    for variable, pattern in _USUAL_PLACES:
+        parent = os.environ.get(variable)
+        if parent:
+            yield from sorted(glob.glob(f"{glob.escape(parent)}/{pattern}"))
 
 
-def _has_compiler(triton: str) -> bool:
-    if os.path.exists(os.path.join(triton, "runtime", "tcc")):  # triton-windows brings its own
-        return True
-    suffix = ".exe" if sys.platform == "win32" else ""
-    names = os.environ.get("CC", "").split()[:1] or [name + suffix for name in ("gcc", "clang", "cl")]
-    paths = (os.path.join(folder, name) for folder in os.get_exec_path() for name in names)
-    return any(map(os.path.isfile, paths))
+def _registered() -> list[str]:
+    """PEP 514: Software/Python/COMPANY/TAG/InstallPath."""
+    found: list[str] = []
+    if sys.platform == "win32":
+        import winreg
 
+        def children(hive: int, path: str) -> Iterator[str]:
+            with contextlib.suppress(OSError), winreg.OpenKey(hive, path) as key:
+                for index in range(winreg.QueryInfoKey(key)[0]):
+                    yield f"{path}\\{winreg.EnumKey(key, index)}"
 
-def _ptxas(triton: str) -> str | None:
-    folder = os.path.join(triton, "backends", "nvidia", "bin")
-    paths = [os.path.join(folder, name) for name in entries(folder) if name.startswith("ptxas")]
-    chosen = os.environ.get("TRITON_PTXAS_PATH")
-    if chosen:
-        paths.append(chosen)
-    texts = (text for path in paths for text in scan(path, b"tools, release ", ".rodata"))
-    found = [match[1].decode() for text in texts if (match := re.match(rb"tools, release (\d+\.\d+)", text))]
-    return max(found, key=numbers, default=None)
-
-
-def _msvc_runtime(interpreter: Interpreter) -> str | None:
-    """The version of the first msvcp140.dll: one beside python.exe wins over the system's."""
-    for folder in (interpreter.base_prefix, os.path.join(os.environ.get("SYSTEMROOT", ""), "System32")):
-        path = os.path.join(folder, "msvcp140.dll")
-        for info in scan(path, b"\xbd\x04\xef\xfe"):  # VS_FIXEDFILEINFO
-            if len(info) >= 12:
-                minor, major = struct.unpack_from("<HH", info, 8)
-                return f"{major}.{minor}"
-    return None
+        for hive in (winreg.HKEY_CURRENT_USER, winreg.HKEY_LOCAL_MACHINE):
+            for company in children(hive, r"Software\Python"):
+                for tag in children(hive, company):
+                    with contextlib.suppress(OSError):
+                        found.append(winreg.QueryValue(hive, rf"{tag}\InstallPath"))
+    return [folder for folder in found if folder]

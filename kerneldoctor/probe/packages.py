@@ -18,9 +18,10 @@ from kerneldoctor.probe.site import (
     Dist,
     Site,
     belongs_to,
-    closed,
     comes_before,
     declared_version,
+    denied_root,
+    entries,
     is_as_recorded,
     is_denied,
     is_payload,
@@ -32,45 +33,8 @@ from kerneldoctor.probe.site import (
     root_of,
     size_of,
 )
-from kerneldoctor.probe.torch_build import Loader, entries
+from kerneldoctor.probe.torch_build import Loader
 from kerneldoctor.rules.requirements import applying, name_of
-
-# What conda knows of a distribution that it installed.
-
-
-def package_of(dist: Dist) -> str | None:
-    """The name of the conda package that holds it. conda's recipes run pip, so INSTALLER may say either."""
-    record = _record(dist)
-    if record:
-        return os.path.basename(record[0]).rsplit("-", 2)[0]
-    return dist.name if read_text(os.path.join(dist.info, "INSTALLER"), 100).strip() == "conda" else None
-
-
-def _record(dist: Dist) -> tuple[str, set[str]] | None:
-    """The file in conda-meta that lists its metadata, and all that is listed there."""
-    prefix = _prefix(dist.root)
-    if prefix is None:
-        return None
-    folder, info = os.path.join(prefix, "conda-meta"), os.path.basename(dist.info)
-    inside = os.path.relpath(dist.root, prefix).replace(os.sep, "/") + "/"
-    # Most often the two packages are named alike, so that one is read first.
-    for name in sorted(glob.glob("*.json", root_dir=folder), key=lambda name: not name.startswith(dist.name)):
-        text = read_text(os.path.join(folder, name))
-        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
-            paths = json.loads(text)["files"] if info in text else ()
-            files = {path.replace("\\", "/").removeprefix(inside) for path in paths}
-            if any(info in path.split("/") for path in files):
-                return os.path.join(folder, name), files
-    return None
-
-
-def _prefix(folder: str) -> str | None:
-    for _ in range(3):  # lib/python3.12/site-packages
-        folder = os.path.dirname(folder)
-        if os.path.isdir(os.path.join(folder, "conda-meta")):
-            return folder
-    return None
-
 
 _RELEVANT = r"kernels|diffusers|torch|.*triton.*|nvidia-cudnn.*|huggingface-hub"
 # These state their release in their source, which stays true when a checkout moves on.
@@ -81,13 +45,13 @@ def probe_packages(python: Python, site: Site, loader: Loader, focus: Collection
     """Kernel packages are read file by file; `focus` spares those that no model imports unasked."""
     packages = {}
     for name in catalogue.related_packages():
-        package = _neighbour(name, site)
+        package = _related(name, site)
         if package:
             packages[name] = _with_access(package, site)
-    for companion in catalogue.addons().values():
-        dist = site.dist(companion.name)
+    for addon in catalogue.addons().values():
+        dist = site.dist(addon.name)
         if dist:
-            packages[companion.name] = _companion(companion, dist, site, loader)
+            packages[addon.name] = _addon(addon, dist, site, loader)
     for name, spec in catalogue.packages().items():
         copies = site.copies(spec.distribution or name) or site.copies(name)
         if copies:
@@ -97,7 +61,7 @@ def probe_packages(python: Python, site: Site, loader: Loader, focus: Collection
     return packages
 
 
-def _neighbour(name: str, site: Site) -> Package | None:
+def _related(name: str, site: Site) -> Package | None:
     """As the code that `import` finds describes it, where that is not what the metadata was written for."""
     dist, package = site.dist(name), None
     if dist:
@@ -136,7 +100,7 @@ def _with_access(package: Package, site: Site) -> Package:
     name = package.name.replace("-", "_")
     module = site.module(name)
     if module is None:
-        root = closed(name, dist, site)
+        root = denied_root(name, dist, site)
         return package._replace(denied_files=(name,), checkout=None if root == dist.root else root) if root else package
     if is_denied(os.path.join(module, "__init__.py")):
         package = package._replace(denied_files=(f"{name}/__init__.py",))
@@ -157,25 +121,25 @@ def _kernel(spec: PackageSpec, copies: list[Dist], site: Site, loader: Loader | 
         checkout = dist.editable_folder()
     package = outline(spec.name, dist)._replace(
         shadowed_by=next(iter(foreign), None),
-        hides=tuple(copy.info for copy in copies[1:] if not _is_same_checkout(dist, copy, site)),
+        hides=tuple(copy.info for copy in copies[1:] if not _is_same_checkout(dist, copy)),
         checkout=None if checkout == dist.root else checkout,
     )
-    return _examine(package, dist, names, loader, importable=bool(module)) if loader else package
+    return _with_files(package, dist, names, loader, importable=bool(module)) if loader else package
 
 
-def _is_same_checkout(one: Dist, other: Dist, site: Site) -> bool:
+def _is_same_checkout(one: Dist, other: Dist) -> bool:
     """An editable install leaves a second copy of its metadata in the checkout."""
     pairs = ((one, other), (other, one))
-    return any(is_within(inner.info, linked_folders(outer, site)) for inner, outer in pairs)
+    return any(is_within(inner.info, linked_folders(outer)) for inner, outer in pairs)
 
 
-def _companion(spec: Addon, dist: Dist, site: Site, loader: Loader) -> Package:
+def _addon(spec: Addon, dist: Dist, site: Site, loader: Loader) -> Package:
     """Only the few files that decide whether it imports are read, since every start of an app reads them."""
     package = outline(spec.name, dist)
     if site.module(spec.name) != os.path.join(dist.root, spec.name):  # these are not the files that would be imported
         return package
     rows = record_rows(dist.record())
-    paths = [path for path, _, _ in rows] or _walk(dist.root, (spec.name,))
+    paths = [path for path, _, _ in rows] or _module_files(dist.root, (spec.name,))
     marked = {mark.file for mark in catalogue.marks() if mark.package == spec.name}
     loads = re.compile(spec.loads) if spec.loads else None
     wanted = [path for path in paths if path in marked or (loads and loads.match(path))]
@@ -193,7 +157,7 @@ def _companion(spec: Addon, dist: Dist, site: Site, loader: Loader) -> Package:
 
 
 def altered_files(dist: Dist) -> list[str]:
-    """Those that are gone, and the sources that are not as installed. It reads them all, so no mere look asks."""
+    """Those that are gone, and the sources that are not as installed. It reads them all, so no scan asks."""
     found = []
     for path, digest, _ in record_rows(dist.record()):
         full = os.path.join(dist.root, path)
@@ -215,7 +179,7 @@ def _lost(package: Package, dist: Dist, absent: list[str]) -> tuple[str, ...]:
     if not (absent and package.conda):
         return tuple(absent)
     # One build may be split into several conda packages, and RECORD still lists the files of them all.
-    record = _record(dist)
+    record = _conda_record(dist)
     if record is None:  # then only what no split of a package would part with is known to be its own
         return tuple(path for path in absent if re.fullmatch(r"[^/]+/__init__\.py", path) and _is_main(package, path))
     return tuple(path for path in absent if path in record[1])
@@ -267,18 +231,18 @@ def required_versions(python: Python, packages: dict[str, Package], site: Site) 
 
 
 def outline(name: str, dist: Dist) -> Package:
-    """What its metadata says, without a look at its other files."""
+    """What its metadata says, without reading its other files."""
     fields = dist.metadata()
     version = fields["version"][0] if "version" in fields else dist.version()
     by_conda = read_text(os.path.join(dist.info, "INSTALLER"), 100).strip() == "conda"
     return Package(name, version, tuple(fields.get("requires-dist", ())), dist.root, conda=by_conda)
 
 
-def _examine(package: Package, dist: Dist, modules: tuple[str, ...], loader: Loader, *, importable: bool) -> Package:
+def _with_files(package: Package, dist: Dist, modules: tuple[str, ...], loader: Loader, *, importable: bool) -> Package:
     root = package.checkout or dist.root
     rows = [] if package.checkout else record_rows(dist.record())
     if not rows:  # editable, egg and distro installs list no files
-        rows = [[path, f"mtime={modified(os.path.join(root, path))}", ""] for path in _walk(root, modules)]
+        rows = [[path, f"mtime={modified(os.path.join(root, path))}", ""] for path in _module_files(root, modules)]
     sizes = {
         path: int(size) if size.isdecimal() and len(size) < 20 else 0 for path, _, size in rows if is_payload(path)
     }
@@ -308,7 +272,7 @@ def _examine(package: Package, dist: Dist, modules: tuple[str, ...], loader: Loa
     )
 
 
-def _walk(root: str, modules: tuple[str, ...]) -> list[str]:
+def _module_files(root: str, modules: tuple[str, ...]) -> list[str]:
     """The files of these modules, and extensions beside them such as flash_attn_2_cuda."""
     beside = [name for name in entries(root) if name.startswith(modules) and contents.is_binary(name)]
     paths = [os.path.join(root, name) for name in (*beside, *(f"{module}.py" for module in modules))]
@@ -317,3 +281,40 @@ def _walk(root: str, modules: tuple[str, ...]) -> list[str]:
             inner[:] = sorted(set(inner) - {"__pycache__"})
             paths += [os.path.join(folder, name) for name in sorted(names)]
     return [os.path.relpath(path, root).replace(os.sep, "/") for path in paths if os.path.exists(path)]
+
+
+# What conda knows of a distribution that it installed.
+
+
+def package_of(dist: Dist) -> str | None:
+    """The name of the conda package that holds it. conda's recipes run pip, so INSTALLER may say either."""
+    record = _conda_record(dist)
+    if record:
+        return os.path.basename(record[0]).rsplit("-", 2)[0]
+    return dist.name if read_text(os.path.join(dist.info, "INSTALLER"), 100).strip() == "conda" else None
+
+
+def _conda_record(dist: Dist) -> tuple[str, set[str]] | None:
+    """The file in conda-meta that lists its metadata, and all that is listed there."""
+    prefix = _conda_prefix(dist.root)
+    if prefix is None:
+        return None
+    folder, info = os.path.join(prefix, "conda-meta"), os.path.basename(dist.info)
+    inside = os.path.relpath(dist.root, prefix).replace(os.sep, "/") + "/"
+    # Most often the two packages are named alike, so that one is read first.
+    for name in sorted(glob.glob("*.json", root_dir=folder), key=lambda name: not name.startswith(dist.name)):
+        text = read_text(os.path.join(folder, name))
+        with contextlib.suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
+            paths = json.loads(text)["files"] if info in text else ()
+            files = {path.replace("\\", "/").removeprefix(inside) for path in paths}
+            if any(info in path.split("/") for path in files):
+                return os.path.join(folder, name), files
+    return None
+
+
+def _conda_prefix(folder: str) -> str | None:
+    for _ in range(3):  # lib/python3.12/site-packages
+        folder = os.path.dirname(folder)
+        if os.path.isdir(os.path.join(folder, "conda-meta")):
+            return folder
+    return None

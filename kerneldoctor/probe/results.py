@@ -18,8 +18,7 @@ from kerneldoctor.core.finding import Finding, error
 from kerneldoctor.core.report import Timing
 from kerneldoctor.core.serial import from_json, to_json
 from kerneldoctor.probe.gpus import probe_gpus
-from kerneldoctor.probe.site import Site, read_text, record_rows
-from kerneldoctor.probe.torch_build import entries
+from kerneldoctor.probe.site import Site, entries, read_text, record_rows
 from kerneldoctor.rules import multigpu, ranking
 
 TRIALS = "trials.json"  # failed self-tests
@@ -194,7 +193,7 @@ def failed_trials(env: Environment, site: Site | None = None) -> dict[str, Findi
         if name.startswith("passed:"):
             if site and files == all_packages(site):
                 found[name] = failure
-        elif files is None or (site and name in current and still_holds(env, site, files)):
+        elif files is None or (site and name in current and _still_holds(env, site, files)):
             found[name] = failure
     return found
 
@@ -275,7 +274,7 @@ def record_trials(
 def import_pass(env: Environment, site: Site, backend: str, folders: Sequence[str]) -> dict[str, Any] | None:
     """What `record_import_pass` stored, while it holds. `folders` are those of a Hub kernel's builds."""
     passed = storage.recall(_import_entry(env, backend, folders))
-    return passed if passed and still_holds(env, site, passed) else None
+    return passed if passed and _still_holds(env, site, passed) else None
 
 
 def record_import_pass(
@@ -310,7 +309,7 @@ def cache_key(
     return {"files": kept, "absent": absent, "state": _state(env, site, kept, absent)}
 
 
-def still_holds(env: Environment, site: Site, stored: Mapping[str, Any]) -> bool:
+def _still_holds(env: Environment, site: Site, stored: Mapping[str, Any]) -> bool:
     """False after an edit, a reinstall over damage, or the arrival of what was absent."""
     try:
         return bool(stored["state"] == _state(env, site, stored["files"], stored["absent"]))

@@ -14,76 +14,8 @@ from typing import NamedTuple
 from kerneldoctor.core.storage import real_paths
 from kerneldoctor.core.versions import canonical, numbers
 
-# Zip files on the import path. `import` reads Python source from them as from a folder.
-
-
-def split_zip_path(path: str) -> tuple[str, str] | None:
-    """The file that this path is or leads through, and the rest as a zip names it. None for any other path."""
-    archive, inner = path, []
-    while not os.path.exists(archive):
-        archive, name = os.path.split(archive)
-        if not name:
-            return None
-        inner.append(name)
-    return (archive, "/".join(reversed(inner))) if os.path.isfile(archive) else None
-
-
-def names_in_zip(archive: str, folder: str) -> frozenset[str]:
-    """The files below this folder of it, relative to that; none if it is no zip."""
-    import zipfile
-
-    prefix = f"{folder}/" if folder else ""
-    try:
-        with zipfile.ZipFile(archive) as opened:
-            return frozenset(name.removeprefix(prefix) for name in opened.namelist() if name.startswith(prefix))
-    except Exception:  # zipfile raises many kinds for a damaged file, and `import` passes over that too
-        return frozenset()
-
-
-def read_from_zip(archive: str, member: str, limit: int) -> str:
-    """Up to `limit` bytes of it, or "" if it cannot be read."""
-    import zipfile
-
-    try:
-        with zipfile.ZipFile(archive) as opened, opened.open(member) as file:
-            return file.read(limit).decode(errors="replace").replace("\r\n", "\n")
-    except Exception:
-        return ""
-
-
-# Where the import hook of an editable install sends a module. The hook is read, never run.
-
-_STRING = r"""r?(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
-
-
-def hooks_started_by(pth: str) -> list[str]:
-    """The modules that the text of a .pth file imports."""
-    return re.findall(r"(?m)^import[ \t]+(\w+)", pth)
-
-
-def folders_in(pth: str) -> list[str]:
-    """The folders that the text of a .pth file adds to the import path."""
-    lines = (line.rstrip() for line in pth.splitlines())
-    return [line for line in lines if line and not line.startswith(("#", "import ", "import\t"))]
-
-
-def hook_target(hook: str, name: str) -> str | None:
-    """The path of a module without its ending, as setuptools, hatch, pdm and scikit-build-core write it down."""
-    parts = name.split(os.sep)
-    for depth in range(len(parts), 0, -1):
-        key = re.escape(".".join(parts[:depth]))
-        for literal in re.findall(rf"""["']{key}["']\s*[:,]\s*({_STRING})""", hook):
-            try:
-                path = ast.literal_eval(literal)
-            except (SyntaxError, ValueError):
-                continue
-            if os.path.isabs(path):
-                base = os.path.normpath(path).removesuffix(f"{os.sep}__init__.py").removesuffix(".py")
-                return os.path.join(base, *parts[depth:])
-    return None
-
-
 _SAMPLE = 200  # source files that are hashed to tell which of two RECORDs is the true one
+_STRING = r"""r?(?:'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*")"""
 
 
 def read_text(path: str, limit: int = 64 << 20) -> str:
@@ -97,6 +29,14 @@ def read_text(path: str, limit: int = 64 << 20) -> str:
             return "".join(pieces)
     except (OSError, ValueError):
         return ""
+
+
+def entries(folder: str) -> list[str]:
+    """The names in a folder, sorted; none if it cannot be read."""
+    try:
+        return sorted(os.listdir(folder))
+    except (OSError, ValueError):
+        return []
 
 
 def size_of(path: str) -> int | None:
@@ -157,8 +97,8 @@ def record_rows(record: str) -> list[list[str]]:
 
 def read_source(path: str, limit: int = 64 << 20) -> str:
     """`read_text` for a module's file, which may lie in a zip."""
-    zipped = split_zip_path(path)
-    return read_from_zip(*zipped, limit) if zipped and zipped[1] else read_text(path, limit)
+    zipped = _split_zip_path(path)
+    return _read_from_zip(*zipped, limit) if zipped and zipped[1] else read_text(path, limit)
 
 
 def declared_version(module: str) -> str | None:
@@ -237,13 +177,13 @@ class Site:
         self._pth_files: list[str] = []
         self._zipped: dict[str, frozenset[str]] = {}
         for folder in self.path:
-            names = _listing(folder)
-            if not names and (zipped := split_zip_path(folder)):
-                self._zipped[folder] = names_in_zip(*zipped)
+            names = entries(folder)
+            if not names and (zipped := _split_zip_path(folder)):
+                self._zipped[folder] = _names_in_zip(*zipped)
             for dist in _dists_among(names, folder):
                 self._dists.setdefault(dist.name, []).append(dist)
             if folder.endswith("-packages"):
-                self._pth_files += sorted(os.path.join(folder, name) for name in names if name.endswith(".pth"))
+                self._pth_files += [os.path.join(folder, name) for name in names if name.endswith(".pth")]
 
     def copies(self, name: str) -> list[Dist]:
         """Every installed copy of a distribution: the one that is in force, then the others."""
@@ -291,7 +231,7 @@ class Site:
             if found:
                 return found
         for hook in self._hooks:
-            target = hook_target(hook, name)
+            target = _hook_target(hook, name)
             if target:
                 return self._module_at(target)
         return self._by_unknown_hook(name)
@@ -325,21 +265,14 @@ class Site:
         """The source of each module that a .pth file starts."""
         sources = []
         for pth in self._pth_files:
-            for name in hooks_started_by(read_text(pth, 1 << 20)):
+            for name in re.findall(r"(?m)^import[ \t]+(\w+)", read_text(pth, 1 << 20)):
                 sources.append(read_text(os.path.join(os.path.dirname(pth), f"{name}.py"), 8 << 20))
         return sources
 
 
 def dists_in(folder: str) -> Iterator[Dist]:
     """Those directly in one folder, told by their names alone."""
-    return _dists_among(_listing(folder), folder)
-
-
-def _listing(folder: str) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except (OSError, ValueError):
-        return []
+    return _dists_among(entries(folder), folder)
 
 
 def _dists_among(names: list[str], folder: str) -> Iterator[Dist]:
@@ -361,15 +294,16 @@ def root_of(module: str, name: str) -> str:
     return stem.removesuffix(os.sep + name) if stem.endswith(os.sep + name) else os.path.dirname(module)
 
 
-def linked_folders(dist: Dist, site: Site) -> list[str]:
+def linked_folders(dist: Dist) -> list[str]:
     """Where an editable install says that its code lies. Empty for any other."""
     checkout = dist.editable_folder()
     folders = [checkout] if checkout else []
     record = dist.record()
     for path, _, _ in record_rows(record) if ".pth," in record else ():
         if path.endswith(".pth"):
-            lines = folders_in(read_text(os.path.join(dist.root, path), 1 << 20))
-            folders += [os.path.join(dist.root, line) for line in lines]
+            for line in map(str.rstrip, read_text(os.path.join(dist.root, path), 1 << 20).splitlines()):
+                if line and not line.startswith(("#", "import ", "import\t")):
+                    folders.append(os.path.join(dist.root, line))
     return [os.path.realpath(folder) for folder in folders]
 
 
@@ -382,7 +316,7 @@ def is_within(path: str, folders: list[str]) -> bool:
 def belongs_to(module: str, name: str, dist: Dist, site: Site) -> bool:
     """Is this module, which `import name` finds, the distribution's own?"""
     root = root_of(module, name)
-    if root == dist.root or is_within(module, linked_folders(dist, site)):
+    if root == dist.root or is_within(module, linked_folders(dist)):
         return True
     return root not in site.path  # only an import hook leads off the path, and only an editable install has one
 
@@ -392,10 +326,66 @@ def comes_before(module: str, name: str, dist: Dist, site: Site) -> bool:
     return root_of(module, name) in site.path[: site.path.index(dist.root)]
 
 
-def closed(name: str, dist: Dist, site: Site) -> str | None:
-    """The folder that holds the distribution's package, if `import name` misses it as this user may not look there."""
-    linked = linked_folders(dist, site)
+def denied_root(name: str, dist: Dist, site: Site) -> str | None:
+    """The folder that holds the distribution's package, if `import name` misses it as this user may not enter it."""
+    linked = linked_folders(dist)
     for root in (dist.root, *linked, *(os.path.join(folder, "src") for folder in linked)):
         if is_denied(os.path.join(root, name, "__init__.py")):
             return root
+    return None
+
+
+# Zip files on the import path. `import` reads Python source from them as from a folder.
+
+
+def _split_zip_path(path: str) -> tuple[str, str] | None:
+    """The file that this path is or leads through, and the rest as a zip names it. None for any other path."""
+    archive, inner = path, []
+    while not os.path.exists(archive):
+        archive, name = os.path.split(archive)
+        if not name:
+            return None
+        inner.append(name)
+    return (archive, "/".join(reversed(inner))) if os.path.isfile(archive) else None
+
+
+def _names_in_zip(archive: str, folder: str) -> frozenset[str]:
+    """The files below this folder of it, relative to that; none if it is no zip."""
+    import zipfile
+
+    prefix = f"{folder}/" if folder else ""
+    try:
+        with zipfile.ZipFile(archive) as opened:
+            return frozenset(name.removeprefix(prefix) for name in opened.namelist() if name.startswith(prefix))
+    except Exception:  # zipfile raises many kinds for a damaged file, and `import` skips that too
+        return frozenset()
+
+
+def _read_from_zip(archive: str, member: str, limit: int) -> str:
+    """Up to `limit` bytes of it, or "" if it cannot be read."""
+    import zipfile
+
+    try:
+        with zipfile.ZipFile(archive) as opened, opened.open(member) as file:
+            return file.read(limit).decode(errors="replace").replace("\r\n", "\n")
+    except Exception:
+        return ""
+
+
+# Where the import hook of an editable install sends a module. The hook is read, never run.
+
+
+def _hook_target(hook: str, name: str) -> str | None:
+    """The path of a module without its ending, as setuptools, hatch, pdm and scikit-build-core write it down."""
+    parts = name.split(os.sep)
+    for depth in range(len(parts), 0, -1):
+        key = re.escape(".".join(parts[:depth]))
+        for literal in re.findall(rf"""["']{key}["']\s*[:,]\s*({_STRING})""", hook):
+            try:
+                path = ast.literal_eval(literal)
+            except (SyntaxError, ValueError):
+                continue
+            if os.path.isabs(path):
+                base = os.path.normpath(path).removesuffix(f"{os.sep}__init__.py").removesuffix(".py")
+                return os.path.join(base, *parts[depth:])
     return None

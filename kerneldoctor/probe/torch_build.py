@@ -12,17 +12,19 @@ from kerneldoctor.core.environment import Package, Torch
 from kerneldoctor.core.versions import numbers
 from kerneldoctor.probe.binaries import BadBinary, Elf, Pe, open_binary
 from kerneldoctor.probe.interpreter import Interpreter
-from kerneldoctor.probe.site import Dist, Site, closed, is_denied, read_text
-
-# What kind of torch is installed, from its files.
+from kerneldoctor.probe.site import Dist, Site, denied_root, entries, is_denied, read_text
 
 _NVIDIA = rb"(?:sm|compute)_[0-9]{2,3}[af]?"
 _AMD = rb"gfx[0-9a-f]{3,4}"
 _PYTHON_LIBRARIES = ("libtorch_python.so", "torch_python.dll")
 _VITAL_LIBRARIES = (*_PYTHON_LIBRARIES, "libc10.so", "libtorch_cpu.so", "libtorch_cuda.so")
+_TORCH_LIBRARY = r"(lib)?(c10|torch)(_cpu|_cuda|_hip|_xpu|_python|_cuda_cu|_cuda_cpp)?\.(so|dll)"
+_LOADER_CACHE = "/etc/ld.so.cache"
+# Those that come with the compiler or the system, and that a process holds only once.
+_RUNTIME_LIBRARY = r"lib(stdc\+\+|gcc_s|gomp|atomic|gfortran|c|m|mvec|dl|rt|pthread)\.so\.\d+"
 
 
-def built_folder(site: Site) -> str | None:
+def _built_folder(site: Site) -> str | None:
     """The folder with torch's version.py and lib. An editable install may keep those apart from the checkout."""
     folder, dist = site.module("torch"), site.dist("torch")
     if folder is None or dist is None or os.path.exists(os.path.join(folder, "version.py")):
@@ -34,10 +36,10 @@ def built_folder(site: Site) -> str | None:
 
 def probe_torch(site: Site) -> Torch | None:
     """The torch that `import torch` would find, or None if there is none."""
-    folder = built_folder(site)
+    folder = _built_folder(site)
     if folder is None:
         dist = site.dist("torch")
-        return Torch(dist.version(), build_known=False) if dist and closed("torch", dist, site) else None
+        return Torch(dist.version(), build_known=False) if dist and denied_root("torch", dist, site) else None
     path = os.path.join(folder, "version.py")
     values = dict(re.findall(r"""(?m)^(\w+)(?:\s*:[^=\n]+)?\s*=\s*["']([^"'\n]+)["']""", read_text(path)))
     if "__version__" not in values:
@@ -55,7 +57,7 @@ def probe_torch(site: Site) -> Torch | None:
 
 def with_faults(package: Package, dist: Dist, site: Site) -> Package:
     """With those of the files that `import torch` needs which this user may not read, or which are not there."""
-    folder = built_folder(site)
+    folder = _built_folder(site)
     if folder is None:
         return package
     version, lib = os.path.join(folder, "version.py"), os.path.join(folder, "lib")
@@ -70,7 +72,7 @@ def with_faults(package: Package, dist: Dist, site: Site) -> Package:
     return package._replace(denied_files=(*package.denied_files, *denied), missing_files=missing)
 
 
-def scan(path: str, needle: bytes, section: str | None = None) -> Iterator[bytes]:
+def find_bytes(path: str, needle: bytes, section: str | None = None) -> Iterator[bytes]:
     """The text around each occurrence, read in pieces so that memory stays flat."""
     try:
         with open(path, "rb") as file:
@@ -97,7 +99,7 @@ def _archs(lib: str, needle: bytes, arch: bytes) -> tuple[str, ...] | None:
     """The list that `torch.cuda.get_arch_list()` returns, which is compiled in as one string."""
     pattern = re.compile(rb"%s(?:[ ;]%s)+(?=\0)" % (arch, arch))
     for name in _PYTHON_LIBRARIES:
-        matches = map(pattern.match, scan(os.path.join(lib, name), needle, ".rodata"))
+        matches = map(pattern.match, find_bytes(os.path.join(lib, name), needle, ".rodata"))
         lists = [match[0] for match in matches if match]
         if lists:
             return tuple(re.split("[ ;]", max(lists, key=len).decode()))
@@ -106,27 +108,14 @@ def _archs(lib: str, needle: bytes, arch: bytes) -> tuple[str, ...] | None:
 
 def _cxx11_abi(lib: str) -> bool | None:
     path = os.path.join(lib, "libc10.so")
-    if any(scan(path, b"NSt7__cxx1112basic_string", ".dynstr")):
+    if any(find_bytes(path, b"NSt7__cxx1112basic_string", ".dynstr")):
         return True
-    if any(scan(path, b"SourceLocationESs", ".dynstr")):
+    if any(find_bytes(path, b"SourceLocationESs", ".dynstr")):
         return False
     return None
 
 
 # What the dynamic loader would find in this environment.
-
-_TORCH_LIBRARY = r"(lib)?(c10|torch)(_cpu|_cuda|_hip|_xpu|_python|_cuda_cu|_cuda_cpp)?\.(so|dll)"
-_LOADER_CACHE = "/etc/ld.so.cache"
-# Those that come with the compiler or the system, and that a process holds only once.
-_RUNTIME_LIBRARY = r"lib(stdc\+\+|gcc_s|gomp|atomic|gfortran|c|m|mvec|dl|rt|pthread)\.so\.\d+"
-
-
-def entries(folder: str) -> list[str]:
-    """The names in a folder, sorted; none if it cannot be read."""
-    try:
-        return sorted(os.listdir(folder))
-    except OSError:
-        return []
 
 
 def library_path() -> list[str]:
@@ -147,7 +136,7 @@ class Loader:
         self._interpreter = interpreter
         self._site = site
         self._defined: dict[str | None, list[str]] = {}
-        torch = built_folder(site)
+        torch = _built_folder(site)
         self.torch_lib = os.path.join(torch, "lib") if torch else None
 
     def missing_from_torch(self, symbols: Iterable[str], kind: type[Elf | Pe]) -> set[str] | None:

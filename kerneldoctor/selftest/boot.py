@@ -15,6 +15,10 @@ def main() -> None:
     """Lend this package to the interpreter, and run the task that the first argument names."""
     if sys.platform == "linux":  # die with the app, which has no chance to stop this child if it is killed
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, 9)
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash here is an answer, not an accident
     here = os.path.dirname(os.path.abspath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != os.path.realpath(here)]
     # Only this package is lent: the folder around it may hold another environment's libraries.

@@ -21,16 +21,24 @@ from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.finding import Finding, error, note
 from kerneldoctor.core.text import shorten
 from kerneldoctor.probe.site import read_text
-from kerneldoctor.selftest.loading import Emit, absent_module, files_behind, needs_driver, prepare, through_diffusers
+from kerneldoctor.selftest.loading import (
+    Emit,
+    absent_module,
+    causes,
+    files_behind,
+    needs_driver,
+    prepare,
+    through_diffusers,
+)
 
 _MODELS = {"diffusers": "FluxTransformer2DModel", "transformers": "CLIPTextModel"}
 _UNUSABLE_FIX = (
-    "Mend the driver, or start the container with access to the GPU's compute functions; "
+    "Fix the driver, or start the container with access to the GPU's compute functions; "
     "torch.cuda.is_available() must be true first."
 )
 
 
-class _Result(NamedTuple):
+class _Attempt(NamedTuple):
     finding: Finding | None = None
     error: float | None = None  # the largest relative error, if the kernel ran and passed
     cause: Exception | None = None
@@ -38,10 +46,6 @@ class _Result(NamedTuple):
 
 def main(payload: dict[str, Any], emit: Emit) -> None:
     """Ends at the first backend that fails: a failed kernel may have left CUDA or its modules unusable."""
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash here is an answer, not an accident
     for folder in filter(os.path.isdir, payload["staged"]):
         sys.path.insert(0, folder)
         site.addsitedir(folder)
@@ -98,21 +102,21 @@ def _has_tritons_compiler(folder: str) -> bool:
     return not (os.path.isdir(os.path.join(sysconfig.get_path("platlib"), rocm)) and rocm in read_text(builder))
 
 
-def _try(job: dict[str, Any], payload: dict[str, Any], emit: Emit) -> _Result:
+def _try(job: dict[str, Any], payload: dict[str, Any], emit: Emit) -> _Attempt:
     try:
         prepare(job, emit)
         if payload["models"]:
             _import_models(emit)
     except KernelDoctorError as exc:
         if job["assumed_gpu"] and needs_driver(str(exc.__cause__)):
-            return _Result(
+            return _Attempt(
                 note("unknown", f"{job['backend']} cannot be imported without a GPU driver, so it is untested")
             )
         failure = _compiler_failure(exc.__cause__)
         if failure:
-            return _Result(_could_not_compile(job["backend"], failure))
-        return _Result(exc.finding, cause=exc)
-    return _run(job, emit) if payload["run"] else _Result()
+            return _Attempt(_could_not_compile(job["backend"], failure))
+        return _Attempt(exc.finding, cause=exc)
+    return _run(job, emit) if payload["run"] else _Attempt()
 
 
 def _import_models(emit: Emit) -> None:
@@ -128,29 +132,29 @@ def _import_models(emit: Emit) -> None:
                 raise KernelDoctorError("import-failed", message) from exc
 
 
-def _run(job: dict[str, Any], emit: Emit) -> _Result:
+def _run(job: dict[str, Any], emit: Emit) -> _Attempt:
     name = job["backend"]
     spec = catalogue.backends().get(name)
     if not through_diffusers(name) and not (spec and spec.caller):
-        return _Result(note("package-missing", f"{name} was not run: that needs diffusers"))
+        return _Attempt(note("package-missing", f"{name} was not run: that needs diffusers"))
     if not hasattr(torch, "cuda"):
-        return _Result(note("unknown", f"{name} was not run: this torch cannot compute"))
+        return _Attempt(note("unknown", f"{name} was not run: this torch cannot compute"))
     from kerneldoctor.selftest import numerics
 
     if job["real_gpu"] and numerics.device() == "cpu":  # a pass on the CPU would say nothing of this machine
-        return _Result(_gpu_unusable(job["real_gpu"]))
+        return _Attempt(_gpu_unusable(job["real_gpu"]))
     off_gpu = numerics.device() == "cpu" and not (spec and catalogue.hardware()[spec.hardware].cpu)
     if off_gpu and spec and not (job["assumed_gpu"] and catalogue.package_of(name)):
-        return _Result(note("no-gpu", f"{name} was not run: torch finds no real GPU here"))
+        return _Attempt(note("no-gpu", f"{name} was not run: torch finds no real GPU here"))
     try:
-        return _Result(error=numerics.check(name, emit))
+        return _Attempt(error=numerics.check(name, emit))
     except KernelDoctorError as exc:
-        return _Result(exc.finding)
-    except Exception as exc:  # whatever a kernel raises is the result of its trial
+        return _Attempt(exc.finding)
+    except Exception as exc:  # whatever a kernel raises is the result of its test
         failure = _compiler_failure(exc)
         if failure:  # it names no cause, since an older triton would not cure it
-            return _Result(_could_not_compile(name, failure))
-        return _Result(_raised(name, exc, off_gpu=off_gpu), cause=exc)
+            return _Attempt(_could_not_compile(name, failure))
+        return _Attempt(_raised(name, exc, off_gpu=off_gpu), cause=exc)
 
 
 def _gpu_unusable(label: str) -> Finding:
@@ -177,17 +181,14 @@ def _raised(name: str, exc: Exception, *, off_gpu: bool) -> Finding:
     return error("arch-missing" if "no kernel image" in said else "wrong-output", f"{name} raised {said}")
 
 
-def _compiler_failure(exc: BaseException | None) -> str | None:
+def _compiler_failure(raised: BaseException | None) -> str | None:
     """What went wrong, if this error or one that it wraps came of building C."""
-    seen = []
-    while exc is not None and exc not in seen:
-        seen.append(exc)
+    for exc in reversed(causes(raised)):
         if isinstance(exc, subprocess.CalledProcessError) and re.search(r"\.c\b", str(exc.cmd)):
             program = exc.cmd if isinstance(exc.cmd, str) else os.path.basename(exc.cmd[0])
             return f"{shorten(program)} exited with status {exc.returncode}"
         if _raised_in_tritons_builder(exc) or re.search(r"C compiler|Python\.h", str(exc)):
             return _said(exc)
-        exc = exc.__cause__ or exc.__context__
     return None
 
 
@@ -204,7 +205,7 @@ def _could_not_compile(name: str, said: str) -> Finding:
 
 def _toolchain_advice() -> str:
     release = sysconfig.get_python_version()
-    # Debian's own scheme names a folder under /usr/local, which triton passes over too.
+    # Debian's own scheme names a folder under /usr/local, which triton skips too.
     scheme = sysconfig.get_default_scheme().replace("posix_local", "posix_prefix")
     has_headers = os.path.exists(os.path.join(sysconfig.get_path("include", scheme), "Python.h"))
     if not has_headers and sys.platform == "win32":

@@ -25,54 +25,11 @@ from kerneldoctor.core.text import shorten
 from kerneldoctor.hub import cache
 from kerneldoctor.hub.load import load
 
-# In the child: the files whose code had a part in an exception.
-
-
-def causes(exc: BaseException | None) -> list[BaseException]:
-    """The exception and all that led to it, the first cause first."""
-    chain: list[BaseException] = []
-    while exc is not None and exc not in chain:
-        chain.append(exc)
-        exc = exc.__cause__ or exc.__context__
-    return chain[::-1]
-
-
-def absent_module(exc: BaseException | None) -> str | None:
-    """The module for want of which it failed."""
-    return next((link.name for link in causes(exc) if isinstance(link, ModuleNotFoundError)), None)
-
-
-def files_behind(exc: BaseException | None) -> list[str]:
-    """The likeliest first: the first cause before what wrapped it, and inner frames before outer ones."""
-    files: list[object] = []
-    for link in causes(exc):
-        frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
-        # A name that is gone, or a call that no longer fits, fails in the caller and leaves no frame of its owner.
-        if isinstance(link, ImportError):
-            files += [link.path, _file_of(sys.modules.get((link.name or "").rpartition(".")[0]))]
-        elif isinstance(link, AttributeError):
-            files.append(_file_of(link.obj))
-        elif isinstance(link, TypeError) and frames:
-            files += [_file_of(frames[-1].f_globals.get(name)) for name in frames[-1].f_code.co_names]
-        files += [frame.f_code.co_filename for frame in reversed(frames)]
-    return list(dict.fromkeys(file for file in files if isinstance(file, str)))
-
-
-def _file_of(thing: object) -> object:
-    if isinstance(thing, (type, types.FunctionType)):
-        thing = sys.modules.get(thing.__module__)
-    elif not isinstance(thing, types.ModuleType):
-        thing = sys.modules.get(type(thing).__module__)
-    return vars(thing).get("__file__") if thing else None
-
-
-# In the child: load a backend the way an app will, saying before each step what is about to run.
-
 Emit = Callable[[dict[str, Any]], None]
 
 
 def prepare(job: dict[str, Any], emit: Emit) -> None:
-    """Raises KernelDoctorError."""
+    """Load a backend as an app will, saying before each step what is about to run. Raises KernelDoctorError."""
     name = job["backend"]
     package = catalogue.package_of(name)
     if not job["diffusers"]:  # one that is installed is no concern of this app
@@ -158,19 +115,12 @@ def needs_driver(message: str) -> bool:
     return "libcuda.so" in message or "no NVIDIA driver" in message
 
 
-# In the child: import an app's models, as the app does when it starts.
-
-
 def load_models(payload: dict[str, Any], emit: Emit) -> None:
-    """Ends at the first failure, which leaves modules half imported."""
+    """Import an app's models as it does. Ends at the first failure, which leaves modules half imported."""
     importlib.import_module("torch")  # its failure is no other package's fault, so it comes before any step
-    if sys.platform != "win32":
-        import resource
-
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # a crash here is an answer, not an accident
     faulthandler.enable()  # a binary for another torch may crash, and then only this tells whose it was
     for name in payload["hidden"]:
-        sys.modules[name] = None  # type: ignore[assignment]  # makes it look absent
+        sys.modules[name] = None  # type: ignore[assignment]  # makes its import fail
     emit({"path": sys.path})
     for name in payload["names"]:
         module, _, model = name.partition(":")
@@ -198,3 +148,44 @@ def _failure(exc: BaseException) -> dict[str, Any]:
         "files": files_behind(exc),
         "absent": isinstance(first, ModuleNotFoundError),
     }
+
+
+# The files whose code had a part in an exception.
+
+
+def causes(exc: BaseException | None) -> list[BaseException]:
+    """The exception and all that led to it, the first cause first."""
+    chain: list[BaseException] = []
+    while exc is not None and exc not in chain:
+        chain.append(exc)
+        exc = exc.__cause__ or exc.__context__
+    return chain[::-1]
+
+
+def absent_module(exc: BaseException | None) -> str | None:
+    """The module for want of which it failed."""
+    return next((link.name for link in causes(exc) if isinstance(link, ModuleNotFoundError)), None)
+
+
+def files_behind(exc: BaseException | None) -> list[str]:
+    """The likeliest first: the first cause before what wrapped it, and inner frames before outer ones."""
+    files: list[object] = []
+    for link in causes(exc):
+        frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
+        # A name that is gone, or a call that no longer fits, fails in the caller and leaves no frame of its owner.
+        if isinstance(link, ImportError):
+            files += [link.path, _file_of(sys.modules.get((link.name or "").rpartition(".")[0]))]
+        elif isinstance(link, AttributeError):
+            files.append(_file_of(link.obj))
+        elif isinstance(link, TypeError) and frames:
+            files += [_file_of(frames[-1].f_globals.get(name)) for name in frames[-1].f_code.co_names]
+        files += [frame.f_code.co_filename for frame in reversed(frames)]
+    return list(dict.fromkeys(file for file in files if isinstance(file, str)))
+
+
+def _file_of(thing: object) -> object:
+    if isinstance(thing, (type, types.FunctionType)):
+        thing = sys.modules.get(thing.__module__)
+    elif not isinstance(thing, types.ModuleType):
+        thing = sys.modules.get(type(thing).__module__)
+    return vars(thing).get("__file__") if thing else None

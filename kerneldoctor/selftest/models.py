@@ -20,10 +20,8 @@ from kerneldoctor.rules import addons, apps, builds, conflicts
 from kerneldoctor.selftest.loading import needs_driver
 from kerneldoctor.selftest.runner import complete, start
 
-# Has a child process import the app's models, and finds the package in which that fails.
 
-
-class Start(NamedTuple):
+class _ModelImport(NamedTuple):
     """How the import went. With neither `passed` nor a finding, there was nothing to try."""
 
     passed: bool = False
@@ -33,28 +31,28 @@ class Start(NamedTuple):
     absent: bool = False  # it failed for want of a module
 
 
-def import_models(env: Environment, hidden: Sequence[str] = ()) -> Start:
+def _import_models(env: Environment, hidden: Sequence[str] = ()) -> _ModelImport:
     """Import them as if the `hidden` modules were not installed."""
     models = catalogue.models().get(env.app.name)
     if models is None or env.torch is None:
-        return Start()
+        return _ModelImport()
     payload = {"names": models.names, "hidden": list(hidden)}
     events, result = complete(start(env.python.executable, "selftest.loading:load_models"), payload)
     said = {key: value for event in events for key, value in event.items()}
     if "doing" not in said:
-        return Start()
+        return _ModelImport()
     if "passed" in said:
-        return Start(passed=True)
+        return _ModelImport(passed=True)
     if result.timed_out_after is not None:
-        return Start(finding=note("unknown", f"{said['doing']}: the process {result.failure}"))
+        return _ModelImport(finding=note("unknown", f"{said['doing']}: the process {result.failure}"))
     what = said.get("error") or f"the process {result.failure}"
     if env.gpu and env.gpu.assumed and needs_driver(what):
-        return Start(finding=note("unknown", f"{said['doing']} needs a GPU driver, so it is untested"))
+        return _ModelImport(finding=note("unknown", f"{said['doing']} needs a GPU driver, so it is untested"))
     site = Site(said["path"])
     culprit = _culprit(said.get("files") or _crashed_in(result.stderr, said["path"]), site)
     where = f" in {culprit.name} {culprit.version()}" if culprit else ""
     finding = error("import-failed", f"{said['doing']} fails{where}: {what}")
-    return Start(False, finding, culprit, site, said.get("absent", False))
+    return _ModelImport(False, finding, culprit, site, said.get("absent", False))
 
 
 def _crashed_in(stderr: str, path: Sequence[str]) -> list[str]:
@@ -69,7 +67,7 @@ def _crashed_in(stderr: str, path: Sequence[str]) -> list[str]:
 
 def _culprit(files: Sequence[str], site: Site) -> Dist | None:
     """The owner of the likeliest file. torch and its triton stay as they are, so their callers must fit them."""
-    settled = ("torch", "kerneldoctor", *catalogue.triton_names())
+    fixed = ("torch", "kerneldoctor", *catalogue.triton_names())
     owners: dict[tuple[str, str], Dist | None] = {}
     for file in map(os.path.abspath, files):
         folder = _folder_of(file, site)
@@ -79,7 +77,7 @@ def _culprit(files: Sequence[str], site: Site) -> Dist | None:
         if (folder, top) not in owners:
             owners[folder, top] = _owner(top, folder)
         owner = owners[folder, top]
-        if owner and owner.name not in settled:
+        if owner and owner.name not in fixed:
             return owner
     return None
 
@@ -100,20 +98,17 @@ def _owner(top: str, folder: str) -> Dist | None:
     for dist in dists:
         if dist.name == canonical(top.removesuffix(".py")):
             return dist
-    return next((dist for dist in dists if top in top_levels(dist)), None)
+    return next((dist for dist in dists if top in _top_levels(dist)), None)
 
 
-def top_levels(dist: Dist) -> set[str]:
+def _top_levels(dist: Dist) -> set[str]:
     """The files and folders that it put directly on the import path."""
     return {path.partition("/")[0] for path, _, _ in record_rows(dist.record())}
 
 
-# `check --run`: whether the app's models really import, and how to mend them if they do not.
-
-
 def try_models(env: Environment) -> tuple[dict[str, Finding], list[Finding]]:
     """The outcome, as entries for `failed_trials`, and what else there is to say. It is stored where that is safe."""
-    start = import_models(env)
+    start = _import_models(env)
     if start.passed:
         outcome = lasting = _disproved(env)
     elif start.finding and start.finding.severity == "error":
@@ -136,8 +131,8 @@ def _disproved(env: Environment) -> dict[str, Finding]:
     return found
 
 
-def _failed(env: Environment, start: Start, failure: Finding) -> tuple[dict[str, Finding], dict[str, Finding]]:
-    """The outcome, and the part of it to store: a failure must not outlast what mends it."""
+def _failed(env: Environment, start: _ModelImport, failure: Finding) -> tuple[dict[str, Finding], dict[str, Finding]]:
+    """The outcome, and the part of it to store: a failure must not outlast what fixes it."""
     culprit = start.culprit.name if start.culprit else None
     others = (guess for guess in conflicts.guessed_blockers(env) if guess.facts.package != culprit)
     keys = (conflicts.pass_key(env, guess) for guess in others)
@@ -155,13 +150,13 @@ def _failed(env: Environment, start: Start, failure: Finding) -> tuple[dict[str,
     return {**passes, conflicts.failure_key(env, culprit, stored=False): failure}, passes
 
 
-def _is_its_build(env: Environment, start: Start) -> bool:
-    """Would whatever mends it change the key? An absent module, or a package that is not read, would not."""
+def _is_its_build(env: Environment, start: _ModelImport) -> bool:
+    """Would whatever fixes it change the key? An absent module, or a package that is not read, would not."""
     package = env.packages.get(start.culprit.name) if start.culprit else None
     return bool(package and conflicts.is_read(package.name) and package.build and not start.absent)
 
 
-def _declared_fix(env: Environment, start: Start) -> str | None:
+def _declared_fix(env: Environment, start: _ModelImport) -> str | None:
     """Where the culprit lacks something that it declares, or is not the release that the app's libraries ask for."""
     if start.culprit is None or start.site is None:
         return None
@@ -175,14 +170,14 @@ def _declared_fix(env: Environment, start: Start) -> str | None:
     return None
 
 
-def _last_resort(env: Environment, start: Start) -> str:
+def _last_resort(env: Environment, start: _ModelImport) -> str:
     """A package of which nothing is known is removed only if a second import shows that this would do."""
     if start.culprit is None:
         return "Start the app, and give its traceback to `kerneldoctor explain`."
     package = outline(start.culprit.name, start.culprit)
     if conflicts.is_read(package.name) and package.name in env.packages:
         return conflicts.fix_for(env, env.packages[package.name])
-    if not addons.is_required(env, package.name) and import_models(env, _modules(start.culprit)).passed:
+    if not addons.is_required(env, package.name) and _import_models(env, _modules(start.culprit)).passed:
         return addons.removal(env, package)
     return addons.later_release(env, package)
 
@@ -199,5 +194,5 @@ def _lacking(env: Environment, package: Package, site: Site, only: str | None) -
 
 
 def _modules(dist: Dist) -> list[str]:
-    names = {entry.removesuffix(".py") for entry in top_levels(dist)} or {dist.name.replace("-", "_")}
+    names = {entry.removesuffix(".py") for entry in _top_levels(dist)} or {dist.name.replace("-", "_")}
     return sorted(filter(str.isidentifier, names))

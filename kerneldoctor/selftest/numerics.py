@@ -61,7 +61,7 @@ def reference(query: Any, key: Any, value: Any, mask: Any = None) -> Any:
     return (scores.softmax(-1) @ value).transpose(1, 2)
 
 
-def relative_error(output: Any, expected: Any) -> float:
+def _relative_error(output: Any, expected: Any) -> float:
     """The norm of the difference over the norm of the reference."""
     return float((output.double() - expected).norm() / expected.norm())
 
@@ -82,7 +82,7 @@ def check(backend: str, emit: Emit) -> float:
             fault = _fault(output, expected, tolerance(backend, dtype))
             if fault:
                 raise KernelDoctorError("wrong-output", f"{backend} returned {fault} ({case})")
-            worst = max(worst, relative_error(output, expected))
+            worst = max(worst, _relative_error(output, expected))
     return worst
 
 
@@ -111,7 +111,7 @@ def _fault(output: Any, expected: Any, allowed: float) -> str | None:
         return f"something other than a tensor of shape {tuple(expected.shape)}"
     if not bool(output.isfinite().all()):
         return "NaN, infinity or memory that it never wrote"
-    error = relative_error(output, expected)
+    error = _relative_error(output, expected)
     if error > allowed:
         return f"wrong values: the relative error is {error:.3g}, and {allowed:g} is allowed"
     # A few unwritten rows at the end of a tile hardly move the overall error.
@@ -156,7 +156,7 @@ def _measure(names: list[str], label: str, shape: tuple[int, ...], payload: dict
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated() if on_gpu else 0
-            error = relative_error(call()[:, :_CHECKED_QUERIES], expected)
+            error = _relative_error(call()[:, :_CHECKED_QUERIES], expected)
             peak = (torch.cuda.max_memory_allocated() - before) / 2**20 if on_gpu else None
             if not error <= 2 * verifier.tolerance(name, dtype):
                 raise KernelDoctorError("wrong-output", f"its relative error is {error:.3g}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import glob
 import json
 import logging
 import os
@@ -19,16 +18,16 @@ from kerneldoctor.core.finding import Finding, Stage, error
 from kerneldoctor.core.settings import child_timeout
 from kerneldoctor.core.text import shorten
 from kerneldoctor.hub.cache import Build
+from kerneldoctor.probe import interpreter
 from kerneldoctor.rules import apps
 from kerneldoctor.rules.binaries import loaded
 from kerneldoctor.rules.conflicts import model_blockers
 from kerneldoctor.rules.machine import gpu_blocker
 from kerneldoctor.selftest import boot
 
-# Runs a task of this package in the target interpreter and collects what it reports.
-
 Event = dict[str, Any]
 Emit = Callable[[Event], None]
+log = logging.getLogger("kerneldoctor")
 
 
 def start(python: str, task: str) -> Child:
@@ -38,10 +37,8 @@ def start(python: str, task: str) -> Child:
     dropped = ("DIFFUSERS_ATTN_BACKEND", "DIFFUSERS_ATTN_CHECKS", "RANK", "LOCAL_RANK", "WORLD_SIZE")
     env = {name: value for name, value in os.environ.items() if name not in dropped}
     env.update(HF_HUB_OFFLINE="1", PYTHONDONTWRITEBYTECODE="1")
-    # An embedded Python is started with -s by its app, and need not heed PYTHON variables.
-    is_embedded = glob.glob("python3*._pth", root_dir=os.path.dirname(python))
-    flags = ["-s", "-B"] if is_embedded else []
-    return Child([python, *flags, boot.__file__, task], env)
+    # -B too, since an embedded Python need not heed PYTHON variables.
+    return Child([python, *interpreter.flags(python), "-B", boot.__file__, task], env)
 
 
 def complete(child: Child, payload: dict[str, Any], on_event: Emit | None = None) -> tuple[list[Event], Result]:
@@ -60,10 +57,7 @@ def complete(child: Child, payload: dict[str, Any], on_event: Emit | None = None
         return events, child.finish(json.dumps(payload), timeout=child_timeout(), on_line=on_line)
 
 
-log = logging.getLogger("kerneldoctor")
-
-
-class Step(NamedTuple):
+class Activity(NamedTuple):
     """What a child said that it was about to do."""
 
     doing: str
@@ -72,9 +66,9 @@ class Step(NamedTuple):
     of_backend: bool = False  # it loads what only some of them need
 
     @staticmethod
-    def of(event: Event) -> Step:
+    def of(event: Event) -> Activity:
         """From an event that has "doing"."""
-        return Step(event["doing"], event.get("stage", "load"), "of_package" in event, "of_backend" in event)
+        return Activity(event["doing"], event.get("stage", "load"), "of_package" in event, "of_backend" in event)
 
 
 class Outcome(NamedTuple):
@@ -83,7 +77,7 @@ class Outcome(NamedTuple):
     finding: Finding | None = None  # a note when it could not be tested
     error: float | None = None  # the largest relative error, if the kernel ran and passed
     files: tuple[str, ...] = ()  # those whose code had a part in a failure, the likeliest first
-    step: Step = Step("")  # the last
+    step: Activity = Activity("")  # the last
     absent: str | None = None  # the module for want of which it failed
     timed_out: bool = False
 
@@ -151,11 +145,11 @@ def _in_children(
         child = started or start(env.python.executable, "selftest.kernels:main")
         events, result = complete(child, {**payload, "jobs": left}, on_event)
         started = None
-        current, step = left[0]["backend"], Step("importing torch")
+        current, step = left[0]["backend"], Activity("importing torch")
         for event in events:
             current = event.get("backend", current)
             if "doing" in event:
-                step = Step.of(event)
+                step = Activity.of(event)
             if "done" in event:
                 finding = Finding(*event["finding"]).about(stage=step.stage) if event["finding"] else None
                 if finding and finding.code == "triton-toolchain":
@@ -179,7 +173,7 @@ def _with_compilers_words(finding: Finding, result: Result) -> Finding:
     return finding._replace(message=f"{finding.message}; the compiler said: {shorten(reason[0])}")
 
 
-def death(step: Step, result: Result) -> Finding:
+def death(step: Activity, result: Result) -> Finding:
     """The finding for a child that crashed or hung during this step."""
     code = "wrong-output" if step.stage == "run" else "import-failed"
     return error(code, f"{step.doing}: the process {result.failure}").about(stage=step.stage)

@@ -56,7 +56,7 @@ def _not_run(env: Environment, before: Verdict, after: Verdict) -> Verdict:
     known = {finding.identity for finding in before.findings}
     unexplained = note("unknown", f"{after.name} was not run")
     why = next((finding for finding in after.findings if finding.identity not in known), unexplained)
-    fix = "Run this again once that is mended."
+    fix = "Run this again once that is fixed."
     if env.gpu and env.gpu.assumed:
         fix = "Run this on the GPU itself, or leave out --run."
     reason = why._replace(severity="error", fix=why.fix or fix)
@@ -105,7 +105,7 @@ def remember(env: Environment, outcomes: dict[str, tuple[str, Outcome]]) -> list
 def remember_loads(machine: Machine, env: Environment, outcomes: Mapping[str, Outcome]) -> list[Finding]:
     """A failed load is held against this installed copy. One in torch, diffusers or the compiler is not its fault."""
     results: dict[str, Finding | None] = {}
-    grounds = {}
+    cache_keys = {}
     for name, outcome in outcomes.items():
         spec, keys, failure = catalogue.package_of(name), load_keys(env, name), outcome.failure
         if not (spec and keys):
@@ -115,8 +115,8 @@ def remember_loads(machine: Machine, env: Environment, outcomes: Mapping[str, Ou
         elif (outcome.step.of_package or outcome.step.of_backend) and failure.code in ("import-failed", "api-drift"):
             key = keys[0] if outcome.step.of_package and failure.code == "import-failed" else keys[1]
             results[key] = _as_stored(env, name, failure)
-            grounds[key] = cache_key(env, machine.site, env.packages[spec.name], outcome.files, outcome.absent)
-    return _record(env, results, grounds)
+            cache_keys[key] = cache_key(env, machine.site, env.packages[spec.name], outcome.files, outcome.absent)
+    return _record(env, results, cache_keys)
 
 
 def _remember_passes(machine: Machine, env: Environment, outcomes: Mapping[str, Outcome]) -> list[Finding]:
@@ -130,22 +130,22 @@ def _remember_passes(machine: Machine, env: Environment, outcomes: Mapping[str, 
 
 
 def _as_stored(env: Environment, name: str, failure: Finding) -> Finding:
-    message = f"in its last trial, {failure.message}"
+    message = f"in its last self-test, {failure.message}"
     return failure._replace(message=message, fix=fixes.selftest(env, name))
 
 
 def _record(
-    env: Environment, results: Mapping[str, Finding | None], grounds: Mapping[str, dict[str, Any]]
+    env: Environment, results: Mapping[str, Finding | None], cache_keys: Mapping[str, dict[str, Any]]
 ) -> list[Finding]:
     try:
-        record_trials(env, results, grounds)
+        record_trials(env, results, cache_keys)
     except KernelDoctorError as exc:
         return [exc.finding._replace(severity="warning")]
     return []
 
 
 def with_fix(env: Environment, backend: str, failure: Finding) -> Finding:
-    """A failed trial with the advice that goes with it."""
+    """A failed self-test with the advice that goes with it."""
     if failure.code == "triton-toolchain":
         return failure
     return failure._replace(fix=instead(env, backend))
