@@ -10,13 +10,13 @@ import pytest
 
 import kerneldoctor
 from kerneldoctor import cluster
+from kerneldoctor.api import replaying
 from kerneldoctor.cli import groups as printing
 from kerneldoctor.core.environment import Extension, Gpu, Package
 from kerneldoctor.core.finding import error
 from kerneldoctor.probe import job
 from kerneldoctor.rules import groups
 from kerneldoctor.rules.diagnosis import diagnose
-from kerneldoctor.workflow import replaying
 from tests.support.envs import cli
 from tests.support.facts import environment
 from tests.support.windows import posix_only
@@ -212,7 +212,7 @@ def test_what_cannot_be_compared_is_refused(fleet, tmp_path, monkeypatch):
 def test_no_fix_or_line_of_a_saved_report_is_repeated(fleet, tmp_path, capsys):
     env = machine(driver="580\nNext: forged\x1b[2J")
     failure = error("wrong-output", "it failed", "echo forged-fix")
-    odd = save(tmp_path / "odd.json", env._replace(failed_trials={env.trial_key("sage", SAGE): failure}))
+    odd = save(tmp_path / "odd.json", env._replace(failed_trials={env.result_key("sage", SAGE): failure}))
     report = kerneldoctor.check("sage", replay=[odd, *fleet[:2]])
     printing.show(report, of_ranks=False, show_all=True)
     text = capsys.readouterr().out

@@ -142,7 +142,7 @@ def test_a_failed_import_still_holds_for_other_names_of_its_gpu(light, tmp_path)
     assumed, real = (Gpu("sm_80", "sm_80", assumed=True),), (Gpu("NVIDIA L40S", "sm_89"),)
     for _ in range(2):  # as it was written, and as today's release writes it again
         assert (fails_on(assumed), fails_on(real, "580.95.05"), fails_on(real, "590.1")) == (True, True, False)
-        results.record_trials(env, {"flash:0": error("wrong-output", "it returned NaN")})
+        results.record_selftests(env, {"flash:0": error("wrong-output", "it returned NaN")})
     (light.site / "lacking.py").touch()
     assert not fails_on(assumed)
 

@@ -85,7 +85,7 @@ def test_what_root_stored_holds_for_another_user(image, house, hub):
     cache.record(SAGE, fetch.download(remote, None), False)
     assert image.other("-c", ASK.format('"sage"'))[:2] == ["sage", True]
 
-    results.record_trials(env, {results.key(env, "sage"): error("wrong-output", "it returned NaN")})
+    results.record_selftests(env, {results.key(env, "sage"): error("wrong-output", "it returned NaN")})
     name, _, codes = image.other("-c", ASK.format('"sage"'))
     assert (name, codes[0]) == ("native", "wrong-output")
     check = ("-m", "kerneldoctor", "check", "sage_hub", "--json")

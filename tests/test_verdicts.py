@@ -83,7 +83,7 @@ def test_a_failed_import_holds_however_the_gpu_is_named(light, tmp_path, monkeyp
         hardware = Hardware((find_gpu(card)._replace(assumed=False),), driver) if driver else assumed_hardware(card)
         env = machine.env._replace(hardware=hardware)
         if failure:
-            results.record_trials(env, {key: error("import-failed", "it raised") if failure == "fails" else None})
+            results.record_selftests(env, {key: error("import-failed", "it raised") if failure == "fails" else None})
         return key in results.failed_trials(env, machine.site)
 
     monkeypatch.setattr(results, "probe_gpus", lambda _: Hardware())  # as in a Docker build

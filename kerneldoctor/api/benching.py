@@ -21,7 +21,7 @@ from kerneldoctor.rules.status import all_verdicts, verdict
 from kerneldoctor.scan import backend_names, scan
 from kerneldoctor.selftest import runner
 from kerneldoctor.selftest.runner import Event, complete, start
-from kerneldoctor.selftest.verdicts import run_trials
+from kerneldoctor.selftest.verdicts import run_selftests
 
 # Batch, tokens, heads, head size.
 SHAPES = {
@@ -53,7 +53,7 @@ def bench(
     baselines = ["native", best.auto(fresh, ()), best.current(fresh._replace(bench={})).backend]
     verdicts = [verdict(fresh, name) for name in dict.fromkeys([*baselines, *names])] if names else all_verdicts(fresh)
     verdicts = [item for item in verdicts if names or best.precision(item.name) != "sparse"]
-    tried, jobs, findings = run_trials(env, verdicts, machine)
+    tried, jobs, findings = run_selftests(env, verdicts, machine)
     for before, after in zip(verdicts, tried, strict=True):
         if after.evidence == "files" or after.status != "ready":
             findings += after.findings if before.status == "ready" or after.name in (*names, "native") else ()

@@ -99,7 +99,7 @@ def is_refused(report: GroupedReport) -> bool:
 def _replay(
     paths: Sequence[str], backends: Sequence[str], gpu: str | None, app: str | None
 ) -> CheckReport | GroupedReport:
-    from kerneldoctor.workflow import replaying
+    from kerneldoctor.api import replaying
 
     if not paths:
         raise bad_input("replay names no saved report")

@@ -6,6 +6,7 @@ import os
 import re
 
 from kerneldoctor import catalogue
+from kerneldoctor.api.replaying import read_saved
 from kerneldoctor.core import settings, storage
 from kerneldoctor.core.environment import Environment
 from kerneldoctor.core.errors import bad_input, with_callbacks
@@ -22,7 +23,6 @@ from kerneldoctor.probe.machine import AbsentMachine
 from kerneldoctor.rules import fixes, multigpu, steps
 from kerneldoctor.rules.machine import torch_missing
 from kerneldoctor.scan import scan
-from kerneldoctor.workflow.replaying import read_saved
 
 _TAG = r"[A-Za-z0-9]\w{0,60}"
 _MOST_PLATFORMS = 500

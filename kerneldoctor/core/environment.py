@@ -232,7 +232,7 @@ class Environment(NamedTuple):
     libraries: Libraries = Libraries()
     variables: Mapping[str, str] = {}
     hub: Mapping[str, HubKernel] = {}  # by backend
-    failed_trials: Mapping[str, Finding] = {}  # by `trial_key`, for this GPU and torch
+    failed_trials: Mapping[str, Finding] = {}  # by `result_key`, for this GPU and torch
     interrupted_install: bool = False
     origins: Mapping[str, str] = {}
     passed_over: tuple[str, ...] = ()  # what failed a short while ago: backends to install, and other steps
@@ -266,7 +266,7 @@ class Environment(NamedTuple):
         """One for each GPU of the list, or else just this one."""
         return [self.on(gpu) for gpu in self.hardware.gpus] if self.several_gpus else [self]
 
-    def trial_key(self, backend: str, package: Package | None) -> str:
+    def result_key(self, backend: str, package: Package | None) -> str:
         """Names the exact code that a backend runs, so that a self-test's result stays with that build."""
         kernel = self.hub.get(backend)
         if kernel:
@@ -275,9 +275,9 @@ class Environment(NamedTuple):
 
     def pass_key(self, backend: str) -> str:
         """For the note that a backend which the catalogue lacks has passed its self-test."""
-        return f"passed:{self.trial_key(backend, None)}"
+        return f"passed:{self.result_key(backend, None)}"
 
     def load_keys(self, backend: str, package: Package) -> tuple[str, str]:
         """For a failure to import this installed copy, and for one to load the rest of what this backend needs."""
         place = f"{zlib.crc32(ascii(package.location).encode()):08x}"
-        return f"import:{package.name}:{package.build}:{place}", f"load:{self.trial_key(backend, package)}:{place}"
+        return f"import:{package.name}:{package.build}:{place}", f"load:{self.result_key(backend, package)}:{place}"

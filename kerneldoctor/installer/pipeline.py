@@ -354,7 +354,7 @@ class _Pipeline:
             if outcomes[name].finding is None:
                 imports.note_pass(machine, name, builds.get(name, ()))
         judged = [
-            verdicts.after_trial(machine.env, verdict(machine.env, name), outcomes[name]) for name in plan.backends
+            verdicts.after_selftest(machine.env, verdict(machine.env, name), outcomes[name]) for name in plan.backends
         ]
         return plan.finished(judged, problems, share=True)._replace(changed=True)
 

@@ -21,7 +21,7 @@ from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.site import Site, entries, read_text, record_rows
 from kerneldoctor.rules import multigpu, ranking
 
-TRIALS = "trials.json"  # failed self-tests
+SELFTESTS = "trials.json"  # failed self-tests
 BENCH = "bench.json"
 SPEEDS = "speeds.json"  # tuning's times
 FORMAT = 1
@@ -170,7 +170,7 @@ def _damage(env: Environment) -> tuple[str, ...]:
 def key(env: Environment, backend: str) -> str:
     """The key of the results for a backend as it is installed."""
     spec = catalogue.package_of(backend)
-    return env.trial_key(backend, env.packages.get(spec.name) if spec else None)
+    return env.result_key(backend, env.packages.get(spec.name) if spec else None)
 
 
 def load_keys(env: Environment, backend: str) -> tuple[str, ...]:
@@ -200,8 +200,8 @@ def failed_trials(env: Environment, site: Site | None = None) -> dict[str, Findi
 
 def _test_results(env: Environment) -> list[tuple[str, Finding, Any]]:
     """Each key, its finding, and its cache key if it has one."""
-    rows = [(name, table.rows[name]) for table, name in _holding(_read(TRIALS), Fingerprint.of(env))]
-    with _parsing(TRIALS):
+    rows = [(name, table.rows[name]) for table, name in _holding(_read(SELFTESTS), Fingerprint.of(env))]
+    with _parsing(SELFTESTS):
         return [(name, from_json(Finding, row), row.get("grounds")) for name, row in rows]
 
 
@@ -224,7 +224,7 @@ def _carries_over(table: _Table, name: str, here: Fingerprint) -> bool:
         return False
     if not here.real_gpu:
         return not filed.real_gpu or filed.arch == here.arch
-    with _parsing(TRIALS):
+    with _parsing(SELFTESTS):
         seen = _fingerprint(row["seen_on"]) if "seen_on" in row else filed
     # With no driver, or another, an import may fail that works here.
     return seen.real_gpu and (seen.arch, seen.driver) == (here.arch, here.driver)
@@ -232,7 +232,7 @@ def _carries_over(table: _Table, name: str, here: Fingerprint) -> bool:
 
 def _salvaged(env: Environment) -> dict[str, Finding]:
     """Only failures are stored, so a build that the damaged file still names is not to be trusted."""
-    path = storage.data_path(TRIALS)
+    path = storage.data_path(SELFTESTS)
     text = read_text(path)
     if json.dumps(Fingerprint.of(env).label) not in text:
         return {}
@@ -240,17 +240,17 @@ def _salvaged(env: Environment) -> dict[str, Finding]:
     return dict.fromkeys(re.findall(r'"((?:import:|load:)?[\w-]+:[\w./-]+(?::\w+)?)"', text), failure)
 
 
-def record_trials(
+def record_selftests(
     env: Environment, results: Mapping[str, Finding | None], cache_keys: Mapping[str, dict[str, Any]] = {}
 ) -> None:
     """Store each failure under its key, with any cache key for it, and forget it on a pass (None)."""
     if env.several_gpus:
         for one in env.each_gpu():
-            record_trials(one, results, cache_keys)
+            record_selftests(one, results, cache_keys)
         return
     here = Fingerprint.of(env)
     try:
-        known = {name for _, name in _holding(_read(TRIALS), here)}
+        known = {name for _, name in _holding(_read(SELFTESTS), here)}
     except KernelDoctorError:
         known = set()  # then there is nothing to forget, and `_editing` raises for a failure
     if not (any(results.values()) or results.keys() & known):
@@ -263,7 +263,7 @@ def record_trials(
     if loads and env.gpu and env.gpu.assumed and (actual := probe_gpus(None)).gpus:
         for row in loads:
             row["seen_on"] = to_json(Fingerprint.of(env._replace(hardware=actual)))
-    with _editing(TRIALS, here) as tables:
+    with _editing(SELFTESTS, here) as tables:
         for table, name in _holding(tables, here):
             # A pass with no GPU says nothing against a failure on one.
             if name in results and (here.real_gpu or not table.machine.real_gpu):

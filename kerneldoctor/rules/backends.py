@@ -240,7 +240,7 @@ def _software_findings(env: Environment, name: str) -> list[Finding]:
     if spec is None:
         if name == "_native_cudnn":
             found += machine.cudnn_findings(env)
-        failure = env.failed_trials.get(env.trial_key(name, None))
+        failure = env.failed_trials.get(env.result_key(name, None))
         return [*found, builds.remembered(env, name, failure)] if failure else found
     fix = ""
     if spec.installable:

@@ -54,8 +54,8 @@ def build_findings(env: Environment, package: Package, backend: str | None) -> l
         found.append(Subject.of(package).error("api-drift", package.drift))
     if env.gpu:
         found += _gpu_findings(env, package, backend, env.gpu)
-    if backend and env.trial_key(backend, package) in env.failed_trials:
-        found.append(remembered(env, backend, env.failed_trials[env.trial_key(backend, package)]))
+    if backend and env.result_key(backend, package) in env.failed_trials:
+        found.append(remembered(env, backend, env.failed_trials[env.result_key(backend, package)]))
     return found + clashes(env, package)
 
 

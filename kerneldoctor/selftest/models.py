@@ -116,7 +116,7 @@ def try_models(env: Environment) -> tuple[dict[str, Finding], list[Finding]]:
     else:
         return conflicts.import_outcomes(env), [start.finding] if start.finding else []
     try:
-        results.record_trials(env, {**dict.fromkeys(conflicts.own_keys(env)), **lasting})
+        results.record_selftests(env, {**dict.fromkeys(conflicts.own_keys(env)), **lasting})
     except KernelDoctorError as exc:
         return outcome, [exc.finding._replace(severity="warning")]
     return outcome, []

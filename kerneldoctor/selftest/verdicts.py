@@ -13,7 +13,7 @@ from kerneldoctor.core.report import CheckReport
 from kerneldoctor.hub.local import locate
 from kerneldoctor.probe import results
 from kerneldoctor.probe.machine import Machine
-from kerneldoctor.probe.results import all_packages, cache_key, load_keys, record_trials
+from kerneldoctor.probe.results import all_packages, cache_key, load_keys, record_selftests
 from kerneldoctor.rules import apps, conflicts, fixes
 from kerneldoctor.rules.backends import instead, own_verdict
 from kerneldoctor.rules.diagnosis import combine, summarise
@@ -32,7 +32,7 @@ def run_checks(machine: Machine, names: Sequence[str]) -> CheckReport:
     models, remarks = try_models(env)
     fresh = env._replace(failed_trials=models)
     verdicts = [verdict(fresh, name) for name in names] or all_verdicts(fresh)
-    tried, _, problems = run_trials(fresh, verdicts, machine)
+    tried, _, problems = run_selftests(fresh, verdicts, machine)
     problems += _test_culprits(machine, fresh, verdicts)
     env = env._replace(failed_trials={**results.failed_trials(env, machine.site), **models})
     unrun = {}
@@ -73,7 +73,7 @@ def _test_culprits(machine: Machine, env: Environment, verdicts: Sequence[Verdic
     return []
 
 
-def run_trials(
+def run_selftests(
     env: Environment, verdicts: Sequence[Verdict], machine: Machine
 ) -> tuple[list[Verdict], list[dict[str, Any]], list[Finding]]:
     """Run those that may work. Returns the new verdicts, the jobs that passed, and any trouble storing the result."""
@@ -87,7 +87,7 @@ def run_trials(
     outcomes.update(runner.try_backends(env, jobs, run=True))
     problems = remember(env, {results.key(env, name): (name, outcome) for name, outcome in outcomes.items()})
     problems += remember_loads(machine, env, outcomes) + _remember_passes(machine, env, outcomes)
-    tried = [after_trial(env, item, outcomes[item.name]) if item.name in outcomes else item for item in verdicts]
+    tried = [after_selftest(env, item, outcomes[item.name]) if item.name in outcomes else item for item in verdicts]
     return tried, [job for job in jobs if outcomes[job["backend"]].error is not None], problems
 
 
@@ -138,7 +138,7 @@ def _record(
     env: Environment, results: Mapping[str, Finding | None], cache_keys: Mapping[str, dict[str, Any]]
 ) -> list[Finding]:
     try:
-        record_trials(env, results, cache_keys)
+        record_selftests(env, results, cache_keys)
     except KernelDoctorError as exc:
         return [exc.finding._replace(severity="warning")]
     return []
@@ -151,7 +151,7 @@ def with_fix(env: Environment, backend: str, failure: Finding) -> Finding:
     return failure._replace(fix=instead(env, backend))
 
 
-def after_trial(env: Environment, before: Verdict, outcome: Outcome) -> Verdict:
+def after_selftest(env: Environment, before: Verdict, outcome: Outcome) -> Verdict:
     """The verdict, now that the backend has been tested."""
     evidence: Evidence = "ran-on-assumed-gpu" if env.gpu and env.gpu.assumed else "ran"
     if outcome.failure:

@@ -1,1 +1,0 @@
-"""The steps that commands share: look, plan, carry out, choose inside an app."""
