@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from kerneldoctor.core.text import printable, redact
+
+if TYPE_CHECKING:
+    from kerneldoctor.core.environment import Package
 
 Severity = Literal["error", "warning", "note"]
 Status = Literal["ready", "unknown", "missing", "broken", "untrusted", "unsupported"]
@@ -160,3 +163,35 @@ def outages(findings: Iterable[Finding]) -> list[Finding]:
 def unique(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Each once, in the order of first mention."""
     return tuple(dict.fromkeys(findings))
+
+
+class Subject(NamedTuple):
+    """A package, or one of its files. Each `predicate` completes a sentence that begins with it."""
+
+    name: str
+    version: str
+    path: str | None = None
+
+    @staticmethod
+    def of(package: Package, path: str | None = None) -> Subject:
+        """This package, or with a path that file of it."""
+        return Subject(package.name, package.version, path)
+
+    @property
+    def label(self) -> str:
+        """As a message names it."""
+        whole = f"{self.name} {self.version}"
+        return f"{whole} ({self.path})" if self.path else whole
+
+    def error(self, code: str, predicate: str, fix: str = "") -> Finding:
+        """An error that says this of it."""
+        made = error(code, f"{self.label} {predicate}", fix)
+        return made.about(package=self.name, path=self.path, predicate=redact(printable(predicate)))
+
+    def warning(self, code: str, predicate: str, fix: str = "") -> Finding:
+        """A warning that says this of it."""
+        return self.error(code, predicate, fix)._replace(severity="warning")
+
+    def note(self, code: str, predicate: str, fix: str = "") -> Finding:
+        """A note that says this of it."""
+        return self.error(code, predicate, fix)._replace(severity="note")

@@ -13,14 +13,13 @@ from packaging.requirements import Requirement
 from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Environment, Package
 from kerneldoctor.core.errors import KernelDoctorError
-from kerneldoctor.core.finding import Finding, error, note, unique
+from kerneldoctor.core.finding import Finding, Subject, error, note, unique
 from kerneldoctor.core.plan import Candidate, Plan, Rejection, Wheel
 from kerneldoctor.core.versions import canonical, minor
 from kerneldoctor.installer.candidates import best_first, built_for, listed_faults, no_wheel
 from kerneldoctor.rules import builds, steps, triton
 from kerneldoctor.rules.backends import served
 from kerneldoctor.rules.binaries import load_findings
-from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.requirements import allows, applying, version
 from kerneldoctor.rules.status import is_sound
 

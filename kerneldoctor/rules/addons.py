@@ -8,12 +8,11 @@ from collections.abc import Sequence
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import Import
 from kerneldoctor.core.environment import Environment, Extension, Package, Torch
-from kerneldoctor.core.finding import Finding, error, errors
+from kerneldoctor.core.finding import Finding, Subject, error, errors
 from kerneldoctor.core.text import listing
 from kerneldoctor.core.versions import minor, numbers, older
 from kerneldoctor.rules import apps, binaries, fixes
 from kerneldoctor.rules.binaries import is_released, load_findings, source_findings
-from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.requirements import applying, bound
 
 _INDEX_BUILD = r"cu\d+|rocm[\d.]+|cpu|xpu"
@@ -87,7 +86,7 @@ def replacement(env: Environment, package: Package) -> str | None:
     if not is_released(torch) or (build and not re.fullmatch(_INDEX_BUILD, build)):
         return None
     words = _in_place_of(env, package, torch, wanted, build)
-    return fixes.pip(env, "install", *words, *_index(build)) if words else None
+    return fixes.pip(env, "install", *words, *fixes.torch_index(build)) if words else None
 
 
 def _series(name: str, torch: Torch) -> str | None:
@@ -153,7 +152,7 @@ def reinstallation(env: Environment, package: Package) -> str:
         return rebuild
     release, _, build = package.version.partition("+")
     is_pytorchs = package.name in catalogue.addons() and re.fullmatch(_INDEX_BUILD, build)
-    index = _index(build) if is_pytorchs else []
+    index = fixes.torch_index(build) if is_pytorchs else []
     if "dev" in release or (build and not index):
         return f"Install {package.name} {package.version} again, from its original source."
     if package.conda:
@@ -202,11 +201,6 @@ def _declared_torch(env: Environment, package: Package) -> tuple[str, str] | Non
 def _index_build(env: Environment, torch: Torch) -> str:
     """Such as cu128. PyPI's torch has it in torch/version.py too, but not in its metadata."""
     return env.versions.get("torch", torch.version).partition("+")[2]
-
-
-def _index(build: str) -> list[str]:
-    source = next(source for source in catalogue.sources() if source.name == "pytorch")
-    return ["--index-url", source.url.format(channel=build)] if build else []
 
 
 def _conda(env: Environment, words: Sequence[str]) -> str:

@@ -5,11 +5,10 @@ from __future__ import annotations
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import BackendSpec, HardwareSpec, PackageSpec
 from kerneldoctor.core.environment import Environment, Gpu, Package
-from kerneldoctor.core.finding import Finding, Status, Verdict, error, errors, note, unique
+from kerneldoctor.core.finding import Finding, Status, Subject, Verdict, error, errors, note, unique
 from kerneldoctor.core.text import listing
 from kerneldoctor.core.versions import older
 from kerneldoctor.rules import addons, apps, builds, fixes, machine, multigpu, ranking, triton
-from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.hardware import accepts, least_cuda
 
 # What an install fixes by adding something. Any other error in an installed package makes it broken.

@@ -7,11 +7,10 @@ import re
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import ExtensionUse, LibraryChoice
 from kerneldoctor.core.environment import Environment, Extension, Gpu, Package, Torch
-from kerneldoctor.core.finding import Finding, note
+from kerneldoctor.core.finding import Finding, Subject, note
 from kerneldoctor.core.text import listing, shorten
 from kerneldoctor.core.versions import minor, numbers, older
 from kerneldoctor.rules import multigpu
-from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.hardware import code_runs
 from kerneldoctor.rules.machine import can_jit, needs_of
 from kerneldoctor.rules.requirements import applying

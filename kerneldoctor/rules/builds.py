@@ -9,13 +9,12 @@ from packaging.requirements import Requirement
 
 from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Environment, Gpu, Package
-from kerneldoctor.core.finding import Finding, error, errors, warning
+from kerneldoctor.core.finding import Finding, Subject, error, errors, warning
 from kerneldoctor.core.versions import numbers, older
 from kerneldoctor.rules import apps, fixes, multigpu
 from kerneldoctor.rules.binaries import arch_findings, load_findings, mark_values
-from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.machine import needs_of
-from kerneldoctor.rules.requirements import allows, applying, too_old_for
+from kerneldoctor.rules.requirements import allows, applying, declared_by, too_old_for
 
 Versions = Callable[[str], "str | None"]  # a distribution's version here, or None
 
@@ -97,16 +96,12 @@ class Unmet(NamedTuple):
 
 def unmet(env: Environment, package: Package, versions: Versions, extras: Iterable[str] = ()) -> list[Unmet]:
     """Each of the package's requirements that does not hold here."""
-    if not package.requires:
-        return []
-
     judged = (judge(env, package, item, versions) for item in applying(package.requires, env.python, extras))
     return [item for item in judged if item]
 
 
 def judge(env: Environment, package: Package, item: Requirement, versions: Versions) -> Unmet | None:
     """None if this requirement of the package holds."""
-
     subject = Subject.of(package)
     have = env.torch.version if item.name == "torch" and env.torch else versions(item.name)
     if have is None and (item.name == "torch" or item.url):
@@ -175,13 +170,12 @@ def kernels_limits(env: Environment) -> list[tuple[str, str]]:
     """The ranges that `kernels` must keep to here, each with the package that sets it."""
     if "transformers" not in env.packages:
         return []
-
     transformers = env.packages["transformers"]
     who = f"transformers {transformers.version}"
     caps = [
         cap for below, cap in catalogue.version_table("kernels_below").items() if older(transformers.version, below)
     ]
-    required = [item for item in applying(transformers.requires, env.python) if item.name == "kernels"]
+    required = [item for item in declared_by(env, "transformers") if item.name == "kernels"]
     limits = [*(f"<{cap}" for cap in caps[:1]), *(str(item.specifier) for item in required)]
     if env.app.name == "transformers" and _bounds_kernels(transformers):
         limits.append(kernels_preference(env))
@@ -197,7 +191,6 @@ def kernels_out_of_range(env: Environment) -> Finding | None:
     kernels, transformers = env.packages.get("kernels"), env.packages.get("transformers")
     if not (kernels and transformers and _bounds_kernels(transformers)):
         return None
-
     wanted = kernels_preference(env)
     if allows(wanted, kernels.version):
         return None
@@ -207,9 +200,7 @@ def kernels_out_of_range(env: Environment) -> Finding | None:
 
 def kernels_preference(env: Environment) -> str:
     """transformers uses `kernels` only within the range of its extra, so that is the best choice."""
-
-    declared = env.packages["transformers"].requires if "transformers" in env.packages else ()
-    for item in applying(declared, env.python, ["kernels", "hub-kernels"]):
+    for item in declared_by(env, "transformers", ["kernels", "hub-kernels"]):
         if item.name == "kernels":
             return str(item.specifier)
     return ""

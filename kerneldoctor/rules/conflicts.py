@@ -11,14 +11,13 @@ from collections.abc import Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Environment, Package
-from kerneldoctor.core.finding import Finding, error, errors, note, warning
+from kerneldoctor.core.finding import Finding, Subject, error, errors, note, warning
 from kerneldoctor.core.settings import is_true
 from kerneldoctor.core.versions import older
 from kerneldoctor.rules import addons, apps, backends, builds, fixes, triton
 from kerneldoctor.rules.backends import own_verdict
 from kerneldoctor.rules.binaries import load_findings
-from kerneldoctor.rules.fixes import Subject
-from kerneldoctor.rules.requirements import applying, too_old_for
+from kerneldoctor.rules.requirements import declared_by, too_old_for
 
 _KIND = "models:"
 _DEFAULT_BACKEND = "DIFFUSERS_ATTN_BACKEND"
@@ -26,7 +25,7 @@ _DEFAULT_BACKEND = "DIFFUSERS_ATTN_BACKEND"
 
 def corrected(env: Environment, guesses: list[Finding]) -> list[Finding]:
     """The guesses that no import has disproved, and the failure that none of them foresaw."""
-    if not _any_stored(env):
+    if not _any_stored(env):  # the keys are slow to make
         return guesses
     kept = [guess for guess in guesses if not (guess.facts.package and pass_key(env, guess) in env.failed_trials)]
     found = _any_failure(env)
@@ -165,7 +164,7 @@ def model_blockers(env: Environment) -> list[Finding]:
 def guessed_blockers(env: Environment) -> list[Finding]:
     """Those that the files tell of, whatever a real import has shown."""
     libraries = apps.spec(env).imports
-    found: list[Finding | None] = [*_hidden(env), *_closed(env), *addons.blockers(env)]
+    found: list[Finding | None] = [*_hidden(env), *_unusable_libraries(env), *addons.blockers(env)]
     if "transformers" in libraries:
         found.append(builds.kernels_conflict(env))
     if "diffusers" in libraries:
@@ -182,7 +181,7 @@ def _hidden(env: Environment) -> list[Finding]:
     return [backends.shadowed(package, modules[package.name]).about(stage="models") for package in hidden]
 
 
-def _closed(env: Environment) -> list[Finding]:
+def _unusable_libraries(env: Environment) -> list[Finding]:
     """torch or a library of the app's, where this user may not read it or it was never built."""
     packages = [env.packages[name] for name in ("torch", *apps.spec(env).imports) if name in env.packages]
     faults = (backends.of_library(env, package) for package in packages if package.name not in catalogue.addons())
@@ -292,7 +291,7 @@ def _xfuser(env: Environment) -> Finding | None:
     xfuser, diffusers = env.packages.get("xfuser"), env.versions.get("diffusers")
     if xfuser is None or diffusers is None:
         return None
-    for item in applying(xfuser.requires, env.python, ["diffusers"]):
+    for item in declared_by(env, "xfuser", ["diffusers"]):
         if item.name == "diffusers" and too_old_for(item.specifier, diffusers):
             message = f"xfuser {xfuser.version} (xDiT) needs {item}, and {diffusers} is installed"
             return warning("dependency-conflict", message, fixes.pip(env, "install", str(item)))

@@ -6,12 +6,11 @@ from collections.abc import Mapping, Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Environment, Package, UvProject
-from kerneldoctor.core.finding import Command, Finding, Verdict, errors, note, warning
+from kerneldoctor.core.finding import Command, Finding, Subject, Verdict, errors, note, warning
 from kerneldoctor.core.report import CheckReport, GpuReport
 from kerneldoctor.rules import addons, apps, best, builds, fixes, multigpu, steps, triton
 from kerneldoctor.rules.backends import hardware_findings, own_verdict
 from kerneldoctor.rules.conflicts import conflict_findings
-from kerneldoctor.rules.fixes import Subject
 from kerneldoctor.rules.machine import gpu_blocker, machine_findings, torch_missing
 from kerneldoctor.rules.status import all_verdicts, concerns_app, is_fault, verdict
 from kerneldoctor.rules.triton import triton_findings
@@ -223,9 +222,9 @@ def summarise(
         ok = not cannot_use_gpu and not unrun and not any(map(is_fault, relevant))
         works = any(item.name == pick.backend and item.status == "ready" for item in verdicts)
         switch = apps.how_to_use(env, [pick.backend] if works else [], as_best=True)
-    amend = steps.amendment(env)
-    findings = tuple(map(amend, _each_cause_once(general, relevant, named=named)))
-    verdicts = [item._replace(findings=tuple(map(amend, item.findings))) for item in verdicts]
+    update = steps.fix_updater(env)
+    findings = tuple(map(update, _each_cause_once(general, relevant, named=named)))
+    verdicts = [item._replace(findings=tuple(map(update, item.findings))) for item in verdicts]
     return CheckReport(
         ok,
         findings,

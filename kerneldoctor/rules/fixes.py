@@ -6,48 +6,20 @@ import itertools
 import re
 import shlex
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.core import finding
-from kerneldoctor.core.environment import Environment, Gpu, Package, Python, Torch
+from kerneldoctor.core.environment import Environment, Gpu, Python, Torch
 from kerneldoctor.core.finding import Action, Command, Finding, warning
 from kerneldoctor.core.plan import BuiltFor
 from kerneldoctor.core.text import printable, redact
 from kerneldoctor.core.versions import channel, minor, numbers, older
 from kerneldoctor.rules.hardware import accepts, driver_lacks
 
-# Commands for Windows, where nothing tells whether they will be pasted into cmd or into PowerShell.
-
+# For Windows' shells.
 _BARE = r"[\w.:/\\+=-][\w.:/\\+=@-]*"
 # Even between double quotes, PowerShell acts on all of these but the last, and cmd on a pair of percent signs.
 _NEVER_PLAIN = '[$`"\u201c-\u201e]|%[^%]*%'
 _ROOT = r"[A-Za-z]:\\|\\\\|\.\\"
-_TORCH_INDEX = "https://download.pytorch.org/whl/"
-
-
-def for_windows(argv: Sequence[str]) -> str:
-    """One line that means the same in both shells, or where there is none, one for each."""
-    program, *arguments = argv
-    root = re.match(_ROOT, program)
-    if re.search(_NEVER_PLAIN, " ".join(argv)) or not (root or re.fullmatch(_BARE, program)):
-        literal = ("'{}'".format(re.sub("(['\u2018-\u201b])", r"\1\1", word)) for word in argv)
-        return for_each_shell(" ".join(_quoted(word).replace("%", '"^%"') for word in argv), f"& {' '.join(literal)}")
-    # PowerShell takes a line that begins with a quote for a string, so the quote opens after the drive.
-    start = root[0] if root else ""
-    return " ".join([start + _quoted(program[len(start) :]), *map(_quoted, arguments)])
-
-
-def for_each_shell(cmd: str, powershell: str) -> str:
-    """Two commands that do the same."""
-    return f"In cmd: {cmd}\nIn PowerShell: {powershell}"
-
-
-def _quoted(word: str) -> str:
-    if re.fullmatch(_BARE, word):
-        return word
-    # A backslash before the closing quote would escape it.
-    return '"{}"'.format(re.sub(r"(\\+)$", r"\1\1", word.replace('"', "")))
 
 
 def render(action: Action, *, expand_home: bool = False) -> Command:
@@ -61,6 +33,29 @@ def render(action: Action, *, expand_home: bool = False) -> Command:
     rendered = Command(text)
     rendered.action = action
     return rendered
+
+
+def for_windows(argv: Sequence[str]) -> str:
+    """Nothing tells whether it is for cmd or PowerShell. So one line that suits both, or else one for each."""
+    program, *arguments = argv
+    root = re.match(_ROOT, program)
+    if re.search(_NEVER_PLAIN, " ".join(argv)) or not (root or re.fullmatch(_BARE, program)):
+        literal = ("'{}'".format(re.sub("(['\u2018-\u201b])", r"\1\1", word)) for word in argv)
+        return _for_each_shell(" ".join(_quoted(word).replace("%", '"^%"') for word in argv), f"& {' '.join(literal)}")
+    # PowerShell takes a line that begins with a quote for a string, so the quote opens after the drive.
+    start = root[0] if root else ""
+    return " ".join([start + _quoted(program[len(start) :]), *map(_quoted, arguments)])
+
+
+def _for_each_shell(cmd: str, powershell: str) -> str:
+    return f"In cmd: {cmd}\nIn PowerShell: {powershell}"
+
+
+def _quoted(word: str) -> str:
+    if re.fullmatch(_BARE, word):
+        return word
+    # A backslash before the closing quote would escape it.
+    return '"{}"'.format(re.sub(r"(\\+)$", r"\1\1", word.replace('"', "")))
 
 
 def _clean(text: str) -> str:
@@ -79,6 +74,9 @@ def from_words(words: Sequence[str], shell: str) -> Command:
     at = words.index("kerneldoctor") + 1
     args = tuple(itertools.takewhile(lambda word: not word.startswith("--"), words[at + 1 :]))
     return render(Action(tuple(words[:at]), words[at], args, tuple(words[at + 1 + len(args) :]), shell))
+
+
+# Changes to a command that a rule has made.
 
 
 def with_options(fix: Command, *options: str) -> Command:
@@ -102,9 +100,12 @@ def with_network(fix: Command) -> str:
     return f"Without --no-index or KERNELDOCTOR_NO_INDEX, or with a wheelhouse after --find-links, run `{fix}`."
 
 
+# The commands.
+
+
 def unset(python: Python, name: str) -> str:
     """Removes a variable from this shell."""
-    return f"unset {name}" if python.shell == "posix" else for_each_shell(f"set {name}=", f"Remove-Item Env:{name}")
+    return f"unset {name}" if python.shell == "posix" else _for_each_shell(f"set {name}=", f"Remove-Item Env:{name}")
 
 
 def pip(env: Environment, verb: str, *args: str) -> str:
@@ -124,16 +125,6 @@ def pip(env: Environment, verb: str, *args: str) -> str:
 def _moves_torch(env: Environment, requirement: str) -> bool:
     """A pin of the installed version is there to keep it."""
     return bool(re.match(r"torch(?![\w.-])", requirement)) and requirement != f"torch=={env.versions.get('torch')}"
-
-
-def rebuild_torch(env: Environment, *needs: str | None) -> str | None:
-    """What to do in place of installing a torch, where that would replace the user's own build or stay behind it."""
-    checkout = env.packages["torch"].checkout if "torch" in env.packages else None
-    if not checkout:
-        return None
-    target = ", ".join(filter(None, [env.gpu and f"for {env.hardware.spec} and this driver", *needs]))
-    how = f"Rebuild the torch checkout in {checkout} {target}".rstrip()
-    return _clean(f"{how}. Python imports that torch, so a published build would not help.")
 
 
 def conda(env: Environment, *specs: str) -> Command:
@@ -198,6 +189,36 @@ def word_for(backend: str) -> str:
     """What to type for a command to fetch this backend."""
     spec = catalogue.backends().get(backend)
     return spec.install_as if spec and spec.install_as else backend
+
+
+def build_guide(env: Environment, package: str) -> str:
+    """Where a package says how to compile it. kerneldoctor holds no recipe: they break with each torch."""
+    target = f", and build for {env.hardware.spec}" if env.gpu else ""
+    return f"Follow {catalogue.packages()[package].guide}{target}."
+
+
+def damaged_store_fix(env: Environment, *backends: str) -> str:
+    """Works whether the file is damaged, unreadable or from a later kerneldoctor."""
+    return f"Move that file away, then run: {selftest(env, *backends)}"
+
+
+def damaged_stores(env: Environment) -> list[Finding]:
+    """A warning for each such file."""
+    messages = (f"{why}; its test and timing results are unknown" for why in env.damaged_stores)
+    return [warning("store-damaged", message, damaged_store_fix(env)) for message in messages]
+
+
+# Another torch. kerneldoctor never installs one; it only prints the command.
+
+
+def rebuild_torch(env: Environment, *needs: str | None) -> str | None:
+    """What to do in place of installing a torch, where that would replace the user's own build or stay behind it."""
+    checkout = env.packages["torch"].checkout if "torch" in env.packages else None
+    if not checkout:
+        return None
+    target = ", ".join(filter(None, [env.gpu and f"for {env.hardware.spec} and this driver", *needs]))
+    how = f"Rebuild the torch checkout in {checkout} {target}".rstrip()
+    return _clean(f"{how}. Python imports that torch, so a published build would not help.")
 
 
 def another_torch(
@@ -320,7 +341,13 @@ def _cuda_torch(env: Environment, version: str, cuda: str, *, again: bool = Fals
 
 def _torch_from_index(env: Environment, version: str, build: str) -> str:
     addons = [name for name in ("torchvision", "torchaudio") if name in env.packages]
-    return pip(env, "install", "--force-reinstall", f"torch=={version}", *addons, "--index-url", _TORCH_INDEX + build)
+    return pip(env, "install", "--force-reinstall", f"torch=={version}", *addons, *torch_index(build))
+
+
+def torch_index(build: str) -> list[str]:
+    """The options for PyTorch's index of this build, such as cu128. With no build, none."""
+    source = next(source for source in catalogue.sources() if source.name == "pytorch")
+    return ["--index-url", source.url.format(channel=build)] if build else []
 
 
 def _cuda_range(env: Environment) -> tuple[str | None, str | None]:
@@ -343,52 +370,3 @@ def _best_cuda(env: Environment, builds: tuple[str, ...], floor: str | None) -> 
             fitting.append(cuda)
     within = [cuda for cuda in fitting if driver_cuda and not older(driver_cuda, cuda)]
     return within[-1] if within else next(iter(fitting), None)
-
-
-def build_guide(env: Environment, package: str) -> str:
-    """Where a package says how to compile it. kerneldoctor holds no recipe: they break with each torch."""
-    target = f", and build for {env.hardware.spec}" if env.gpu else ""
-    return f"Follow {catalogue.packages()[package].guide}{target}."
-
-
-class Subject(NamedTuple):
-    """A package, or one of its files. Each `predicate` completes a sentence that begins with it."""
-
-    name: str
-    version: str
-    path: str | None = None
-
-    @staticmethod
-    def of(package: Package, path: str | None = None) -> Subject:
-        """This package, or with a path that file of it."""
-        return Subject(package.name, package.version, path)
-
-    @property
-    def label(self) -> str:
-        """As a message names it."""
-        whole = f"{self.name} {self.version}"
-        return f"{whole} ({self.path})" if self.path else whole
-
-    def error(self, code: str, predicate: str, fix: str = "") -> Finding:
-        """An error that says this of it."""
-        made = finding.error(code, f"{self.label} {predicate}", fix)
-        return made.about(package=self.name, path=self.path, predicate=_clean(predicate))
-
-    def warning(self, code: str, predicate: str, fix: str = "") -> Finding:
-        """A warning that says this of it."""
-        return self.error(code, predicate, fix)._replace(severity="warning")
-
-    def note(self, code: str, predicate: str, fix: str = "") -> Finding:
-        """A note that says this of it."""
-        return self.error(code, predicate, fix)._replace(severity="note")
-
-
-def damaged_store_fix(env: Environment, *backends: str) -> str:
-    """Works whether the file is damaged, unreadable or from a later kerneldoctor."""
-    return f"Move that file away, then run: {selftest(env, *backends)}"
-
-
-def damaged_stores(env: Environment) -> list[Finding]:
-    """A warning for each such file."""
-    messages = (f"{why}; its test and timing results are unknown" for why in env.damaged_stores)
-    return [warning("store-damaged", message, damaged_store_fix(env)) for message in messages]

@@ -13,12 +13,12 @@ from kerneldoctor.rules import fixes
 from kerneldoctor.rules.status import concerns_app
 
 _NOT_SEEN_UNDER_GPU = ("wrong-output", "driver-too-old")  # with --gpu, a command would find nothing to fix
-Sharer = tuple[str, frozenset[str]]  # an architecture, and the words for the backends that it cannot run
+_Peer = tuple[str, frozenset[str]]  # an architecture, and the words for the backends that it cannot run
 ABSENT = "none"
 ASSUMED = ", assumed"  # ends the fact of such a GPU
 
 
-class Seat(NamedTuple):
+class Setup(NamedTuple):
     """Which interpreter uses which GPUs. Hosts that have it at one path may share it, and nothing tells."""
 
     python: str
@@ -26,17 +26,17 @@ class Seat(NamedTuple):
     archs: tuple[str, ...]
 
 
-def seat(env: Environment) -> Seat | None:
+def _setup(env: Environment) -> Setup | None:
     """None where the GPU was assumed, since commands then name it already."""
     archs = tuple(sorted({gpu.arch for gpu in env.hardware.gpus if gpu.arch != SOME_AMD}))
     if not archs or (env.gpu and env.gpu.assumed):
         return None
-    return Seat(env.python.executable, env.python.shell, archs)
+    return Setup(env.python.executable, env.python.shell, archs)
 
 
-def _sharers(everyone: Iterable[tuple[Seat | None, Mapping[str, Status]]]) -> dict[str, set[Sharer]]:
+def _peers_by_python(everyone: Iterable[tuple[Setup | None, Mapping[str, Status]]]) -> dict[str, set[_Peer]]:
     """By the path of their interpreter."""
-    found: dict[str, set[Sharer]] = {}
+    found: dict[str, set[_Peer]] = {}
     for place, statuses in everyone:
         if place:
             unable = frozenset(fixes.word_for(name) for name, status in statuses.items() if status == "unsupported")
@@ -44,7 +44,7 @@ def _sharers(everyone: Iterable[tuple[Seat | None, Mapping[str, Status]]]) -> di
     return found
 
 
-def _for_shared_environment(group: Group, own: Seat, others: Collection[Sharer]) -> Group:
+def _for_shared_environment(group: Group, own: Setup, others: Collection[_Peer]) -> Group:
     """Adds the GPUs of all that may share its environment to its commands, which could otherwise break the others."""
     if any(fault.code in _NOT_SEEN_UNDER_GPU for fault in errors(group.findings)):
         return group
@@ -77,7 +77,7 @@ class Summary(NamedTuple):
     backends: Mapping[str, Status] = {}
     ran: tuple[str, ...] = ()
     next: tuple[str, ...] | None = None
-    seat: Seat | None = None
+    setup: Setup | None = None
 
 
 class Member(NamedTuple):
@@ -94,7 +94,7 @@ def summary(report: CheckReport, *, named: bool = False) -> Summary:
     verdicts = [item for item in report.backends if named or concerns_app(env, item)]
     statuses = {item.name: item.status for item in verdicts}
     ran = tuple(item.name for item in verdicts if item.evidence != "files")
-    return Summary(report.ok, report.findings, _facts(env), statuses, ran, report.next, seat(env))
+    return Summary(report.ok, report.findings, _facts(env), statuses, ran, report.next, _setup(env))
 
 
 def without_verdict(why: Finding, known: Summary | None = None) -> Summary:
@@ -163,13 +163,13 @@ def grouped(members: Iterable[Member]) -> GroupedReport:
     usual = max(alike.values(), key=_usualness)
     odd = [same for same in alike.values() if same is not usual]
     odd.sort(key=lambda same: (same[0].summary.ok, len(same), same[0].rank))
-    sharers = _sharers(
-        (seat, same[0].summary.backends) for same in alike.values() for seat in {item.summary.seat for item in same}
+    peers = _peers_by_python(
+        (setup, same[0].summary.backends) for same in alike.values() for setup in {item.summary.setup for item in same}
     )
     groups = []
     for same in (*odd, usual):
-        group, own = _group(same, usual[0].summary), same[0].summary.seat
-        groups.append(_for_shared_environment(group, own, sharers[own.python]) if own else group)
+        group, own = _group(same, usual[0].summary), same[0].summary.setup
+        groups.append(_for_shared_environment(group, own, peers[own.python]) if own else group)
     faults = unique(finding for group in groups for finding in _faults(group.findings))
     steps = {group.next for group in groups}
     step = steps.pop() if len(steps) == 1 else None  # only one that is right on every machine

@@ -10,7 +10,7 @@ from kerneldoctor.core.text import listing
 from kerneldoctor.core.versions import minor, numbers, older
 from kerneldoctor.rules import apps, fixes, multigpu
 from kerneldoctor.rules.hardware import code_runs, driver_floor, driver_lacks
-from kerneldoctor.rules.requirements import applying, bound
+from kerneldoctor.rules.requirements import bound, declared_by
 
 _ASSUME = "To check for another machine, name its GPU with --gpu."
 
@@ -107,7 +107,7 @@ def cudnn_findings(env: Environment) -> list[Finding]:
         return []
     found = []
     name = f"nvidia-cudnn-cu{numbers(torch.cuda)[0]}"
-    declared = applying(env.packages["torch"].requires if "torch" in env.packages else (), env.python)
+    declared = declared_by(env, "torch")
     wanted = next((pin[1] for item in declared if item.name == name and (pin := bound(item, "=="))), None)
     repair = fixes.pip(env, "install", "--force-reinstall", "--no-deps", f"{name}=={wanted}" if wanted else name)
     if wanted and libraries.cudnn and numbers(libraries.cudnn, 2) != numbers(wanted, 2):

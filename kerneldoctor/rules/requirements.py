@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from kerneldoctor.core.environment import Python
+from kerneldoctor.core.environment import Environment, Python
 from kerneldoctor.core.versions import canonical, minor, numbers
 
 _SYSTEMS = {"linux": ("linux", "Linux"), "windows": ("win32", "Windows"), "macos": ("darwin", "Darwin")}
@@ -40,6 +40,11 @@ def applying(lines: Iterable[str], python: Python, extras: Iterable[str] = ()) -
         except (ValueError, RecursionError, UndefinedEnvironmentName):
             continue
     return found
+
+
+def declared_by(env: Environment, name: str, extras: Iterable[str] = ()) -> list[Requirement]:
+    """What this installed package requires here; nothing if it is absent."""
+    return applying(env.packages[name].requires, env.python, extras) if name in env.packages else []
 
 
 def name_of(line: str) -> str:
@@ -90,6 +95,5 @@ def supported_tags(python: Python) -> Mapping[tags.Tag, int]:
 
 def needed_among(names: Collection[str], lines: Iterable[str], python: Python) -> set[str]:
     """Those of the names that these requirements ask for here. Only lines that mention one are parsed."""
-
     likely = (line for line in lines if any(name in canonical(line) for name in names))
     return {item.name for item in applying(likely, python) if item.name in names}

@@ -142,17 +142,17 @@ def _of_hub(env: Environment) -> list[Repair | None]:
 
 def without_failed(env: Environment, findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """These findings, each with the fix that is worth following now."""
-    return tuple(map(amendment(env), findings))
+    return tuple(map(fix_updater(env), findings))
 
 
-def amendment(env: Environment) -> Callable[[Finding], Finding]:
+def fix_updater(env: Environment) -> Callable[[Finding], Finding]:
     """Gives `fix` for a package that stops every model, and something else for an install that has just failed."""
     # `install best` stands for other kernels too.
     failed = [name for name in env.passed_over if catalogue.package_of(name) and fixes.word_among(env, name) != "best"]
     pending = repairs(env) if model_blockers(env) else []
     urgent = [repair.package for repair in pending if repair.stops_models and repair.key(env) not in env.passed_over]
 
-    def amend(finding: Finding) -> Finding:
+    def update(finding: Finding) -> Finding:
         # A conflict keeps its own fix, which names the version that would do.
         if finding.severity == "error" and finding.facts.package in urgent and finding.code != "dependency-conflict":
             return finding._replace(fix=fixes.own(env, "fix"))
@@ -161,7 +161,7 @@ def amendment(env: Environment) -> Callable[[Finding], Finding]:
                 return finding._replace(fix=_after_failure(env, name))
         return finding
 
-    return amend
+    return update
 
 
 def _after_failure(env: Environment, backend: str) -> str:
@@ -169,7 +169,7 @@ def _after_failure(env: Environment, backend: str) -> str:
     assert spec
     if spec.name in env.packages and can_help(env, spec.name):
         return fixes.own(env, "fix")
-    tried = f"{backend} failed to install in the last hour. That install printed the reason."
+    tried = f"{backend} failed to install in the last hour, and the install said why."
     if backend in env.dispatcher.hub:
         return tried
     return f"{tried} If you have a wheel of {spec.name}, give that file to `install`."

@@ -10,7 +10,7 @@ from kerneldoctor.core.environment import Environment, Package
 from kerneldoctor.core.finding import Finding, error, warning
 from kerneldoctor.core.versions import minor, numbers, older
 from kerneldoctor.rules import fixes, multigpu
-from kerneldoctor.rules.requirements import applying, bound
+from kerneldoctor.rules.requirements import bound, declared_by
 
 _SYSTEM_PACKAGES = {"apt-get": "python{0}.{1}-dev", "dnf": "python{0}.{1}-devel", "zypper": "python{0}{1}-devel"}
 _WITHOUT = "Use a kernel that needs no triton, such as kitchen, and leave torch.compile off."
@@ -68,8 +68,7 @@ def installed(env: Environment) -> list[Package]:
 
 def _declared(env: Environment) -> tuple[str, str, str] | None:
     """The name, operator and version of the triton that torch asks for on Linux."""
-    lines = env.packages["torch"].requires if "torch" in env.packages and env.python.os == "linux" else ()
-    for item in applying(lines, env.python):
+    for item in declared_by(env, "torch") if env.python.os == "linux" else ():
         if "triton" in item.name and (pin := bound(item, "==", "~=")):
             return item.name, *pin
     return None
