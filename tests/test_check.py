@@ -78,7 +78,7 @@ def test_mi300x(machine, tmp_path):
 @pytest.mark.parametrize(
     ("variables", "status", "says"),
     [
-        ({}, "missing", "cannot be told"),
+        ({}, "missing", "their order is unknown"),
         ({"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}, "unsupported", "on the other GPU, the NVIDIA GeForce RTX 4090"),
         (
             {"CUDA_DEVICE_ORDER": "PCI_BUS_ID", "CUDA_VISIBLE_DEVICES": "1,0"},
