@@ -130,16 +130,16 @@ def test_check_stops_at_a_ready_kernel_and_only_install_looks_higher(light, hous
     assert (result.doc["best"], [step["name"] for step in result.doc["steps"]]) == ("sage", ["sageattention"])
     assert light.cli("check", "best", "--json").status == {"sage": "ready"}
     again = light.cli("install")
-    assert (again.returncode, again.stdout.splitlines()[0]) == (0, "Already working: sage. Nothing to do.")
+    assert (again.returncode, again.stdout.splitlines()[0][2:]) == (0, "Already working: sage. Nothing to do.")
 
 
 def test_check_is_short_and_leads_with_the_answer(light, house):
     lines = light.cli("check").stdout.splitlines()
-    assert lines[0].startswith("Best     native for now; an install tries sage (8-bit)")
+    assert lines[0][2:].startswith("Best      native for now; an install tries sage (8-bit)")
     kitchen.light(house)
     assert shell(lines[-1].removeprefix("Next: ") + " --yes", env={"PYTHONPATH": ROOT}).returncode == 0
     lines = light.cli("check").stdout.splitlines()
-    assert len(lines) <= 15 and lines[0].startswith("Best     kitchen (8-bit)") and lines[-1].startswith("Use: ")
+    assert len(lines) <= 15 and lines[0][2:].startswith("Best      kitchen (8-bit)") and lines[-1].startswith("Use: ")
     assert "install kerneldoctor for" in lines[-2] and not any("Next" in line for line in lines)
 
 
@@ -224,7 +224,7 @@ def test_a_driver_below_the_floor_passes_kitchen_over(light, house, tmp_path, mo
     kitchen.light(house)
     result = light.cli("install", "--yes", env=drivers.nvidia(tmp_path, "T4", driver="570.133.07", cuda=12080))
     assert result.returncode == 0 and "fix: Update the NVIDIA driver to 580" in result.stdout
-    assert result.stdout.splitlines()[-1].startswith("Nothing to install: native is the best here")
+    assert result.stdout.splitlines()[-1][2:].startswith("Nothing to install: native is the best here")
 
 
 def test_a_failure_long_ago_does_not_silence_check(light, house, monkeypatch):

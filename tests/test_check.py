@@ -150,7 +150,12 @@ def test_no_torch_and_no_driver_are_findings(tmp_path):
         (["trust", "../etc"], "not a Hub repository"),
         (["bench", "--shape", "1,2"], "unknown shape"),
         (["check", "\x1b[31mred"], "unknown backend"),
-        (["chekc"], "No such command"),
+        (["chekc"], "No such command 'chekc'. Did you mean check?"),
+        (["remove", "sage"], "Did you mean uninstall?"),
+        (["sage"], "The commands are check, install"),
+        (["install", "--dryrun"], "--dry-run"),
+        (["--verison"], "--version"),
+        (["--gpu", "T4", "install"], "Put install first"),
     ],
 )
 @pytest.mark.smoke

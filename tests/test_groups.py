@@ -6,12 +6,13 @@ import textwrap
 import zlib
 from pathlib import Path
 
+import click
 import pytest
 
 import kerneldoctor
 from kerneldoctor import cluster
 from kerneldoctor.api import replaying
-from kerneldoctor.cli import groups as printing
+from kerneldoctor.cli.check import show_groups
 from kerneldoctor.core.environment import Extension, Gpu, Package
 from kerneldoctor.core.finding import error
 from kerneldoctor.probe import job
@@ -128,7 +129,7 @@ def test_a_folder_and_its_files_give_one_report_with_the_odd_ones_first(fleet, t
     assert result.codes[0] == "driver-too-old"
     assert cli("check", "--replay", fleet[0], "--replay", *fleet[1:], "sage", "--json").doc == result.doc
     text = cli("check", "--replay", *fleet).stdout
-    assert text.startswith(f"FAILED  {fleet[3]}\n  driver: 470.82.01, against 580.95.05\n")
+    assert text[2:].startswith(f"FAILED  {fleet[3]}\n  driver: 470.82.01, against 580.95.05\n")
     assert "3 of 4 reports ok, in 3 groups (read from files; no kernel was run)." in text
 
 
@@ -214,7 +215,9 @@ def test_no_fix_or_line_of_a_saved_report_is_repeated(fleet, tmp_path, capsys):
     failure = error("wrong-output", "it failed", "echo forged-fix")
     odd = save(tmp_path / "odd.json", env._replace(failed_trials={env.result_key("sage", SAGE): failure}))
     report = kerneldoctor.check("sage", replay=[odd, *fleet[:2]])
-    printing.show(report, of_ranks=False, show_all=True)
+    with click.Context(click.Command("check")) as context:
+        context.meta["verbose"] = True
+        show_groups(report, of_ranks=False)
     text = capsys.readouterr().out
     assert "[wrong-output] it failed" in text and "580 Next: forged, against" in text
     assert "forged-fix" not in text + json.dumps(kerneldoctor.document(report)) and "\x1b" not in text
@@ -316,15 +319,15 @@ def test_the_report_names_each_rank_that_gave_no_verdict_and_its_host(capsys):
         return error("rank-missing", f"joined: {has_joined}")
 
     assert cluster.publish(keys, first, why) and not cluster.publish(keys, first._replace(rank=1), why)
-    printing.show(cluster.unpack_report(keys.get("report")), of_ranks=True, show_all=False)
-    lines = [line.strip() for line in capsys.readouterr().out.splitlines()]
-    assert [line for line in lines if line.startswith(("FAILED", "ok", "error"))] == [
+    show_groups(cluster.unpack_report(keys.get("report")), of_ranks=True)
+    lines = [line.strip()[2:] for line in capsys.readouterr().out.splitlines()]
+    assert [line for line in lines if line.startswith(("FAILED", "ok", "["))] == [
         "FAILED  rank 2 on n0",
-        "error [no-gpu] this rank sees no GPU, and other ranks do",
+        "[no-gpu] this rank sees no GPU, and other ranks do",
         "FAILED  rank 3 on n1",
-        "error [rank-missing] joined: True",
+        "[rank-missing] joined: True",
         "FAILED  ranks 4-6 on n1, n2",
-        "error [rank-missing] joined: False",
+        "[rank-missing] joined: False",
         "ok      ranks 0-1 on n0",
     ]
 

@@ -97,7 +97,7 @@ def test_a_backend_is_unknown_until_it_has_run(tmp_path):
     first = venv.cli("check", "later", "--json")
     assert (first.returncode, statuses(first.doc)) == (1, {"later": "unknown"})
     assert "--run" in first.doc["backends"][0]["findings"][0]["command"]
-    assert "Unknown  absent, wrong, later" in venv.cli("check").stdout
+    assert "? Unknown   absent, wrong, later" in venv.cli("check").stdout
     ask = "import json, kerneldoctor as k; print(json.dumps([k.ensure_backend(n).name for n in ('later', 'best')]))"
     assert venv.script(ask) == ["later", "native"]
 

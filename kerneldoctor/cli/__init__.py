@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import difflib
 import errno
 import importlib
 import io
 import os
 import signal
 import sys
+from collections.abc import Iterable
 from types import FrameType
 from typing import NoReturn
 
@@ -16,8 +18,22 @@ import click
 from kerneldoctor import __version__
 from kerneldoctor.cli import output
 from kerneldoctor.core.errors import KernelDoctorError, UsageError, bad_input
+from kerneldoctor.core.text import shorten
 
-_COMMANDS = ("check", "install", "fix", "uninstall", "undo", "inspect", "explain", "download", "trust", "bench")
+# Each command's module.
+_COMMANDS = {
+    "check": "check",
+    "install": "install",
+    "fix": "install",
+    "uninstall": "install",
+    "undo": "install",
+    "inspect": "explain",
+    "explain": "explain",
+    "download": "install",
+    "trust": "install",
+    "bench": "bench",
+}
+_SYNONYMS = {"doctor": "check", "list": "check", "status": "check", "remove": "uninstall", "repair": "fix"}
 
 
 class _Commands(click.Group):
@@ -27,24 +43,38 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        command: click.Command = importlib.import_module(f"kerneldoctor.cli.{cmd_name}").command
+        module = importlib.import_module(f"kerneldoctor.cli.{_COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, f"{cmd_name}_command")
         return command
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """With no command, the options are those of `check`."""
+        is_own = bool(args) and (args[0] in ctx.help_option_names or _closest(args[0], ["--version"], 0.85))
+        if ctx.resilient_parsing or is_own or (args and args[0] in _COMMANDS):
+            return super().parse_args(ctx, args)
+        if args and not args[0].startswith("-"):
+            meant = _SYNONYMS.get(args[0].lower()) or _closest(args[0].lower(), _COMMANDS, 0.6)
+            hint = f"Did you mean {meant}?" if meant else f"The commands are {', '.join(_COMMANDS)}."
+            raise bad_input(f"No such command {shorten(args[0], 40)!r}. {hint}")
+        for place, word in enumerate(args):
+            if word in _COMMANDS and args[place - 1] not in ("--python", "--replay"):
+                raise bad_input(f"Options come after the command. Put {word} first.")
+        return super().parse_args(ctx, ["check", *args])
 
-@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]}, invoke_without_command=True)
+
+def _closest(word: str, known: Iterable[str], cutoff: float) -> str | None:
+    return next(iter(difflib.get_close_matches(word, known, 1, cutoff)), None)
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="kerneldoctor")
-@click.pass_context
-def root(context: click.Context) -> None:
+def root() -> None:
     """Find out which attention kernels work here, and install the right one.
 
-    `kerneldoctor install` gets the best one for this GPU, `kerneldoctor fix` mends what is broken, and
-    `kerneldoctor check` only looks.
+    With no command, it runs check, which changes nothing.
 
     Exit status: 0 yes, 1 no, 2 bad usage or unreadable input.
     """
-    if context.invoked_subcommand is None:
-        click.echo(context.get_help())
-        context.exit(2)
 
 
 def _terminate(number: int, _frame: FrameType | None) -> NoReturn:

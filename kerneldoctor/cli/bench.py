@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 import click
 
 from kerneldoctor import catalogue
 from kerneldoctor.api.benching import SHAPES, bench
-from kerneldoctor.cli import options, output, terminal
-from kerneldoctor.cli.output import say
+from kerneldoctor.cli import options, output
+from kerneldoctor.cli.output import is_verbose, item, say, wrapped
 from kerneldoctor.core.report import BenchReport, Timing
 from kerneldoctor.rules import ranking
 
-_BAR = 20
+_BAR = 10
 
 
-@click.command()
+@click.command("bench")
 @options.backends(required=False)
 @click.option(
     "--shape",
@@ -26,40 +28,31 @@ _BAR = 20
 )
 @click.option("--dtype", type=click.Choice(["bfloat16", "float16"]), default="bfloat16", show_default=True)
 @click.option("--repeats", type=click.IntRange(3, 1000), default=15, show_default=True)
-@options.python
-@options.gpu
-@options.app
-@options.as_json
-def command(
-    backends: tuple[str, ...],
-    shapes: tuple[str, ...],
-    dtype: str,
-    repeats: int,
-    python: str | None,
-    gpu: str | None,
-    app: str | None,
-    as_json: bool,
-) -> None:
+@options.machine
+@options.printing
+def bench_command(backends: tuple[str, ...], **given: Any) -> None:
     """Measure the speed and accuracy of each ready backend."""
-    with terminal.narrating(unit=" rounds") as progress:
-        report = bench(
-            *backends, shapes=shapes, dtype=dtype, repeats=repeats, python=python, gpu=gpu, app=app, progress=progress
-        )
-    output.finish(report, as_json, lambda: _show(report))
+    with output.showing_progress(unit=" rounds") as progress:
+        report = bench(*backends, progress=progress, **given)
+    output.finish(report, _show)
 
 
 def _show(report: BenchReport) -> None:
-    say((report.setting, "bold"))
+    if report.setting:
+        item("note", report.setting)
     for shape in dict.fromkeys(timing.shape for timing in report.results):
         _table(sorted((t for t in report.results if t.shape == shape), key=lambda timing: timing.median_ms))
     say()
     output.findings(report.findings)
     if report.results:
-        say("auto stands for ", (report.auto or "native", "bold"), ". It never picks a quantised (*) backend.")
-        say("best starts from ", (report.best or "native", "bold"), f": {report.why}.")
-        say("In an app, best also times every ready kernel on the model's own calls.")
         for line in _on_quantised(report.results):
-            say(line)
+            item("note", line)
+        item("ready", f"auto stands for {report.auto or 'native'}. It takes only exact backends.")
+        item("ready", f"best starts from {report.best or 'native'}: {report.why}.")
+        if is_verbose():
+            item("note", "In an app, best also times every ready kernel on the model's own calls.")
+    else:
+        output.next_step(report.next)
 
 
 def _on_quantised(results: tuple[Timing, ...]) -> list[str]:
@@ -84,13 +77,16 @@ def _on_quantised(results: tuple[Timing, ...]) -> list[str]:
 def _table(rows: list[Timing]) -> None:
     first = rows[0]
     shrunk = ", shrunk for the CPU" if SHAPES.get(first.shape, first.dims) != first.dims else ""
-    say("\n{}: batch {}, {} tokens, {} heads of {}, ".format(first.shape, *first.dims), first.dtype, shrunk)
-    column = max(len(row.backend) for row in rows) + 2
-    say(f"  {'backend':<{column}} {'ms':>9} {'spread':>8} {'peak MiB':>9} {'error':>8}  speed-up over native")
+    say()
+    wrapped("{}: batch {}, {} tokens, {} heads of {}, ".format(first.shape, *first.dims) + first.dtype + shrunk)
+    column = max(len("backend"), *(len(row.backend) for row in rows))
+    detail = f" {'spread':>8} {'peak MiB':>9}" if is_verbose() else ""
+    say(f"  {'backend':<{column}} {'ms':>9}{detail} {'error':>8} vs native")
     for row in rows:
-        name = row.backend + ("" if getattr(catalogue.backends().get(row.backend), "exact", False) else "*")
         peak = "-" if row.peak_mib is None else f"{row.peak_mib:.0f}"
+        detail = f" {row.spread_ms:8.3f} {peak:>9}" if is_verbose() else ""
         speedup = f"{row.speedup:.2f}x" if row.speedup else "-"
-        bar = "#" * max(1, round(_BAR * first.median_ms / row.median_ms))
-        numbers = f"{row.median_ms:9.3f} {row.spread_ms:8.3f} {peak:>9} {row.error:8.1e}  {speedup:>6} "
-        say(f"  {name:<{column}} {numbers}", (bar, "green"))
+        bar = "" if is_verbose() else " " + "#" * max(1, round(_BAR * first.median_ms / row.median_ms))
+        is_exact = getattr(catalogue.backends().get(row.backend), "exact", False)
+        numbers = f"{row.median_ms:9.3f}{detail} {row.error:8.1e} {speedup:>9}"
+        say(f"  {row.backend:<{column}} {numbers}", (bar, "green"), "" if is_exact else " inexact")

@@ -11,7 +11,6 @@ from kerneldoctor.core.settings import gpu_list
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-as_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
 python = click.option(
     "--python", metavar="PATH", help="The interpreter, virtual environment or ComfyUI folder to work on."
 )
@@ -23,7 +22,7 @@ gpu = click.option(
     help="Assume this GPU: sm_89, 8.9, gfx942, 'RTX 4090'. A list, or the option repeated, means all of them.",
 )
 app = click.option(
-    "--app", metavar="NAME", help="Who calls the kernel: diffusers, comfyui, transformers or torch. Default: detected."
+    "--app", metavar="NAME", help="What calls the kernel: diffusers, comfyui, transformers or torch. Default: detected."
 )
 yes = click.option("--yes", "-y", is_flag=True, help="Do not ask for confirmation.")
 dry_run = click.option("--dry-run", is_flag=True, help="Show the plan and change nothing.")
@@ -59,4 +58,20 @@ def sources(function: F) -> F:
         ),
     ):
         function = option(function)
+    return function
+
+
+def machine(function: F) -> F:
+    """The three options that say what to work on."""
+    return python(gpu(app(function)))
+
+
+def printing(function: F) -> F:
+    """These do not reach the command: `output` reads them from the context."""
+
+    def remember(context: click.Context, parameter: click.Parameter, value: bool) -> None:
+        context.meta[str(parameter.name)] = value
+
+    for names, text in ((["--json"], "Print one JSON document."), (["--verbose", "-v"], "Show every detail.")):
+        function = click.option(*names, is_flag=True, expose_value=False, callback=remember, help=text)(function)
     return function

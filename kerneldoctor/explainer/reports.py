@@ -38,12 +38,23 @@ _FINDING = re.compile(
     rf"\n {{0,12}}(?:- \*\*)?(error|warning|note)(?:\*\*)? [\[`]({_CODE})[\]`]:? "
     rf"([^\n]{{1,2000}}(?:\n {{4,16}}(?!fix:|error \[|warning \[|note \[|File )[^\s][^\n]{{0,400}}){{0,8}}){_FIX}"
 )
+_MARK = "[\u2713\u2717\u2022!?+x*]"
+_SEVERITIES = {"\u2717": "error", "x": "error", "!": "warning"}
+_MARKED_FINDING = re.compile(
+    rf"\n( {{0,12}})({_MARK}) (\[(?:{_CODE})\] [^\n]{{1,2000}}(?:\n\1  (?!fix:|File )\S[^\n]{{0,400}}){{0,20}})"
+    r"(?:\n\1  fix: [^\n]{0,2000}(?:\n\1 {4,7}\S[^\n]{0,400}){0,20})?"
+)
+_MARKED_LABEL = re.compile(
+    rf"\n {{0,8}}{_MARK} (Best|Ready|Unknown|Broken|App|GPU|Python|Packages) {{2,7}}"
+    r"([^\n]{1,2000}(?:\n {12,22}\S[^\n]{0,400}){0,20})"
+)
 _ROW = re.compile(
-    rf"\n(?:\| `| {{0,8}})\w{{3,40}}(?: \+\d{{1,2}})?(?:` \| | {{2,40}})(?:{_STATUS})\b[^\n]{{0,400}}{_FIX}"
+    rf"\n(?:\| `| {{0,8}}(?:{_MARK} )?)\w{{3,40}}(?: \+\d{{1,2}})?"
+    rf"(?:` \| | {{2,40}})(?:{_STATUS})\b[^\n]{{0,400}}{_FIX}"
 )
 _LABEL = re.compile(r"\n {0,8}(?:- \*\*)?(GPU|Python|Packages)(?::\*\*)? {1,8}")
 _ANSWER = re.compile(
-    r"\n {0,8}(?:(?:Best|Ready|Broken) {3,5}|Use: (?:import kerneldoctor|--use-|no flag|model = ))[^\n]{0,600}"
+    r"\n {0,8}(?:(?:Best|Ready|Unknown|Broken) {3,5}|Use: (?:import kerneldoctor|--use-|no flag|model = ))[^\n]{0,600}"
 )
 _SIGNS = (
     "backend status evidence cause",
@@ -51,7 +62,7 @@ _SIGNS = (
     *(rf"{severity} [\[\x27](?:{_CODE})[\]\x27]" for severity in ("error", "warning")),
 )
 _MOST = 20
-_SEE = "Use the fix that the report gives under this finding."
+_SEE = "Use the fix that the report gives under this finding, or else its last line."
 
 
 class SavedReport(NamedTuple):
@@ -204,9 +215,14 @@ def _consent(env: Environment, repo: str) -> str:
 
 def find_printed(text: Text) -> PrintedReport | None:
     """The report's findings and the rest of the text; None where there is no report."""
-    cleaned = text.lines
-    if not text.first(*_SIGNS):
+    # Lines with marks are joined where a terminal wrapped them, and then read as earlier releases printed them.
+    cleaned, findings_seen = _MARKED_FINDING.subn(
+        lambda match: f"\n{_SEVERITIES.get(match[2], 'note')} {' '.join(match[3].split())}", text.written
+    )
+    cleaned, labels_seen = _MARKED_LABEL.subn(lambda match: f"\n{match[1]}    {' '.join(match[2].split())}", cleaned)
+    if not (findings_seen or labels_seen or text.first(*_SIGNS)):
         return None
+    cleaned = cleaned.encode("ascii", "ignore").decode()
     findings: list[Finding] = []
     for match in _FINDING.finditer(cleaned):
         if match[1] != "note" and len(findings) < _MOST:

@@ -73,6 +73,7 @@ _PREFIXES = re.compile(rf"\n(?: {{0,4}}(?:{_PREFIX}) ?){{1,8}}")
 # What starts a line of its own, and so is not the rest of a wrapped one.
 _FRESH = (
     rf"\s\s|\n|```|[|+#>]|[-*] |\*\* |{_PREFIX}|[A-Z][a-z]+ [a-z(]|[\w.]{{0,60}}(?:Error|Warning|ERROR|WARNING)\b"
+    r"|[!?\u2713\u2717\u2022] |x (?:\[|Broken )|(?:error|warning|note) \["  # as `check` prints
     r"|(?i:os|gpu|cuda|python|(?:py)?torch|driver|wanted|backend|machine|platform|packages|hip)\b ?\w{0,8}:"
     r"|[A-Za-z][\w-]{2,40}(?:==|: | {2,60})\d|Using |[\w/.-]{1,80}:\d{1,5}:\d{1,3}: "
 )

@@ -50,3 +50,14 @@ def test_a_reported_command_is_not_repeated():
     (finding,) = explain("error [torch-mismatch] built for another torch\n    fix: pip install pwned").findings
     assert finding.code == "torch-mismatch"
     assert "pwned" not in finding.message + finding.fix
+
+
+def test_the_form_of_earlier_releases_is_read():
+    report = explain(
+        "Ready    native +1, flex\nBroken   sage +2\nGPU      RTX 4090 (sm_89), assumed\n"
+        "Packages torch 2.14.1+cu130, sageattention 2.1.1\n\n"
+        "error [cuda-mismatch] sageattention 2.1.1 (sageattention/_qattn_sm89.so)\n    links CUDA 12\n"
+        "    fix: kerneldoctor install sage\n\n8 of 30 ready (read from files; no kernel was run). --run runs them.\n"
+    )
+    assert (report.findings[0].code, report.findings[0].message[-13:]) == ("cuda-mismatch", "links CUDA 12")
+    assert (report.environment.torch.version, report.environment.gpu.arch) == ("2.14.1+cu130", "sm_89")
