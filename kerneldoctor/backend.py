@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ from kerneldoctor.core.environment import Gpu
 from kerneldoctor.core.finding import Finding
 
 if TYPE_CHECKING:
+    from kerneldoctor.adapter.apply import Attention
     from kerneldoctor.adapter.report import Report
 
 _BLOCK = object()  # not None: patch_sdpa(pipe.unet) with no UNet loaded must not patch the whole thread
@@ -42,24 +44,35 @@ class Backend:
 
     @property
     def rivals(self) -> tuple[str, ...]:
-        """For `best`, the ready kernels that compete when it is tuned. They are looked for on first use."""
+        """For `best` and `sparse`, the ready kernels that compete when it is tuned. They are looked for on first use."""
         found = self.find_rivals()
         self.find_rivals = functools.partial(tuple, found)
         return found
 
     def apply(
-        self, target: object, *, components: Iterable[str] | None = None, tune: bool | None = None, verify: bool = True
+        self,
+        target: object,
+        *,
+        components: Iterable[str] | None = None,
+        tune: bool | None = None,
+        verify: bool = True,
+        max_error: float = 0.1,
+        dense_steps: float = 0.2,
+        plan: str | os.PathLike[str] | None = None,
     ) -> Report:
         """Switch a model, or every denoiser of a pipeline, to this backend.
 
         `components` names the pipeline's models to switch instead, such as ["transformer", "vae"].
         `tune` keeps a kernel only for the calls on which it is faster than native attention; it is on by default for
-        "best" alone. `verify` keeps a kernel only in the layers where its output is right.
+        "best" and "sparse". `plan` is a file from `report.save()`, to follow in place of timing.
+        `verify` keeps a kernel only in the layers where its output is right. For "sparse", `max_error` is a layer's
+        relative error, and `dense_steps` the first steps that stay dense, as a share or a count.
         The report can be undone, and works as a context manager.
         """
         from kerneldoctor.adapter import apply
 
-        return apply.to_models(self, target, components, patch_sdpa=False, tune=tune, verify=verify)
+        options = apply.Options(tune, verify, max_error, dense_steps, plan)
+        return apply.to_models(self, target, components, options, patch_sdpa=False)
 
     def patch_sdpa(
         self,
@@ -68,6 +81,9 @@ class Backend:
         components: Iterable[str] | None = None,
         tune: bool | None = None,
         verify: bool = True,
+        max_error: float = 0.1,
+        dense_steps: float = 0.2,
+        plan: str | os.PathLike[str] | None = None,
     ) -> Report:
         """Like `apply`, and also serve the target's own calls of torch's scaled_dot_product_attention.
 
@@ -75,9 +91,22 @@ class Backend:
         """
         from kerneldoctor.adapter import apply
 
+        options = apply.Options(tune, verify, max_error, dense_steps, plan)
         if target is _BLOCK and components is None:
-            return apply.to_block(self, tune, verify)
-        return apply.to_models(self, target, components, patch_sdpa=True, tune=tune, verify=verify)
+            return apply.to_block(self, options)
+        return apply.to_models(self, target, components, options, patch_sdpa=True)
+
+    @functools.cached_property
+    def attention(self) -> Attention:
+        """A function with SDPA's signature: one guarded, checked and, for "best", tuned call. It patches nothing."""
+        from kerneldoctor.adapter import apply
+
+        return apply.Attention(self, apply.Options())
+
+    @property
+    def report(self) -> Report:
+        """That of the calls of `attention`."""
+        return self.attention.report
 
     def schedule(
         self,

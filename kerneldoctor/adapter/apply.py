@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -13,15 +14,19 @@ from kerneldoctor.adapter.changes import Changes
 from kerneldoctor.adapter.patch import Config, Patch, Policy
 from kerneldoctor.adapter.report import Report
 from kerneldoctor.adapter.schedule import Schedule
+from kerneldoctor.attention import marks, plans, sdpa
+from kerneldoctor.attention.call import Call
 from kerneldoctor.attention.context import State, local
-from kerneldoctor.attention.counters import Counters, log
+from kerneldoctor.attention.counters import Counters, Setup, backend_of, log
 from kerneldoctor.core import errors
 from kerneldoctor.core.errors import KernelDoctorError, bad_input
 from kerneldoctor.core.finding import Finding, error, warning
+from kerneldoctor.core.text import shorten
 
 if TYPE_CHECKING:
     from kerneldoctor.backend import Backend
 
+_NEW_PLAN = "Install that kernel and apply the backend that the plan was saved from, or save a new plan here."
 _AGAIN = "Apply the backend again, after that change."
 
 
@@ -54,16 +59,47 @@ class Reach(NamedTuple):
         return found
 
 
+class Options(NamedTuple):
+    """The keywords of `Backend.apply`."""
+
+    tune: bool | None = None
+    verify: bool = True
+    max_error: float = 0.1
+    dense_steps: float = 0.2
+    plan: str | os.PathLike[str] | None = None
+
+    def config(self, backend: Backend) -> Config:
+        """Raises TypeError or UsageError for an option that makes no sense."""
+        tune, verify, max_error, dense_steps, path = self
+        if tune not in (None, True, False):
+            raise TypeError(f"tune is True, False or None, not {tune!r}")
+        if verify not in (True, False):
+            raise TypeError(f"verify is True or False, not {verify!r}")
+        if type(max_error) is bool or not isinstance(max_error, (int, float)) or not max_error > 0:
+            raise bad_input(f"max_error is a relative error above 0, not {max_error!r}")
+        if not (
+            (type(dense_steps) is int and dense_steps >= 0)
+            or (isinstance(dense_steps, float) and 0 <= dense_steps <= 1)
+        ):
+            raise bad_input(f"dense_steps is a share from 0.0 to 1.0, or a whole number of steps, not {dense_steps!r}")
+        plan = None if path is None else plans.load(os.fspath(path))
+        rivals = None
+        if tune or plan is not None or (tune is None and (backend.best or backend.name == "sparse")):
+            rivals = tuple(name for name in backend.rivals if name != backend.name)
+        assumed = backend.gpu.arch if backend.gpu and backend.gpu.assumed else None
+        return Config(Setup(backend.name, assumed, rivals, verify, max_error, dense_steps, plan), backend.dispatched)
+
+
 def to_models(
-    backend: Backend, target: Any, components: Iterable[str] | None, patch_sdpa: bool, tune: bool | None, verify: bool
+    backend: Backend, target: Any, components: Iterable[str] | None, options: Options, *, patch_sdpa: bool
 ) -> Report:
     """Switch a model, or a pipeline's denoisers. `patch_sdpa` also serves their own SDPA calls."""
-    return _Application([backend], target, targets.models(target, components), patch_sdpa, tune, verify).run()
+    return _Application([backend], target, targets.models(target, components), options, patch_sdpa).run()
 
 
-def to_block(backend: Backend, tune: bool | None, verify: bool) -> Report:
+def to_block(backend: Backend, options: Options) -> Report:
     """Serve every SDPA call on this thread."""
-    return _Application([backend], None, {"": local.state}, patch_sdpa=True, tune=tune, verify=verify).run()
+    return _Application([backend], None, {"": local.state}, options, patch_sdpa=True).run()
 
 
 def by_step(
@@ -80,44 +116,84 @@ def by_step(
         raise bad_input(f"first and last count steps, so they cannot be {first!r} and {last!r}")
     models = targets.models(pipeline, components)
     schedule.scheduler_of(pipeline)
-    return _Application([ends, middle], pipeline, models, patch_sdpa, tune=False, verify=True).run((first, last))
+    return _Application([ends, middle], pipeline, models, Options(False, dense_steps=0), patch_sdpa).run((first, last))
 
 
-def _config(backend: Backend, tune: bool | None, verify: bool) -> Config:
-    if tune not in (None, True, False):
-        raise TypeError(f"tune is True, False or None, not {tune!r}")
-    if verify not in (True, False):
-        raise TypeError(f"verify is True or False, not {verify!r}")
-    rivals = None
-    if tune or (tune is None and backend.best):
-        rivals = tuple(name for name in backend.rivals if name != backend.name)
-    assumed = backend.gpu.arch if backend.gpu and backend.gpu.assumed else None
-    return Config(backend.name, assumed, backend.dispatched, rivals, verify)
+class Attention:
+    """A guarded function with the signature of torch's SDPA, which patches nothing. `report` counts its calls."""
+
+    def __init__(self, backend: Backend, options: Options) -> None:
+        config, counters = options.config(backend), Counters()
+        name, ok, findings = backend.name, backend.ok, [*backend.findings, *_unplanned(config.setup, backend.strict)]
+        self._guard = None
+        try:
+            self._guard = marks.marked(config.setup)._kerneldoctor if config.has_guard else None
+        except KernelDoctorError as exc:
+            if backend.strict:
+                raise
+            log.warning("using native attention instead of %s: %s", name, exc.message)
+            name, ok, findings = "native", False, [*findings, *exc.findings]
+        if self._guard:
+            self._guard.memory = self._guard.new_memory(counters)
+        self.report = Report([name], ok, findings, {}, Changes(), counters, plan=config.setup.plan)
+
+    def __call__(
+        self,
+        query: Any,
+        key: Any,
+        value: Any,
+        attn_mask: Any = None,
+        dropout_p: float = 0.0,
+        is_causal: bool = False,
+        scale: float | None = None,
+        enable_gqa: bool = False,
+    ) -> Any:
+        """Tensors are (..., heads, tokens, head size)."""
+        call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        out = self.by_kernel(call)
+        return sdpa.unpatched(call) if out is None else out
+
+    def by_kernel(self, call: Call) -> Any:
+        """The same, but None where no kernel serves the call: for an app that has attention of its own."""
+        return sdpa.attend(self._guard, call) if self._guard else None
+
+    def at_step(self, step: int, steps: int) -> None:
+        """For `sparse`: which step of a run comes next, counting from 0."""
+        if self._guard:
+            self._guard.at_step(step, steps)
+
+
+def _unplanned(setup: Setup, strict: bool) -> list[Finding]:
+    """For each kernel that the plan names and that is no candidate here. Raises them if `strict`."""
+    named = dict.fromkeys(backend_of(kernel) for _, kernels in setup.plan or () for kernel in kernels)
+    found = [
+        warning("package-missing", f"the plan names {shorten(name, 40)}, which this backend cannot use here", _NEW_PLAN)
+        for name in named
+        if name not in ("native", setup.name, *(setup.rivals or ()))
+    ]
+    if found and strict:
+        raise KernelDoctorError.of(finding._replace(severity="error") for finding in found)
+    return found
 
 
 class _Application:
     def __init__(
-        self,
-        backends: Sequence[Backend],
-        target: Any,
-        models: Mapping[str, Any],
-        patch_sdpa: bool,
-        tune: bool | None,
-        verify: bool,
+        self, backends: Sequence[Backend], target: Any, models: Mapping[str, Any], options: Options, patch_sdpa: bool
     ) -> None:
         self.backends, self.target, self.models = backends, target, models
         self.strict = any(backend.strict for backend in backends)
         if_needed = any(backend.best or catalogue.is_ours(backend.name) for backend in backends)
-        self.policy = Policy(
-            [_config(backend, tune, verify) for backend in backends], patch_sdpa, if_needed, Counters()
-        )
+        self.policy = Policy([options.config(backend) for backend in backends], patch_sdpa, if_needed, Counters())
         self.changes = Changes()
         self.patches = {name: Patch(name, model, self.policy) for name, model in models.items()}
 
     def run(self, steps: tuple[int, int] | None = None) -> Report:
         earlier = [finding for backend in self.backends for finding in backend.findings]
+        setup = self.policy.configs[0].setup
+        if setup.name == "sparse" and schedule.has_scheduler(self.target):
+            steps = steps or (0, 0)
         try:
-            found = self._set_all()
+            found = _unplanned(setup, self.strict) + self._set_all()
             planned = None
             if steps:
                 planned = schedule.Schedule(self.patches.values(), self.policy, *steps, self.changes)
@@ -136,7 +212,9 @@ class _Application:
         layers = {name: patch.layers for name, patch in self.patches.items() if self.target is not None}
         losses = Reach(self.backends[0].name, self._pipeline(), self.patches, planned)
         names = [backend.name for backend in self.backends]
-        return Report(names, ok, earlier + found, layers, self.changes, self.policy.counters, losses.findings)
+        return Report(
+            names, ok, earlier + found, layers, self.changes, self.policy.counters, losses.findings, setup.plan
+        )
 
     def _pipeline(self) -> weakref.ref[Any] | None:
         if targets.is_pipeline(self.target) and hasattr(self.target, "__weakref__"):

@@ -21,16 +21,13 @@ _BACKEND = "_attention_backend"
 class Config(NamedTuple):
     """What a mark is made from."""
 
-    name: str
-    assumed: str | None  # the architecture of an assumed GPU
-    dispatched: bool
-    rivals: tuple[str, ...] | None = None  # the other kernels that compete with it; None for no tuning
-    verify: bool = True
+    setup: Setup
+    dispatched: bool  # it was judged for diffusers' dispatcher
 
     @property
     def has_guard(self) -> bool:
         """Plain native attention has none."""
-        return self.name != "native" or bool(self.rivals)
+        return self.setup.name != "native" or bool(self.setup.rivals)
 
 
 class Policy(NamedTuple):
@@ -125,7 +122,7 @@ class Patch:
         self._routed = (
             (binding.DISPATCH in sys.modules and all(config.dispatched for config in configs))
             or any(slot.name != sdpa.ATTRIBUTE for slot in slots)
-            or not all(kernels.has_caller(config.name) for config in configs)
+            or not all(kernels.has_caller(config.setup.name) for config in configs)
         )
         self._values = [self._mark(config, changes) for config in configs]
         # An earlier report knows nothing of these processors, and undoing it must clear them all the same.
@@ -137,8 +134,7 @@ class Patch:
     def _mark(self, config: Config, changes: Changes) -> Any:
         if not config.has_guard:
             return routing.native() if self._routed else marks.Mark()
-        setup = Setup(config.name, config.assumed, config.rivals, config.verify)
-        fresh = routing.marked(setup) if self._routed else marks.marked(setup)
+        fresh = routing.marked(config.setup) if self._routed else marks.marked(config.setup)
         known, key = self._record.marks, (config, self._routed)
         if key not in known or not known[key]._kerneldoctor.calls_like(fresh._kerneldoctor):
             known[key] = fresh
@@ -166,9 +162,13 @@ class Patch:
         with contextlib.suppress(AttributeError, TypeError):
             self._fill([slot for slot in slots if not self.holds(slot.holder, slot.name)], self._record.late)
 
-    def switch(self, middle: bool) -> None:
-        """For a step schedule: put in the mark of the middle, or that of the ends."""
+    def at_step(self, step: int, steps: int, *, middle: bool) -> None:
+        """Tell its guards which step comes next. Under a step schedule, put in the mark of the middle or of the ends."""
         if not self.in_force:
+            return
+        for guard in filter(None, (getattr(value, "_kerneldoctor", None) for value in self._values)):
+            guard.at_step(step, steps)
+        if len(self._values) < 2:
             return
         self._phase = int(middle)
         for (_, name), reference in self._filled.items():

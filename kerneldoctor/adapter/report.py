@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from kerneldoctor.adapter.changes import Changes
-from kerneldoctor.attention.counters import Choice, Counters, Selection
+from kerneldoctor.attention import plans
+from kerneldoctor.attention.counters import Choice, Counters, Selection, TuningPlan, backend_of
 from kerneldoctor.core.finding import Finding, errors, unique
 
 _HEADINGS = ("batch x queries x keys", "kernel", "kernel ms", "native ms", "error", "calls")
@@ -14,7 +16,7 @@ _MAX_ROWS = 12
 
 
 def table(choices: Sequence[Choice], kernel_calls: Mapping[str, int], native_calls: Mapping[str, int]) -> list[str]:
-    """Lines: who served how many calls, a row for each of the kinds that take longest, and the time saved."""
+    """Lines: who served how many calls, and a row for each of the kinds that take longest."""
     served = {**kernel_calls, "native": sum(native_calls.values())}
     reasons = ", ".join(f"{reason}: {count}" for reason, count in native_calls.items())
     counts = ", ".join(f"{count} by {name}" for name, count in served.items())
@@ -29,7 +31,7 @@ def table(choices: Sequence[Choice], kernel_calls: Mapping[str, int], native_cal
         lines += [_line(row, widths), *_losers(choice)]
     if len(choices) > _MAX_ROWS:
         lines.append(f"and {len(choices) - _MAX_ROWS} more kinds of call")
-    return [*lines, f"Attention time saved: {_saved(choices)}"]
+    return lines
 
 
 def _losers(choice: Choice) -> list[str]:
@@ -42,7 +44,7 @@ def _losers(choice: Choice) -> list[str]:
 def _saved(choices: Sequence[Choice]) -> str:
     total = sum(choice.native_total_ms for choice in choices)
     if not total:
-        return "not measured; tune=True measures it" if choices else "none"
+        return "not measured, since nothing was timed" if choices else "none"
     saved, measuring = sum(choice.saved_ms for choice in choices), sum(choice.measuring_ms for choice in choices)
     return f"{_duration(saved)} of {_duration(total)} ({saved / total:.0%}), after {_duration(measuring)} of measuring"
 
@@ -76,8 +78,10 @@ class Report:
         changes: Changes,
         counters: Counters,
         losses: Callable[[], list[Finding]] = list,
+        plan: TuningPlan | None = None,
     ) -> None:
         self.name = backends[0]  # the backend in effect; "native" after a fallback
+        self._plan = plan
         self.layers = dict(layers)  # attention layers changed, by component
         self._findings, self._changes, self._counters = tuple(findings), changes, counters
         self._backends, self._ok, self._losses = tuple(backends), ok, losses
@@ -102,7 +106,8 @@ class Report:
         """`kernel_calls` by backend. A step schedule has two, and a tuned `best` may have more."""
         counts = Counter(dict.fromkeys(self._backends, 0))
         for made in self._selections():
-            counts.update({name: calls for name, calls in made.calls.copy().items() if calls})
+            for kernel, calls in made.calls.copy().items():
+                counts.update({backend_of(kernel): calls} if calls else {})
         return {name: calls for name, calls in counts.items() if name != "native"}
 
     @property
@@ -117,6 +122,16 @@ class Report:
     def choices(self) -> tuple[Choice, ...]:
         """What tuning chose for each kind of call, in the order in which they came."""
         return tuple(made.choice() for made in self._selections() if made.tuned)
+
+    @property
+    def sparse_layers(self) -> dict[str, int]:
+        """For `sparse`: how many layers ended at each setting, such as "sparse 8%" or "dense"."""
+        settings = Counter(self._counters.sparse_layers.copy().values())
+        return dict(sorted(settings.items(), key=lambda item: (item[0] == "dense", len(item[0]), item[0])))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the choices so far as a plan, which `apply(plan=path)` follows with no timing."""
+        plans.save(path, self._selections(), self._plan)
 
     def _selections(self) -> list[Selection]:
         return list(self._counters.selections.copy().values())
@@ -133,13 +148,29 @@ class Report:
 
     def _asdict(self) -> dict[str, object]:
         """For `document()`."""
-        names = ("ok", "findings", "name", "layers", "kernel_calls", "calls_by_backend", "native_calls", "choices")
+        names = (
+            "ok",
+            "findings",
+            "name",
+            "layers",
+            "kernel_calls",
+            "calls_by_backend",
+            "native_calls",
+            "choices",
+            "sparse_layers",
+        )
         return {name: getattr(self, name) for name in names}
 
     def __str__(self) -> str:
-        faults = [f"{finding.severity}: {finding.message}" for finding in self.findings if finding.severity != "note"]
+        shown = [f for f in self.findings if f.severity != "note" or f in self._counters.findings]
         choices = [made.choice() for made in self._selections()]
-        return "\n".join([*faults, *table(choices, self.calls_by_backend, self.native_calls)])
+        lines = [f"{finding.severity}: {finding.message}" for finding in shown]
+        lines += table(choices, self.calls_by_backend, self.native_calls)
+        if settings := self.sparse_layers:
+            largest = max((choice.error or 0.0 for choice in choices if choice.kernel == "sparse"), default=0.0)
+            counts = ", ".join(f"{count} {setting.replace('sparse', 'at')}" for setting, count in settings.items())
+            lines.append(f"Sparse layers: {counts}; largest error {largest:.3f}")
+        return "\n".join([*lines, f"Attention time saved: {_saved(choices)}"])
 
     def __repr__(self) -> str:
         return (

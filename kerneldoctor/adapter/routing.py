@@ -143,10 +143,7 @@ def _route(
     outlined = outline(query, key, mask, causal, False) if guard.tuned and parallel is None else None
     busy, state.busy = state.busy, True
     try:
-        if outlined and (selection := guard.memory.native_won.get(outlined)):
-            selection.calls["native"] += 1
-            return _native(guard, call)
-        out = guard.attend(call, outlined)
+        out = None if outlined and guard.native_has_won(outlined) else guard.attend(call, outlined)
         return _native(guard, call) if out is None else out
     finally:
         state.busy = busy

@@ -5,7 +5,6 @@ The scheduler runs outside any compiled model and is told of every new run, whic
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 import weakref
@@ -18,18 +17,23 @@ from kerneldoctor.adapter import changes
 from kerneldoctor.adapter.changes import Changes
 from kerneldoctor.adapter.patch import Config, Patch, Policy
 from kerneldoctor.attention import marks
-from kerneldoctor.attention.counters import Counters
-from kerneldoctor.core.errors import KernelDoctorError, UsageError, bad_input
+from kerneldoctor.attention.counters import Counters, Setup
+from kerneldoctor.core.errors import KernelDoctorError, bad_input
 
 _ATTRIBUTE = "_kerneldoctor_schedule"  # on the pipeline
 
 
+def has_scheduler(pipeline: Any) -> bool:
+    """Has it one that can be followed?"""
+    scheduler = getattr(pipeline, "scheduler", None)
+    return all(callable(getattr(scheduler, name, None)) for name in ("set_timesteps", "step"))
+
+
 def scheduler_of(pipeline: Any) -> Any:
     """Raises UsageError if the pipeline has none that can be followed."""
-    scheduler = getattr(pipeline, "scheduler", None)
-    if not all(callable(getattr(scheduler, name, None)) for name in ("set_timesteps", "step")):
+    if not has_scheduler(pipeline):
         raise bad_input("a step schedule needs a pipeline whose `scheduler` has set_timesteps() and step()")
-    return scheduler
+    return pipeline.scheduler
 
 
 class _Observed:
@@ -53,10 +57,10 @@ class _Observed:
 
 
 class _Steps:
-    """Calls `switch` with True before a middle step, and with False before one of the first or last."""
+    """Before each step, calls `notify` with how many this run has done and how many are left."""
 
-    def __init__(self, scheduler: Any, first: int, last: int, switch: Callable[[bool], None]) -> None:
-        self._scheduler, self._first, self._last, self._switch = scheduler, first, last, switch
+    def __init__(self, scheduler: Any, notify: Callable[[int, int], None]) -> None:
+        self._scheduler, self._notify = scheduler, notify
         self._calls = 0  # of step(), in this run
         self._index = 0  # in scheduler.timesteps, of the next call
 
@@ -67,7 +71,7 @@ class _Steps:
 
     def _started(self, arguments: dict[str, Any]) -> None:
         self._calls = self._index = 0
-        self._choose()
+        self._tell()
 
     def _stepped(self, arguments: dict[str, Any]) -> None:
         scheduler = self._scheduler
@@ -77,7 +81,7 @@ class _Steps:
         self._calls, self._index = self._calls + 1, index
         if index >= len(scheduler.timesteps):  # some pipelines loop over the same timesteps again
             self._calls = self._index = 0
-        self._choose()
+        self._tell()
 
     def _start(self, timestep: Any) -> int:
         """Image-to-image begins part of the way in."""
@@ -86,10 +90,10 @@ class _Steps:
         timesteps = torch.as_tensor(self._scheduler.timesteps).cpu()
         return int((timesteps - float(torch.as_tensor(timestep).flatten()[0])).abs().argmin())
 
-    def _choose(self) -> None:
+    def _tell(self) -> None:
         order = getattr(self._scheduler, "order", 1)  # model calls in a step
         left = -(-len(self._scheduler.timesteps) // order) - self._index // order
-        self._switch(self._calls // order >= self._first and left > self._last)
+        self._notify(self._calls // order, left)
 
 
 class Schedule:
@@ -109,24 +113,22 @@ class Schedule:
 
     def follow(self, scheduler: Any) -> None:
         """Switch by this scheduler's steps."""
-        _Steps(scheduler, *self._counts, self._switch).follow(self._changes() or Changes())
+        _Steps(scheduler, self._at_step).follow(self._changes() or Changes())
         self._scheduler = scheduler
 
     def follows(self, pipeline: Any) -> bool:
         """Is its scheduler the one that is followed?"""
         return getattr(pipeline, "scheduler", None) is self._scheduler
 
-    def _switch(self, middle: bool) -> None:
+    def _at_step(self, done: int, left: int) -> None:
+        first, last = self._counts
         for patch in self._patches:
-            patch.switch(middle)
+            patch.at_step(done, done + left, middle=done >= first and left > last)
 
     def __reduce__(self) -> tuple[object, ...]:
         models = [patch.model() for patch in self._patches if patch.in_force and patch.model() is not None]
-        policy = (
-            [tuple(config) for config in self._policy.configs],
-            self._policy.patch_sdpa,
-            self._policy.patch_if_needed,
-        )
+        configs = [(*setup[:2], dispatched, *setup[2:]) for setup, dispatched in self._policy.configs]
+        policy = configs, self._policy.patch_sdpa, self._policy.patch_if_needed
         return _revive, (models, self._scheduler, *policy, *self._counts)
 
 
@@ -134,7 +136,10 @@ def _revive(
     models: Sequence[Any], scheduler: Any, configs: Sequence[Any], sdpa: bool, if_needed: bool, first: int, last: int
 ) -> Schedule | None:
     """Pickles name this function."""
-    policy, changes = Policy([Config(*config) for config in configs], sdpa, if_needed, Counters()), Changes()
+    policy, changes = (
+        Policy([Config(Setup(*fields[:2], *fields[3:]), fields[2]) for fields in configs], sdpa, if_needed, Counters()),
+        Changes(),
+    )
     patches = [Patch(type(model).__name__, model, policy) for model in models]
     try:
         for patch in patches:
@@ -152,6 +157,5 @@ def _revive(
 def _set_attribute(method: Callable[..., None], pipeline: Any, name: str, value: Any) -> None:
     method(pipeline, name, value)
     schedule = vars(pipeline).get(_ATTRIBUTE)
-    if name == "scheduler" and schedule is not None:
-        with contextlib.suppress(UsageError):  # the report then says that the schedule is gone
-            schedule.follow(scheduler_of(pipeline))
+    if name == "scheduler" and schedule is not None and has_scheduler(pipeline):  # else the report says that it is gone
+        schedule.follow(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from kerneldoctor.core.versions import older
 
 Function = Callable[..., Any]
 _ALIGNMENT = 16  # bytes
+_BLOCK = 64  # tokens, in the sparse kernel
 _EVERY_BLOCK = -10.0  # a threshold, in standard deviations of the blocks' scores
 _CUDNN_KEEPS_LAYOUT = not older(torch.__version__, "2.6")  # pytorch/pytorch pull request 138354
 
@@ -163,9 +165,19 @@ def kitchen(function: Function, call: Call) -> Any:
 
 
 def sparse(function: Function, call: Call) -> Any:
-    """comfy-kitchen's sparse kernel takes tokens first. Here it keeps every block."""
-    query, key, value = (_aligned(tensor) for tensor in call[:3])
-    return function(query, key, value, tau=_EVERY_BLOCK, scale=call.scale).contiguous()
+    """comfy-kitchen's sparse kernel. `extras` has the share of key blocks to keep, and how many first rows stay exact.
+
+    Without them it keeps every block, as a self-test on random numbers needs.
+    """
+    query, key, value = (_aligned(x if x.stride(3) == 1 else x.contiguous()) for x in call[:3])
+    options: dict[str, Any] = {"tau": _EVERY_BLOCK}
+    if call.extras:
+        blocks = math.ceil(call.extras["exact_rows"] / _BLOCK)
+        grouped_from = blocks * _BLOCK if blocks * _BLOCK < query.shape[1] else 0  # it must lie inside the sequence
+        options = {"topk_ratio": call.extras["share"], "key_order_from": grouped_from}
+        options.update(sink_blocks=[0, blocks], sink_q=[0, blocks])
+    with torch.autocast(query.device.type, enabled=False):  # the grouping's eigh has no bfloat16
+        return function(query, key, value, scale=call.scale, **options).contiguous()
 
 
 def _aligned(tensor: Any) -> Any:

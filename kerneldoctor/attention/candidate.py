@@ -193,7 +193,8 @@ class KernelCandidate:
     """Raises KernelDoctorError if it does not import. A `lazy` one is imported for its first call instead."""
 
     def __init__(self, name: str, assumed: str | None, loader: Loader, *, tuned: bool, lazy: bool = False) -> None:
-        self.name, self.assumed, self._loader = name, assumed, loader
+        self.name = self.backend = name
+        self.assumed, self._loader = assumed, loader
         spec, legacy = catalogue.backends().get(name), catalogue.legacy_of(name, legacy_version(name))
         self.limits = catalogue.limits_of(name)
         if legacy and name in legacy.head_dims:
@@ -210,7 +211,7 @@ class KernelCandidate:
 
     def _load(self) -> tuple[Kernel, Kernel | None]:
         if self._loaded is None:
-            self._loaded = self._loader(self.name)
+            self._loaded = self._loader(self.backend)
         return self._loaded
 
     @property
@@ -230,7 +231,7 @@ class KernelCandidate:
             return Refusal("shape", f"it takes plain tensors, not a {type(call.query).__name__}")
         device = call.query.device
         if device not in self._devices:
-            self._devices[device] = runs_on(self.name, self.assumed, device)
+            self._devices[device] = runs_on(self.backend, self.assumed, device)
         if not self._devices[device]:
             return Refusal("device", "it does not run on this device")
         if not (call.extras or call.parallel is not None or transformed()):

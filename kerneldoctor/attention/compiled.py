@@ -68,7 +68,7 @@ def attend(guard: Guard, call: Call) -> Any:
         return _trace(guard, call)
     if mask is not None and (not isinstance(mask, torch.Tensor) or mask.requires_grad):
         return None
-    if not any([_is_worth_a_call(candidate, call) for candidate in guard.candidates]):  # noqa: C419
+    if not any([_is_worth_a_call(candidate, call) for candidate in (*guard.candidates, *guard.sparse[:1])]):  # noqa: C419
         return None
     token = _with_site(guard.token)
     if mask is None:

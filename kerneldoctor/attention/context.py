@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import re
 import sys
@@ -13,6 +14,8 @@ from typing import Any
 import torch
 import torch.utils.checkpoint
 from torch.autograd import forward_ad
+
+from kerneldoctor import catalogue
 
 # What torch is doing around an attention call: autograd, transforms, autocast, streams and graph capture.
 
@@ -115,6 +118,27 @@ def calling_layer(site: str) -> weakref.ref[Any] | None:
             if not (site and isinstance(module, _GRAPH)):
                 return weakref.ref(module)
         frame = frame.f_back
+    return None
+
+
+def text_rows(tokens: int) -> tuple[int, int] | None:
+    """Where the text lies among the tokens of the calling model's self-attention, or None if that is not known."""
+    for frame in _calls():
+        names = frame.f_locals
+        model = getattr(names["self"], "_orig_mod", names["self"])
+        known = [
+            catalogue.sparse().text.get(f"{kind.__module__.partition('.')[0]}.{kind.__name__}")
+            for kind in type(model).__mro__
+        ]
+        if text := next(filter(None, known), None):
+            if text.place == "apart":
+                return 0, 0
+            given = dict(zip(list(inspect.signature(type(model).forward).parameters)[1:], names["args"], strict=False))
+            prompt = {**given, **names["kwargs"]}.get(text.argument)
+            if not isinstance(prompt, torch.Tensor) or prompt.ndim != 3:
+                return None
+            length = min(prompt.shape[1], tokens)
+            return (0, length) if text.place == "first" else (tokens - length, tokens)
     return None
 
 

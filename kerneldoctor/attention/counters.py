@@ -13,9 +13,11 @@ from kerneldoctor.core.environment import Time
 from kerneldoctor.core.finding import Finding, warning
 
 if TYPE_CHECKING:  # a Report's class loads without torch
-    from kerneldoctor.attention.masks import MaskPlan
-if TYPE_CHECKING:  # a Report's class loads without torch
     from kerneldoctor.attention.candidate import Refusal
+    from kerneldoctor.attention.masks import MaskPlan
+
+log = logging.getLogger("kerneldoctor")
+TuningPlan = tuple[tuple[str, tuple[str, ...]], ...]  # each kind of call in words, with the kernels to try in turn
 
 
 class Setup(NamedTuple):
@@ -25,6 +27,14 @@ class Setup(NamedTuple):
     assumed: str | None  # the architecture of an assumed GPU
     rivals: tuple[str, ...] | None = None  # the other kernels that compete with it; None for no tuning
     verify: bool = True
+    max_error: float = 0.1  # these two are for `sparse`
+    dense_steps: float = 0.2  # a share, or as an int a count
+    plan: TuningPlan | None = None  # to follow, in place of timing
+
+
+def backend_of(kernel: str) -> str:
+    """Each setting of a backend is a kernel of its own, named like "sparse 8%"."""
+    return kernel.partition(" ")[0]
 
 
 class Kind(NamedTuple):
@@ -97,38 +107,40 @@ class Selection:
     kind: Kind
     kernel: str
     tuned: bool
+    order: tuple[str, ...] = ()  # the kernels to try in turn, before native attention
     times: Mapping[str, Time] = field(default_factory=dict)
     remembered: bool = False
     lost: dict[str, str] = field(default_factory=dict)
     measuring_ms: float = 0.0
     reason: str = "slower"  # under which its calls count, if native attention won
     error: float | None = None
-    calls: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))  # by the backend that served
+    calls: defaultdict[str, int] = field(default_factory=lambda: defaultdict(int))  # by the kernel that served
 
     def choice(self) -> Choice:
         """As it stands now."""
         times, calls = {name: time.median_ms for name, time in self.times.items()}, self.calls.copy()
         kernels = {name: time for name, time in times.items() if name != "native"}
+        own = [name for name, count in calls.items() if count and backend_of(name) == self.kernel]
+        usual, served = max(own, key=calls.__getitem__, default=self.kernel), sum(calls[name] for name in own)
         saved = sum(calls[name] * (times["native"] - time) for name, time in kernels.items())
         return Choice(
             kind=str(self.kind),
             kernel=self.kernel,
-            kernel_ms=kernels.get(self.kernel, min(kernels.values(), default=None)),
+            kernel_ms=kernels.get(usual, min(kernels.values(), default=None)),
             native_ms=times.get("native"),
             error=self.error,
-            calls=calls[self.kernel],
+            calls=served,
             queries=self.kind.queries,
             keys=self.kind.keys,
             times_ms=times,
             remembered=self.remembered,
-            fallbacks=sum(calls.values()) - calls[self.kernel],
+            fallbacks=sum(calls.values()) - served,
             lost=dict(self.lost),
             measuring_ms=self.measuring_ms,
             saved_ms=saved - self.measuring_ms,
         )
 
 
-log = logging.getLogger("kerneldoctor")
 _CODES = {
     "mask": "mask-unsupported",
     "dtype": "dtype-unsupported",
@@ -143,6 +155,7 @@ class Counters:
     def __init__(self) -> None:
         self.selections: dict[object, Selection] = {}  # by kind of call; each counts the calls that it decided
         self.native: defaultdict[str, int] = defaultdict(int)  # the others that went native, by reason
+        self.sparse_layers: dict[object, str] = {}  # the setting that each layer had last
         self.findings: list[Finding] = []
         self._explained: dict[tuple[str, str], object] = {}
 
@@ -168,4 +181,4 @@ class Counters:
         """Keep and log it, once."""
         if finding not in self.findings:
             self.findings.append(finding)
-            log.warning("%s", finding.message)
+            log.log(logging.INFO if finding.severity == "note" else logging.WARNING, "%s", finding.message)

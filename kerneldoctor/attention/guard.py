@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from kerneldoctor.attention import context, masks, verifier
+from kerneldoctor import catalogue
+from kerneldoctor.attention import context, masks, sparse, verifier
 from kerneldoctor.attention.call import Call, Ranks, Runner
 from kerneldoctor.attention.candidate import (
     Failures,
@@ -43,6 +44,7 @@ class _Memory(NamedTuple):
     counters: Counters
     router: Router
     verifier: Verifier
+    sparse: sparse.SparseAttention | None
     failures: Failures
     routes: dict[object, Route]
     native_won: dict[object, Selection]  # by `outline`
@@ -60,24 +62,32 @@ class Guard:
         self, setup: Setup, loader: Loader, native: Runner, ranks: Callable[[Call], Ranks] | None = None
     ) -> None:
         self.setup, self.native, self._ranks = setup, native, ranks
-        name, assumed, rivals, _ = setup
-        self.tuned = rivals is not None
+        self.tuned = setup.rivals is not None
+        shares = catalogue.sparse().shares if setup.name == sparse.NAME else ()
+        self.sparse = tuple(sparse.SparseSetting(share, setup.assumed, loader, native) for share in shares)
+        self._dense = setup._replace(name="native") if self.sparse else setup  # for the calls that stay dense
+        name, assumed, rivals = self._dense[:3]
         # The one that was asked for, which alone may serve calls that cannot be timed.
         self.applied = None if name == "native" and rivals else KernelCandidate(name, assumed, loader, tuned=self.tuned)
         others = [KernelCandidate(rival, assumed, loader, tuned=True, lazy=True) for rival in rivals or ()]
         self.candidates = (*filter(None, [self.applied]), *others)
         self._needs_default_stream = not all(each.follows_stream for each in self.candidates)
-        self._may_wait = self.tuned or not self.candidates[0].part_of_torch
+        self._may_wait = self.tuned or self.sparse or not self.candidates[0].part_of_torch
         self.memory = self.new_memory(Counters())
-        self.token = f"{name}:{next(_serial)}"  # how a compiled graph names this guard
+        self.token = f"{setup.name}:{next(_serial)}"  # how a compiled graph names this guard
         BY_TOKEN[self.token] = self
 
     def new_memory(self, counters: Counters, name: str = "", model: Any = None) -> _Memory:
         """For a new report on the model of this name."""
         verifier = Verifier(self.native, None if model is None else (name, weakref.ref(model)))
-        return _Memory(
-            counters, Router(self.setup, self.candidates, self.native, counters), verifier, Failures(), {}, {}
-        )
+        router = Router(self._dense, self.candidates, self.native, counters)
+        long = sparse.SparseAttention(self.setup, self.sparse, self.native, counters) if self.sparse else None
+        return _Memory(counters, router, verifier, long, Failures(), {}, {})
+
+    def at_step(self, step: int, steps: int) -> None:
+        """Tell it which step of a run comes next, counting from 0."""
+        if self.memory.sparse:
+            self.memory.sparse.at_step(step, steps)
 
     def calls_like(self, other: Guard) -> bool:
         """Would another guard of the same setup reach the same functions?"""
@@ -89,10 +99,17 @@ class Guard:
         if not torch.compiler.is_compiling():
             self.memory.counters.refused(self.setup.name, _OUT_OF_SCOPE, query)
 
+    def native_has_won(self, outlined: object) -> bool:
+        """Has it won calls with this `outline`? Then this one is counted, and the caller runs it."""
+        selection = self.memory.native_won.get(outlined)
+        if selection:
+            selection.calls["native"] += 1
+        return selection is not None
+
     def attend(self, call: Call, outlined: object = None, site: str = "") -> Any:
         """The output, or None if the caller must run native attention. `site` is the call's place in a graph.
 
-        Where native attention wins, `outlined` goes into `memory.native_won`, so that the caller need not ask again.
+        Where native attention wins, `outlined` is kept for `native_has_won`.
         """
         query, key, value, mask, dropout, causal, scale, gqa, extras, parallel = call
         on_gpu = query.is_cuda
@@ -127,7 +144,8 @@ class Guard:
             off_stream,
         )
         memory, plan = self.memory, masks.NO_MASK
-        if mask is not None and (parallel is not None or not all(memory.router.refusals(call, signature))):
+        long = memory.sparse if self.sparse and sparse.is_long(call) else None
+        if mask is not None and (long or parallel is not None or not all(memory.router.refusals(call, signature))):
             plan = masks.UNKNOWN if captured else masks.plan_of(call)  # a graph is replayed with other masks
         place = signature if plan is masks.NO_MASK else (signature, plan.kind, plan.kept, plan.lengths)
         route = memory.routes.get(place)
@@ -136,6 +154,10 @@ class Guard:
             route = memory.router.route(call, signature, plan, ranks, off_stream=off_stream, captured=captured)
             if not captured:
                 keep(memory.routes, place, route)
+            if self.setup.rivals and not self.sparse:
+                sparse.suggest(memory.counters, call, plan, self.setup.assumed)
+        if long and (out := long.attend(call, plan, route.selection, site, captured)) is not None:
+            return out
         if route.order:
             return self._serve(route, call, plan, site, captured)
         selection = route.selection
@@ -143,7 +165,7 @@ class Guard:
             return self._leave_to_native(route, call, route.refused)
         selection.calls["native"] += 1
         # Another stream or mask may change the result, unless the call is too short for any kernel.
-        if outlined and (ranking.is_short(selection.times) or (mask is None and not off_stream)):
+        if outlined and not long and (ranking.is_short(selection.times) or (mask is None and not off_stream)):
             keep(memory.native_won, outlined, selection)
         return None
 

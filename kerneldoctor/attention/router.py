@@ -11,7 +11,6 @@ from kerneldoctor.attention.call import Call, Ranks, Runner
 from kerneldoctor.attention.candidate import KernelCandidate, Refusal, keep
 from kerneldoctor.attention.context import training, transformed
 from kerneldoctor.attention.counters import Counters, Kind, Selection, Setup, log
-from kerneldoctor.rules import ranking
 
 CAPTURED = Refusal("unchecked", "nothing is measured while a CUDA graph is captured; run the model once before")
 _STREAM = Refusal("stream", "it is not known to work on a side stream or in a CUDA graph")
@@ -79,7 +78,7 @@ class Router:
                 return Route((), None, refused or (name, CAPTURED))
             self._note_refusals(selection, refusals, call)
             able = {each.name: each for each in order}
-            order = [able[winner] for winner in ranking.fastest_first(selection.times) if winner in able]
+            order = [able[winner] for winner in selection.order if winner in able]
             if selection.kernel not in (*able, "native"):
                 refused = (selection.kernel, _STREAM)
         elif order:
@@ -101,7 +100,7 @@ class Router:
         name, kind = self._setup.name, Kind.of(call, plan)
         if (kind.rounded(), name) not in self._counters.selections:
             log.info("%s serves %s, untimed", name, kind)
-        return self._counters.selections.setdefault((kind.rounded(), name), Selection(kind, name, tuned=False))
+        return self._counters.selections.setdefault((kind.rounded(), name), Selection(kind, name, False, (name,)))
 
     def _timed(
         self,
@@ -124,7 +123,7 @@ class Router:
         )
         selections = self._counters.selections
         with contextlib.nullcontext() if ranks else tuning.turn:  # other ranks must not be waited for under a lock
-            if whole not in selections and key not in selections and not captured:
+            if whole not in selections and key not in selections and not (captured and self._setup.plan is None):
                 selections[key] = tuner.decide(able, call, plan, ranks)
         return selections.get(whole) or selections.get(key)
 

@@ -67,10 +67,10 @@ def _patched(
         traced = is_dynamo_compiling() or type(query) is not Tensor
         outlined = None if traced else outline(query, key, attn_mask, is_causal, True)
         selection = outlined and guard and guard.memory.native_won.get(outlined)
-        if selection:  # a UNet makes 140 such calls in a step, and its GPU waits for Python
+        if selection:  # inline, since a UNet makes 140 such calls in a step, and its GPU waits for Python
             selection.calls["native"] += 1
         else:
-            out = _serve(Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa), outlined)
+            out = _serve(Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa))
             if out is not None:
                 return out
     original = _original or torch._C._nn.scaled_dot_product_attention
@@ -83,20 +83,42 @@ def _patched(
     )
 
 
-def _serve(call: Call, outlined: object) -> Any:
+def unpatched(call: Call) -> Any:
+    """Torch's own function, on tensors as it has them."""
+    state = local.state
+    busy, state.busy = state.busy, True
+    try:
+        grouped = {"enable_gqa": True} if call.gqa else {}
+        return torch.nn.functional.scaled_dot_product_attention(*call[:6], scale=call.scale, **grouped)
+    finally:
+        state.busy = busy
+
+
+def _serve(call: Call) -> Any:
     """None if native attention must. Here the call's tensors are as SDPA has them."""
     state = local.state
     state.drop_interrupted()
     guard = getattr(state._kerneldoctor_sdpa if state.sdpa is None else state.sdpa, "_kerneldoctor", None)
-    if guard is None or not call.query.ndim == call.key.ndim == call.value.ndim >= 2:
+    if guard is None:
         return None
     if training(call.query, call.key, call.value):
         return guard.refuse_gradients(call.query)
-    state.busy = True
+    return attend(guard, call)
+
+
+def attend(guard: Guard, call: Call) -> Any:
+    """Like Guard.attend, for tensors as SDPA has them."""
+    if call.query.is_nested or not call.query.ndim == call.key.ndim == call.value.ndim >= 2:
+        return None
+    outlined = None if is_compiling() else outline(call.query, call.key, call.mask, call.causal, True)
+    if outlined and guard.native_has_won(outlined):
+        return None
+    state = local.state
+    busy, state.busy = state.busy, True
     try:
         return _attend(guard, call, outlined)
     finally:
-        state.busy = False
+        state.busy = busy
 
 
 def _attend(guard: Guard, call: Call, outlined: object) -> Any:

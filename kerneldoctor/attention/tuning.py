@@ -37,9 +37,51 @@ class Tuner(NamedTuple):
     def decide(
         self, able: Sequence[KernelCandidate], call: Call, plan: masks.MaskPlan, ranks: Ranks | None
     ) -> Selection:
-        """From stored times, or else from new ones."""
+        """From a plan, from stored times, or else from new ones."""
         call = ranks.share(call) if ranks else call
         selection = Selection(Kind.of(call, plan), "native", tuned=True)
+        if self.setup.plan is None:
+            self._time(selection, able, call, plan, ranks)
+        else:
+            self._follow(selection, able, ranks)
+        selection.kernel = next(iter(selection.order), "native")
+        _explain(selection, able)
+        return selection
+
+    def decide_sparse(
+        self, settings: Sequence[KernelCandidate], call: Call, plan: masks.MaskPlan, dense: Selection | None
+    ) -> Selection:
+        """Any setting may serve that beats the dense kernel."""
+        selection = Selection(Kind.of(call, plan), "sparse", tuned=True)
+        if self.setup.plan is None:
+            self._time(selection, settings, call, plan, None)
+        else:
+            self._follow(selection, settings, None)
+        if dense and dense.kernel in dense.times and selection.times:
+            best = dense.times[dense.kernel]
+            for name, time in selection.times.items():
+                if name != "native" and not time.leads(best):
+                    selection.lost[name] = _too_slow(time, best)
+            selection.order = tuple(name for name in selection.order if name not in selection.lost)
+        _explain(selection, [each for each in settings if each.name not in selection.order])
+        return selection
+
+    def _follow(self, selection: Selection, able: Sequence[KernelCandidate], ranks: Ranks | None) -> None:
+        """Only among the candidates, so a plan cannot bring in a kernel that the backend would not use."""
+        names = [each.name for each in able]
+        order = [name for name in dict(self.setup.plan or ()).get(str(selection.kind.rounded()), ()) if name in names]
+        orders = ranks.gather(order) if ranks else [order]
+        selection.order = tuple(name for name in orders[0] if all(name in theirs for theirs in orders))
+        selection.lost = {name: "the plan does not choose it" for name in names if name not in selection.order}
+
+    def _time(
+        self,
+        selection: Selection,
+        able: Sequence[KernelCandidate],
+        call: Call,
+        plan: masks.MaskPlan,
+        ranks: Ranks | None,
+    ) -> None:
         behind = ranking.far_behind(gpu_of(call.query.device, self.setup.assumed), selection.kind.queries)
         if plan.kind != "dense":  # that slows native attention, and was not measured
             left_out = [each.name for each in able if each.name in behind and each.name != self.setup.name]
@@ -60,22 +102,17 @@ class Tuner(NamedTuple):
                 self.counters.add(warning("call-unsupported", message, "Free some memory, or pass tune=False."))
         if ranks:
             selection.times = _slowest(ranks.gather(dict(selection.times)))
-        selection.kernel = next(iter(ranking.fastest_first(selection.times)), "native")
-        for each in racing:
-            if each.name != selection.kernel:
-                selection.lost.setdefault(each.name, _why_lost(selection, each.name))
-        reasons = "".join(f"; not {name}: {why}" for name, why in selection.lost.items())
-        log.info("%s serves %s%s", selection.kernel, selection.kind, reasons)
-        return selection
+        selection.order = tuple(ranking.fastest_first(selection.times))
 
     def _find_times(
         self, selection: Selection, racing: Sequence[KernelCandidate], call: Call, plan: masks.MaskPlan
     ) -> None:
-        def entry_of(names: Iterable[str]) -> speeds.Key:
+        def entry_of(kernels: Iterable[KernelCandidate]) -> speeds.Key:
+            names = {each.backend for each in kernels}
             return speeds.Key.of(call.query.device, self.setup.assumed, selection.kind, names, verify=self.setup.verify)
 
         names = [candidate.name for candidate in racing]
-        entry = entry_of(names)
+        entry = entry_of(racing)
         try:
             stored = speeds.recall(entry)
         except KernelDoctorError:
@@ -89,12 +126,13 @@ class Tuner(NamedTuple):
         selection.times, lost = self._race(racing, call, plan)
         selection.measuring_ms = clock.now_ms() - began + selection.times["native"].median_ms
         selection.lost.update({name: why.detail for name, why in lost.items()})
-        if self.setup.name in lost:  # an error may pass, so it is not stored against the kernel that was asked for
-            selection.reason = lost[self.setup.name].reason
-            self.counters.explain(self.setup.name, lost[self.setup.name], call.query)
-            return
-        # Nor against a rival, which then races again at the next start. Torch's own kernels refuse for good.
-        entry = entry_of(each.name for each in racing if each.part_of_torch or each.name not in lost)
+        for each in racing:
+            if each.backend == self.setup.name and each.name in lost:  # an error may pass, so it is not stored
+                selection.reason = lost[each.name].reason
+                self.counters.explain(each.backend, lost[each.name], call.query)
+                return
+        # Nor is it against a rival, which then races again at the next start. Torch's own kernels refuse for good.
+        entry = entry_of(each for each in racing if each.part_of_torch or each.name not in lost)
         if not ranking.is_clear(selection.times):
             log.info("The times for %s are too noisy to store; the next start measures again", selection.kind)
             speeds.keep_for_now(entry, selection.times)
@@ -116,13 +154,14 @@ class Tuner(NamedTuple):
             native_ms = min(native_ms, 1000 * clock.seconds(native, device))
         if native_ms < ranking.SHORT_MS or not racing:
             return {"native": Time(native_ms, 0.0)}, {}
-        part = _on_few_heads(call) if native_ms > _LONG_MS else call
+        sparse = racing[0].backend == "sparse"  # much of its time is the same for any number of heads
+        part = _on_few_heads(call) if native_ms > _LONG_MS and not sparse else call
         calls = {each.name: functools.partial(self._checked, each, part, plan) for each in racing}
         times, lost = clock.race({"native": functools.partial(self.native.run, part), **calls}, device)
         if "native" in lost:
             return {"native": Time(native_ms, 0.0)}, {}
         compared = [each.name for each in racing if self.setup.verify and not each.part_of_torch and each.name in times]
-        extra = self._comparison_ms(part, plan) / INTERVAL if compared else 0.0
+        extra = self._comparison_ms(part, plan) / (1 if sparse else INTERVAL) if compared else 0.0
         scale = call.query.shape[2] / part.query.shape[2]
         return {
             name: Time(scale * (median + extra * (name in compared)), scale * spread)
@@ -161,12 +200,26 @@ def _slowest(by_rank: list[dict[str, Time]]) -> dict[str, Time]:
     return {name: max(times[name] for times in by_rank) for name in shared}
 
 
+def _explain(selection: Selection, candidates: Sequence[KernelCandidate]) -> None:
+    """Note why each of these but the winner lost, and log the result."""
+    for each in candidates:
+        if each.name != selection.kernel and (selection.times or each.name not in selection.order):
+            selection.lost.setdefault(each.name, _why_lost(selection, each.name))
+    reasons = "".join(f"; not {name}: {why}" for name, why in selection.lost.items())
+    log.info("%s serves %s%s", ", then ".join(selection.order) or "native", selection.kind, reasons)
+
+
 def _why_lost(selection: Selection, name: str) -> str:
     times = selection.times
     if ranking.is_short(times):
         return f"native attention takes under {ranking.SHORT_MS} ms, too little to gain from"
-    if name not in times:
-        return "it could not be timed"
-    own, best = times[name], times[selection.kernel]
+    return (
+        _too_slow(times[name], times.get(selection.kernel, times["native"]))
+        if name in times
+        else "it could not be timed"
+    )
+
+
+def _too_slow(own: Time, best: Time) -> str:
     verdict = "it is slower" if best.leads(own) else "it is not clearly faster"
     return f"{verdict}, at {own.median_ms:.2f} ms against {best.median_ms:.2f} ms"

@@ -25,6 +25,7 @@ from kerneldoctor.catalogue.types import (
     PackageSpec,
     Ranking,
     SourceSpec,
+    SparseFacts,
     TorchRelease,
 )
 from kerneldoctor.core.environment import Dispatcher, Gpu, HubRef
@@ -49,7 +50,7 @@ _KEYS = {
         "packages",
     ),
     "builds": ("marks", "choices", "bad_builds", "addons", "imports", "models"),
-    "calls": ("limits",),
+    "calls": ("limits", "sparse"),
     "gpus": ("source", "architectures"),
     "ranking": ("rankings",),
     "sources": ("sources",),
@@ -241,6 +242,12 @@ def related_packages() -> tuple[str, ...]:
 def call_limits() -> Mapping[str, CallLimits]:
     """By backend, with "*" for one that a later diffusers adds."""
     return {name: entry for entry in _rows(CallLimits, "calls", "limits") for name in entry.backends}
+
+
+@cache
+def sparse() -> SparseFacts:
+    """When and how the sparse kernel is tried."""
+    return from_json(SparseFacts, _file("calls")["sparse"], "calls.json: sparse", strict=True)
 
 
 def limits_of(backend: str) -> CallLimits:

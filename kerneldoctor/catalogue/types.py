@@ -282,6 +282,23 @@ class CallLimits(NamedTuple):
     traced: bool = False  # fast only when torch.compile sees inside it
 
 
+class TextPlace(NamedTuple):
+    """Where a model has its text among the tokens of its self-attention."""
+
+    place: Literal["first", "last", "apart"]  # "apart": in cross-attention only
+    argument: str = "encoder_hidden_states"  # of its forward(), which holds that text
+
+
+class SparseFacts(NamedTuple):
+    """When and how the sparse kernel is tried."""
+
+    source: str
+    from_tokens: int
+    shares: tuple[float, ...]  # of the key blocks that it keeps, the smallest first
+    fast_from_torch: str  # the first release known to solve the grouping's eigenproblems in one batch
+    text: Mapping[str, TextPlace]  # by the model's package and class
+
+
 class Switch(NamedTuple):
     """How an app is told to use one backend."""
 

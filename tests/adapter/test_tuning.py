@@ -87,7 +87,7 @@ def test_a_named_backend_stays_as_asked(pace):
             "Attention calls: 1 by sage, 0 by native",
             ["sage", "-", "-", "0.0000", "1"],
         )
-        assert last == "Attention time saved: not measured; tune=True measures it"
+        assert last == "Attention time saved: not measured, since nothing was timed"
     assert (len(pace.calls["sage"]), pace.timed) == (2, 0)
     with pytest.raises(TypeError, match="tune"):
         backend("sage").apply(layer, tune="no")
