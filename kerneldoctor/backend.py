@@ -44,7 +44,7 @@ class Backend:
 
     @property
     def rivals(self) -> tuple[str, ...]:
-        """For `best` and `sparse`, the ready kernels that compete when it is tuned. They are looked for on first use."""
+        """For `best` and `sparse`, the ready dense kernels that compete. They are looked for on first use."""
         found = self.find_rivals()
         self.find_rivals = functools.partial(tuple, found)
         return found

@@ -163,7 +163,7 @@ class Patch:
             self._fill([slot for slot in slots if not self.holds(slot.holder, slot.name)], self._record.late)
 
     def at_step(self, step: int, steps: int, *, middle: bool) -> None:
-        """Tell its guards which step comes next. Under a step schedule, put in the mark of the middle or of the ends."""
+        """Tell its guards which step comes next. Under a step schedule, put in the mark for that step."""
         if not self.in_force:
             return
         for guard in filter(None, (getattr(value, "_kerneldoctor", None) for value in self._values)):

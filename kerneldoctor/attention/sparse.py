@@ -63,14 +63,14 @@ class SparseSetting(KernelCandidate):
         out = torch.empty(query.shape, dtype=query.dtype, device=query.device)
         positions = torch.arange(query.shape[1], device=query.device)
         is_text = (positions >= start) & (positions < stop)
-        for samples, keys in plan.groups or [(slice(None), slice(None))]:
-            is_kept = torch.zeros_like(is_text).index_fill(0, positions[keys], True)
+        for samples, kept in plan.groups or [(slice(None), slice(None))]:
+            is_kept = torch.zeros_like(is_text).index_fill(0, positions[kept], True)
             text, padding = positions[is_kept & is_text], positions[~is_kept]
             order = torch.cat([text, positions[is_kept & ~is_text]])
-            tensors = [tensor[samples].index_select(1, order) for tensor in (query, key, value)]
-            out[samples, order] = self._attend(call, *tensors, len(text))
+            queries, keys, values = (tensor[samples].index_select(1, order) for tensor in (query, key, value))
+            out[samples, order] = self._attend(call, queries, keys, values, len(text))
             if len(padding):  # no key, but a model may still read what it gets as a query
-                rest = Call(query[samples, padding], *tensors[1:], scale=call.scale)
+                rest = Call(query[samples, padding], keys, values, scale=call.scale)
                 out[samples, padding] = callers.quick_reference(rest, self._native)
         return out
 

@@ -36,7 +36,7 @@ def test_older_diffusers(version, hub, monkeypatch):
 
 def test_pipelines_that_need_transformers():
     layer = envs.layer("transformers==5.24.1", "tokenizers>=0.23.1,<0.24", "typer")
-    assert "2 passed" in passes(layer, "tests/adapter/real_pipelines.py")
+    assert "10 passed" in passes(layer, "tests/adapter/real_pipelines.py", "tests/adapter/sparse_pipelines.py")
 
 
 def test_a_later_diffusers_with_a_new_argument_and_a_new_backend(tmp_path):

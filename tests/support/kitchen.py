@@ -1,5 +1,7 @@
 """The real comfy-kitchen with a stand-in for its GPU launch, and a light wheel that is laid out like it."""
 
+import itertools
+
 from tests.support import envs, pins, wheels
 
 RELEASE = pins.exact("comfy-kitchen")
@@ -40,3 +42,31 @@ def light(folder, version="0.2.44", function=FUNCTION, *, compiled=True):
         files[f"comfy_kitchen/backends/cuda/{module}"] = wheels.extension(("sm_75", "sm_80", "sm_120f"), (), ())
         files[f"comfy_kitchen/backends/hip/{module}"] = wheels.extension((), (), ("libamdhip64.so.7",))
     return wheels.wheel(folder, "comfy-kitchen", version, files)
+
+
+def grouped_reference(calls):
+    """In place of the registry's `get_implementation`: sol_attn's CPU reference, behind a simple grouping of keys."""
+    import torch
+    from comfy_kitchen.backends.eager.sol_attn import sol_attn
+
+    def halved(keys, rows):
+        """Split along the keys' main direction, until each part is one block."""
+        if len(rows) <= 64:
+            return rows
+        centred = keys[rows] - keys[rows].mean(0)
+        rows = rows[(centred @ torch.linalg.eigh(centred.T @ centred)[1][:, -1]).argsort()]
+        middle = (len(rows) + 127) // 128 * 64
+        return torch.cat([halved(keys, rows[:middle]), halved(keys, rows[middle:])])
+
+    def attend(q, k, v, key_order_from, **options):
+        assert not torch.is_autocast_enabled("cpu"), "eigh has no bfloat16"
+        assert q.shape == k.shape == v.shape and key_order_from % 64 == 0 and key_order_from < q.shape[1]
+        calls.append({"tokens": q.shape[1], "key_order_from": key_order_from, **options})
+        out, rows = torch.empty(q.shape, dtype=q.dtype), torch.arange(q.shape[1])
+        for sample, head in itertools.product(range(q.shape[0]), range(q.shape[2])):
+            order = torch.cat([rows[:key_order_from], halved(k[sample, :, head].float(), rows[key_order_from:])])
+            tensors = (x[sample, order, head][None, :, None] for x in (q, k, v))
+            out[sample, order, head] = sol_attn(*tensors, **options)[0, :, 0]
+        return out
+
+    return lambda name, kwargs: attend

@@ -1,6 +1,7 @@
 """Gives the stand-in kernels a known speed and error. Time is the device's, so its clock is a stand-in too."""
 
 import collections
+import sys
 import threading
 import types
 
@@ -12,7 +13,7 @@ class Pace:
         from diffusers.models import attention_dispatch
 
         from kerneldoctor.adapter import binding, dispatcher
-        from kerneldoctor.attention import callers, clock, verifier
+        from kerneldoctor.attention import callers, clock, kernels, verifier
 
         self.ms = collections.defaultdict(lambda: lambda keys: 1, native=lambda keys: 10)
         self.calls = collections.defaultdict(list)  # the number of keys in each
@@ -22,12 +23,21 @@ class Pace:
         self.faulty = {"sage", "flash"}
         self.check_ms, self.checks, self.comparisons, self.timed = 0, 0, 0, 0
         self._thread = threading.local()
-        for name, function in [("sage", "sageattn"), ("flash", "flash_attn_func")]:
+        for name, package, function in [
+            ("sage", "sageattention", "sageattn"),
+            ("flash", "flash_attn", "flash_attn_func"),
+        ]:
             binding.bind(name)
-            put(attention_dispatch, function, self._kernel(name, getattr(attention_dispatch, function)))
+            kernel = self._kernel(name, getattr(attention_dispatch, function))
+            for home in (attention_dispatch, sys.modules[package]):
+                put(home, function, kernel)
         put(clock, "time", types.SimpleNamespace(perf_counter=self._now))
         native, math, measure = dispatcher.Native.run, callers.sdpa_math, verifier.measure
         put(dispatcher.Native, "run", lambda own, call: self._spend("native", call.key) or native(own, call))
+        load = kernels.load
+        paced = types.SimpleNamespace(run=lambda call: self._spend("native", call.key) or load("native").run(call))
+        paced.takes = kernels.DirectKernel.takes
+        put(kernels, "load", lambda name: paced if name == "native" else load(name))
         put(callers, "sdpa_math", lambda function, call: self._spend("_native_math", call.key) or math(function, call))
         put(verifier, "measure", lambda *given: self._check(measure, *given))
 
@@ -62,6 +72,19 @@ class Pace:
             return (spoil(out[0]), *out[1:]) if isinstance(out, tuple) else spoil(out)
 
         return kernel
+
+    def sparse(self, error):
+        """A sol_attn whose relative error is `error(share)`. It takes `ms["sparse"](share)`."""
+        import torch
+
+        def sol_attn(q, k, v, topk_ratio, scale, **options):
+            self.calls["sparse"].append(topk_ratio)
+            self.heads["sparse"].append(q.shape[2])
+            self._thread.ms = getattr(self._thread, "ms", 0) + self.ms["sparse"](topk_ratio)
+            exact = torch._C._nn.scaled_dot_product_attention(*(x.transpose(1, 2) for x in (q, k, v)), scale=scale)
+            return exact.transpose(1, 2) * (1 - error(topk_ratio))
+
+        return sol_attn
 
     def spoil_in(self, module, factor):
         module.register_forward_pre_hook(lambda *ignored: setattr(self, "factor", factor))

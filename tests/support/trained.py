@@ -10,14 +10,14 @@ from tests.support import envs
 _HUB_SETTINGS = {name: value for name, value in os.environ.items() if name.startswith("HF_HUB_")}
 
 
-def venv(path):
-    return envs.Venv.over_tests(path, envs.layer("transformers==5.24.1", "tokenizers>=0.23.1,<0.24", "typer"))
+def venv(path, *layers):
+    return envs.Venv.over_tests(path, *layers, envs.layer("transformers==5.24.1", "tokenizers>=0.23.1,<0.24", "typer"))
 
 
 def variables():
     """For a script in that venv. It downloads the model once."""
     hub = {**_HUB_SETTINGS, "HF_ENDPOINT": None, "HF_HOME": envs.CACHE / "models"}
-    return {**hub, "PHOTOGRAPHS": envs.registry_wheel("scikit-learn"), "OMP_NUM_THREADS": 2}
+    return {**hub, "PHOTOGRAPHS": envs.registry_wheel("scikit-learn")}
 
 
 def load(side=448):
