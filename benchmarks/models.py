@@ -5,6 +5,7 @@ On a GPU they have real widths and lengths, and all but Flux and SDXL are cut sh
 A first job is 20 steps in a fresh process with an empty data folder, and so is native's, since cuDNN builds a plan
 for each new shape. Both find the disk cache and Triton's warm. Set-up is ensure_backend() and apply(), in seconds.
 Later steps take turns in one process, so SDXL's native ones pass through the idle SDPA patch, which flatters `best`.
+`sparse` is a step with 16% of the key blocks kept wherever that is faster; a job also has its dense steps.
 
 Exits 1 if `best`, once tuned, is under 0.97x of native or behind another backend by more than noise;
 and at full depth on a GPU, if its first job is under 0.97x.
@@ -13,6 +14,7 @@ and at full depth on a GPU, if its first job is under 0.97x.
 import argparse
 import copy
 import functools
+import math
 import multiprocessing
 import os
 import random
@@ -22,12 +24,14 @@ import tempfile
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import diffusers
 import torch
 from measuring import Goals
 
 import kerneldoctor
+from kerneldoctor import catalogue
 from kerneldoctor.attention.clock import seconds
 from tests.support import models as tiny
 
@@ -144,13 +148,21 @@ def build(name, full, device=DEVICE):
     return model.eval(), inputs
 
 
-def twin(model):
+def sharing_weights(model):
     """It shares the weights. With one for each backend, `best` is applied once and still takes turns with the rest."""
     return copy.deepcopy(model, {id(tensor): tensor for tensor in [*model.parameters(), *model.buffers()]})
 
 
 def apply_best(model):
     return kerneldoctor.ensure_backend("best", install=False, strict=True).apply(model)
+
+
+def apply_sparse(model):
+    """At one share on every step, and with no limit, since random weights give no usable error."""
+    facts = catalogue.sparse()._replace(shares=(catalogue.sparse().usual_share,))
+    backend = kerneldoctor.ensure_backend("sparse", install=False)
+    with mock.patch.object(catalogue, "sparse", lambda: facts):
+        return backend.ok and backend.apply(model, max_error=math.inf).ok
 
 
 def first_job(name, full, with_best):
@@ -166,27 +178,29 @@ def first_job(name, full, with_best):
 def steady(name, full):
     """The seconds of each step by backend, the backends that raised, and the kernels that `best` used."""
     model, inputs = build(name, full)
-    twins, raised = {}, {}
+    copies, raised = {}, {}
     dispatched = any(hasattr(processor, "_attention_backend") for processor in model.attn_processors.values())
     for backend in BACKENDS if dispatched else []:
-        other = twin(model)
+        other = sharing_weights(model)
         try:
             other.set_attention_backend(backend)
         except (ValueError, RuntimeError):  # it is not installed, or this diffusers lacks it
             continue
         try:
             tiny.forward(other, inputs)
-            twins[backend] = other
+            copies[backend] = other
         except Exception as exc:
             raised[backend] = f"{type(exc).__name__}: {exc}".splitlines()[0][:100]
     model.set_attention_backend("native")  # in some releases the calls above also set the process-wide backend
-    twins |= {"native": model, "best": twin(model)}
-    report = apply_best(twins["best"])
-    times, order = {backend: [] for backend in twins}, list(twins)
+    copies |= {"native": model, "best": sharing_weights(model)}
+    report = apply_best(copies["best"])
+    if apply_sparse(other := sharing_weights(model)):
+        copies["sparse"] = other
+    times, order = {backend: [] for backend in copies}, list(copies)
     for _ in range(WARM_UP + STEPS):
         random.shuffle(order)  # so that none always follows the same one
         for backend in order:
-            times[backend].append(seconds(functools.partial(tiny.forward, twins[backend], inputs), DEVICE))
+            times[backend].append(seconds(functools.partial(tiny.forward, copies[backend], inputs), DEVICE))
     served = [backend for backend, calls in report.calls_by_backend.items() if calls]
     return {backend: samples[WARM_UP:] for backend, samples in times.items()}, raised, served
 
@@ -218,9 +232,9 @@ def measure(name, full):
     step = {backend: 1000 * typical(samples) for backend, samples in times.items()}
     cells = {backend: f"{step['native'] / ms:.2f}" for backend, ms in step.items()} | dict.fromkeys(raised, "raises")
     row = [name, f"{step['native']:.1f}", *(cells.get(backend, "-") for backend in BACKENDS), cells["best"]]
-    row += [f"{native_job / job:.2f}", f"{set_up:.1f}", ", ".join(served) or "native"]
+    row += [f"{native_job / job:.2f}", cells.get("sparse", "-"), f"{set_up:.1f}", ", ".join(served) or "native"]
     goals = [(f"{name}, tuned against native", step["best"], step["native"], 1 / GOAL, "ms")]
-    fastest = min((backend for backend in step if backend != "best"), key=step.get)
+    fastest = min((backend for backend in step if backend not in ("best", "sparse")), key=step.get)
     if fastest != "native":
         goals.append((f"{name}, tuned against {fastest}", step["best"], step[fastest], 1 + noise(times[fastest]), "ms"))
     if ON_GPU and (full or name in ("flux", "sdxl")):  # a model cut short overstates the share that timing takes
@@ -239,6 +253,7 @@ def main():
         *(f"{name:>6}" for name in BACKENDS),
         "tuned",
         "first job",
+        "sparse",
         "set-up s",
         "served by",
     ]

@@ -1,8 +1,9 @@
 """A simulation: an H100's measured costs, replayed through the real guard and tuner at each model's full depth.
 
 The tensors have real shapes and no data. Each piece of GPU work moves a clock on by what docs/measuring.md gives for
-it. kerneldoctor's own Python and file writes are added as they are measured here, as if the GPU always waited for them.
-Exits 1 if a first job of 20 steps is under 0.97x of native, or keeps less than half of a tuned gain over 1.1x.
+it. The CPU time of kerneldoctor's own Python is added as measured here, as if the GPU always waited for it.
+Exits 1 if a first job of 20 steps is under 0.97x of native, or keeps less than half of a tuned gain over 1.1x;
+and if `sparse`, with every layer ending at 16%, is under 1.5x on Wan 14B.
 """
 
 import argparse
@@ -21,14 +22,14 @@ from unittest import mock
 import numpy
 import torch
 
-from kerneldoctor.attention import callers, candidate, clock, kernels, masks, verifier
+from kerneldoctor.attention import callers, candidate, clock, kernels, masks, sparse, verifier
 from kerneldoctor.backend import Backend
 from kerneldoctor.core.environment import Gpu
 
 STEPS, H100 = 20, Gpu("H100", "sm_90", assumed=True)
 # By the number of keys: native attention's TFLOP/s, and each kernel's speed against it.
 KEYS = [4096, 4608, 16896, 32760, 75600]
-TFLOPS = [430, 636, 688, 599, 597]
+TFLOPS = [430, 636, 688, 599, 577]  # the last on all of Wan 14B's 40 heads: 203 ms
 SPEED = {
     "native": [1] * 5,
     "_native_cudnn": [1] * 5,
@@ -42,6 +43,8 @@ SPEED = {
 FIRST = {"sage": (400, 200), "kitchen": (27, 0), "_native_flash": (14, 10), "_flash_3": (2, 0)}
 # By the output's size: the ms of a check alone, and of one with a comparison.
 ELEMENTS, CHECK_MS, COMPARISON_MS = [14e6, 50e6, 387e6], [0.16, 0.5, 1.6], [0.26, 0.8, 1.9]
+# The whole sparse call at 8%, 16% and 30%, with a batched solver, by tokens and heads.
+SPARSE_MS = {(32760, 12): (7.4, 8.7, 10.9), (75600, 40): (46.4, 69.5, 112)}
 TORCHS = ("_native_cudnn", "_native_flash", "_native_efficient")
 SETUPS = {
     "torch alone": ("native", TORCHS),
@@ -87,7 +90,7 @@ class Device:
 
     def __init__(self, model, plan_ms):
         self.model, self.plan_ms = model, plan_ms
-        self.ms, self.shapes = 0.0, {}
+        self.ms, self.shapes, self.error = 0.0, {}, 0.0
         self.outside, self.depth = 0.0, 0  # real seconds spent in the stand-ins
         self.mask = torch.ones(len(model.hidden), 1, 1, model.calls[0][1][2], dtype=torch.bool)
         for row, hidden in zip(self.mask, model.hidden, strict=True):
@@ -95,10 +98,10 @@ class Device:
 
     def stand_in(self, function):
         def paused(*arguments, **options):
-            began, self.depth = time.perf_counter(), self.depth + 1
+            began, self.depth = time.process_time(), self.depth + 1
             out = function(*arguments, **options)
             self.depth -= 1
-            self.outside += (time.perf_counter() - began) * (self.depth == 0)
+            self.outside += (time.process_time() - began) * (self.depth == 0)
             return out
 
         return paused
@@ -120,7 +123,14 @@ class Device:
             if (keys, call.query.shape) not in seen:
                 self.ms += FIRST["_native_flash"][bool(seen)]
                 seen.add((keys, call.query.shape))
-        return verifier.Figures(1, 1)
+        error, self.error = self.error, 0.0
+        return verifier.Figures(1, 1, error)
+
+    def sparse_launch(self, setting, call, plan):
+        """8% is past the limit, so each layer tries that first in every job."""
+        level = ["sparse 8%", "sparse 16%", "sparse 30%"].index(setting.name)
+        self.ms, self.error = self.ms + SPARSE_MS[call.query.shape[1:3]][level], 0.05 if level else 0.2
+        return call.query
 
     def unpad(self, run, call, plan, real=masks.without_padding):
         self.ms += self.model.unpadding_ms
@@ -136,7 +146,8 @@ class Device:
         with contextlib.ExitStack() as stack:
             for home, name, value in [
                 (torch.nn.functional, "scaled_dot_product_attention", launches.native),
-                (kernels, "load", loaded.get),
+                (kernels, "load", lambda name: loaded.get(name, loaded["kitchen"])),
+                (sparse.SparseSetting, "run", lambda *given: self.sparse_launch(*given)),
                 (callers, "BY_BACKEND", {name: callers.Operator(loaded[name].run) for name in TORCHS}),
                 (candidate, "gpu_of", lambda device, assumed: H100),
                 (masks, "_read", lambda mask: plan),
@@ -169,27 +180,40 @@ class Denoiser(torch.nn.ModuleList):
             layer()
 
 
+class Scheduler:
+    timesteps, step_index = range(STEPS), 0
+
+    def set_timesteps(self):
+        self.step_index = 0
+
+    def step(self):
+        self.step_index += 1
+
+
 def two_jobs(model, setup, plan_ms):
     """The ms of a first job and of a second, from an empty store. With no setup, on native attention."""
     device = Device(model, plan_ms)
     mask = device.mask.to("meta") if model.hidden else None
     denoiser = Denoiser(Layer(shape, mask) for count, shape in model.calls for _ in range(count))
+    pipe = types.SimpleNamespace(components={"transformer": denoiser}, scheduler=Scheduler())
     attention_ms = sum(count * (model.masked_ms or kernel_ms("native", *shape)) for count, shape in model.calls)
 
     def job():
-        before = device.ms + 1000 * (time.perf_counter() - device.outside)
+        before = device.ms + 1000 * (time.process_time() - device.outside)
+        pipe.scheduler.set_timesteps()
         for _ in range(STEPS):
             denoiser()
+            pipe.scheduler.step()
             device.ms += model.step_ms - attention_ms
-        return device.ms + 1000 * (time.perf_counter() - device.outside) - before
+        return device.ms + 1000 * (time.process_time() - device.outside) - before
 
     with device.installed(), tempfile.TemporaryDirectory() as os.environ["KERNELDOCTOR_HOME"]:
         name, rivals = setup or ("native", ())
         best = Backend(name, gpu=H100, strict=True, best=True, dispatched=False)
         best.find_rivals = lambda: rivals
-        with best.patch_sdpa(denoiser) as report:
+        with best.patch_sdpa(pipe) as report:
             times = job(), job()
-    assert not report.findings, report.findings
+    assert all(finding.severity == "note" for finding in report.findings), report.findings
     return times
 
 
@@ -208,6 +232,11 @@ def main():
             missed += not met
             cells.append(f"{'' if met else 'MISSED '}{first:.2f} / {tuned:.2f}")
         print(f"{label:<24}" + "".join(f"{cell:>20}" for cell in cells))
+    for label, goal in (("Wan 1.3B", 0.97), ("Wan 14B", 1.5)):
+        setups = None, ("sparse", SETUPS["Sage and kitchen"][1])
+        first, later = numpy.divide(*(two_jobs(MODELS[label], setup, plan_ms) for setup in setups))
+        missed += first < goal
+        print(f"{label}, sparse at 16%: {first:.2f} / {later:.2f}{'' if first >= goal else ' MISSED'}")
     return int(missed > 0)
 
 

@@ -231,7 +231,7 @@ class _Search:
             dispatched=apps.dispatches(env),
             attn_implementation=attn_implementation(env, name),
         )
-        if as_best:  # their imports are tested at `.apply()`, so that an app's start stays quick
+        if as_best or name == "sparse":  # their imports are tested at `.apply()`, so that an app's start stays quick
             backend.find_rivals = functools.partial(imports.candidates, self.machine, exact=self.exact)
         for finding in fixes.damaged_stores(env):
             log.warning("%s. %s", finding.message, finding.fix)
@@ -246,6 +246,8 @@ def _packages_to_read(words: Sequence[str]) -> set[str] | None:
         return None
     words = [word.replace("-", "_") for word in words]
     names = [name for word in words for name in (word, f"_{word}", *catalogue.aliases().get(word, ()))]
+    if "sparse" in names:  # any kernel may serve its dense calls
+        return None
     packages = {spec.name for spec in map(catalogue.package_of, names) if spec}
     return packages | {word.replace("_", "-") for word in words}
 

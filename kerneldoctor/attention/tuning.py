@@ -14,7 +14,7 @@ import torch
 
 from kerneldoctor.attention import candidate, clock, masks, speeds, verifier
 from kerneldoctor.attention.call import Call, Ranks, Runner
-from kerneldoctor.attention.candidate import KernelCandidate, gpu_of, is_the_kernels, out_of_memory
+from kerneldoctor.attention.candidate import KernelCandidate, is_the_kernels, out_of_memory
 from kerneldoctor.attention.counters import Counters, Kind, Selection, Setup, log
 from kerneldoctor.attention.verifier import INTERVAL
 from kerneldoctor.core.environment import Time
@@ -82,7 +82,7 @@ class Tuner(NamedTuple):
         plan: masks.MaskPlan,
         ranks: Ranks | None,
     ) -> None:
-        behind = ranking.far_behind(gpu_of(call.query.device, self.setup.assumed), selection.kind.queries)
+        behind = ranking.far_behind(candidate.gpu_of(call.query.device, self.setup.assumed), selection.kind.queries)
         if plan.kind != "dense":  # that slows native attention, and was not measured
             left_out = [each.name for each in able if each.name in behind and each.name != self.setup.name]
             selection.lost = dict.fromkeys(left_out, "it is known to be far slower on this GPU")
@@ -111,7 +111,7 @@ class Tuner(NamedTuple):
             names = {each.backend for each in kernels}
             return speeds.Key.of(call.query.device, self.setup.assumed, selection.kind, names, verify=self.setup.verify)
 
-        names = [candidate.name for candidate in racing]
+        names = [each.name for each in racing]
         entry = entry_of(racing)
         try:
             stored = speeds.recall(entry)
@@ -168,9 +168,9 @@ class Tuner(NamedTuple):
             for name, (median, spread) in times.items()
         }, lost
 
-    def _checked(self, candidate: KernelCandidate, call: Call, plan: masks.MaskPlan) -> None:
-        output = candidate.run(call, plan)
-        if self.setup.verify and not candidate.exact:
+    def _checked(self, kernel: KernelCandidate, call: Call, plan: masks.MaskPlan) -> None:
+        output = kernel.run(call, plan)
+        if self.setup.verify and not kernel.exact:
             verifier.measure(call, output)
 
     def _comparison_ms(self, call: Call, plan: masks.MaskPlan) -> float:

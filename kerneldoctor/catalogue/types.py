@@ -295,6 +295,7 @@ class SparseFacts(NamedTuple):
     source: str
     from_tokens: int
     shares: tuple[float, ...]  # of the key blocks that it keeps, the smallest first
+    usual_share: float  # at which `bench` times it
     fast_from_torch: str  # the first release known to solve the grouping's eigenproblems in one batch
     text: Mapping[str, TextPlace]  # by the model's package and class
 

@@ -164,6 +164,8 @@ def _measure(names: list[str], label: str, shape: tuple[int, ...], payload: dict
             why = "it ran out of memory" if "out of memory" in str(exc) else shorten(str(exc), 160)
             emit({"skipped": name, "shape": label, "why": why})
             continue
+        if name == "sparse" and on_gpu:  # only the GPU can group keys; random numbers would give no usable error
+            call = _caller(name, query, key, value, {"share": catalogue.sparse().usual_share, "exact_rows": 0})
         calls[name], facts[name] = call, {"peak_mib": peak, "error": error}
 
     def announce(name: str, turn: int) -> None:
@@ -179,6 +181,6 @@ def _measure(names: list[str], label: str, shape: tuple[int, ...], payload: dict
         emit({"timing": {**timing, **time._asdict(), **facts[name]}})
 
 
-def _caller(name: str, query: Any, key: Any, value: Any) -> Callable[[], Any]:
+def _caller(name: str, query: Any, key: Any, value: Any, extras: dict[str, Any] | None = None) -> Callable[[], Any]:
     run, overwrites = _routes(name)[0], limits_of(name).overwrites_key
-    return lambda: run(Call(query, key.clone() if overwrites else key, value))
+    return lambda: run(Call(query, key.clone() if overwrites else key, value, extras=extras))
