@@ -97,10 +97,13 @@ class Router:
         return None
 
     def _untimed(self, call: Call, plan: masks.MaskPlan) -> Selection:
+        """Native attention is the one here only for the calls that an untuned `sparse` leaves dense."""
         name, kind = self._setup.name, Kind.of(call, plan)
         if (kind.rounded(), name) not in self._counters.selections:
             log.info("%s serves %s, untimed", name, kind)
-        return self._counters.selections.setdefault((kind.rounded(), name), Selection(kind, name, False, (name,)))
+        return self._counters.selections.setdefault(
+            (kind.rounded(), name), Selection(kind, name, False, (name,), reason="dense")
+        )
 
     def _timed(
         self,

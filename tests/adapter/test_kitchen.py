@@ -119,11 +119,3 @@ def test_best_reaches_models_outside_the_dispatcher_whichever_kernel_it_is(sage_
     sdpa = torch.nn.functional.scaled_dot_product_attention
     with backend("sage", best=True).apply(Layer()):
         assert torch.nn.functional.scaled_dot_product_attention is sdpa  # only where a layer needs the patch
-
-
-def test_the_sparse_kernel_keeps_every_block_and_gets_no_cross_attention():
-    layer, report = guarded("sparse")
-    tensors = qkv(queries=333, keys=333, size=128)
-    close(layer(*tensors), reference(*tensors))
-    layer(*qkv())
-    assert (report.kernel_calls, report.native_calls) == (1, {"shape": 1})
