@@ -33,7 +33,7 @@ def inside(python, code, *, setup="", timer="time.perf_counter()", env=None):
     """The seconds of `code` alone in a fresh interpreter, and that process's peak MiB."""
     with tempfile.NamedTemporaryFile("r") as answer:
         program = (
-            f"import os, time\n{setup}\nbegan = {timer}\n{code}\n"
+            f"import resource, time\n{setup}\nbegan = {timer}\n{code}\n"
             f"took = {timer} - began\nopen({answer.name!r}, 'w').write(str(took))"
         )
         _, peak = whole(python, "-c", program, env=env)

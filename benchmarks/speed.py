@@ -14,7 +14,8 @@ from tests.support.envs import ROOT, Venv, layer, registry_wheel
 from tests.support.facts import paper_package
 
 DISPATCHER = "import diffusers.models.attention_dispatch"
-CPU_SECONDS = "sum(os.times()[:4])"  # with that of children, such as the one that asks the driver
+# With that of children, such as the one that asks the driver.
+CPU_SECONDS = "time.process_time() + sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])"
 
 
 def doctors(folder, env, goals):

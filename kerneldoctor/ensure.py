@@ -87,9 +87,8 @@ def ensure_backend(
             )
 
         return _agree(group, names, attempt, exact=exact, strict=strict)
-    policy = InstallPolicy(
-        settings.load(None, gpu, sources, find_links, no_index), settings.install_limit(install), progress
-    )
+    options = settings.load(None, gpu, sources, find_links, no_index)
+    policy = InstallPolicy(options, settings.install_limit(install), progress)
     _check_names(names, app)
     words = [str(name).strip().lower() for name in names]
     search = _Search(policy, exact=exact)
@@ -218,7 +217,12 @@ class _Search:
         if spec is None or (not errors(found) and sys.modules.get(spec.modules[0])):
             return found
         failure = imports.try_import(self.machine, name).failure
-        return [builds.remembered(self.machine.env, name, failure), *found] if failure else found
+        if failure is None:
+            return found
+        env = self.machine.env
+        # Now it is stored, so tuning's candidates leave this kernel out without another test.
+        self.machine = self.machine.with_env(results.with_results(env, self.machine.site))
+        return [builds.remembered(env, name, failure), *found]
 
     def _backend(self, name: str, found: list[Finding], *, as_best: bool = False) -> Backend:
         env = self.machine.env

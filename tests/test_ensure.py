@@ -289,8 +289,10 @@ def test_a_rival_is_first_imported_by_a_child_and_once_for_each_build(app, tmp_p
 
 
 def test_the_only_kernel_crashing_on_import_does_not_kill_an_app_that_asked_for_best(app, tmp_path):
-    app.add(kitchen.light(tmp_path, function=f"{kitchen.FUNCTION}import os; os._exit(139)"))
+    count = f"open({str(tmp_path / 'imports')!r}, 'a', buffering=1).write('x\\n')"
+    app.add(kitchen.light(tmp_path, function=f"{kitchen.FUNCTION}{count}; import os; os._exit(139)"))
     assert app.script(RIVALS.format('"best", install=False')) == ["native", True, [], []]
+    assert (tmp_path / "imports").read_text() == "x\n"
 
 
 def test_a_name_before_best_is_a_named_backend(app, tmp_path):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.metadata
 import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -42,9 +41,11 @@ def legacy_version(backend: str) -> str | None:
     package = catalogue.package_of(backend)
     if package is None or package.legacy is None:
         return None
+    from importlib import metadata  # its import would be a fifth of ensure_backend()'s time
+
     try:
-        return importlib.metadata.version(package.name)
-    except importlib.metadata.PackageNotFoundError:
+        return metadata.version(package.name)
+    except metadata.PackageNotFoundError:
         return None
 
 

@@ -71,7 +71,7 @@ def make_folder(folder: str) -> None:
 
 def _folder(kind: str, variable: str, default: str) -> str:
     if sys.platform == "linux":
-        # The same answer as platformdirs, whose import costs a quarter of ensure_backend()'s time.
+        # The same answer as platformdirs, whose import would slow every app's start.
         return os.path.join(os.environ.get(variable, "").strip() or f"~/{default}", "kerneldoctor")
     import platformdirs
 
