@@ -110,7 +110,7 @@ def test_bench_prints_bars_and_labels_an_assumed_gpu(venv, tmp_path):
     venv.add(wheels.sage(tmp_path))
     text = venv.cli("bench", "sage", "--repeats", "3", "--gpu", "8.6").stdout
     assert "assumed sm_86, " in text.splitlines()[0]
-    assert all(part in text for part in ("shrunk for the CPU", "sage*", "1.00x #", "_native_cudnn was not run"))
+    assert all(part in text for part in ("shrunk for the CPU", " inexact", "1.00x #", "_native_cudnn was not run"))
     assert "best starts from " in text and "sage (8-bit) " in text
 
     store = tmp_path / "kd-home/bench.json"
