@@ -1,8 +1,10 @@
 """Where kerneldoctor must agree with what publishers really ship and answer."""
 
 import pytest
+from click.testing import CliRunner
 
 from kerneldoctor import catalogue
+from kerneldoctor.cli import install, output
 from kerneldoctor.core.environment import Gpu, Hardware, Package, Torch
 from kerneldoctor.installer import planner
 from kerneldoctor.rules import fixes
@@ -154,6 +156,18 @@ def test_an_older_patch_is_tried_once_no_older_series_is_left(light, house, use,
     wheels.wheel(house, "helper", "1.0.0", {"helper.py": "def works(x): ..."})
     result = light.cli("install", "sage", "--yes", "--json")
     assert (result.returncode, result.doc["steps"][0]["version"]) == (0, "1.0.0")
+
+
+@pytest.mark.parametrize(("older_needs", "questions"), [([], 1), (["extra"], 2)])
+def test_an_older_dependency_is_asked_about_only_if_it_brings_more(light, house, monkeypatch, older_needs, questions):
+    wheels.light_sage(house, then="import helper", requires=["helper"])
+    wheels.wheel(house, "helper", "2.0", {"helper.py": "raise ImportError('no')"})
+    wheels.wheel(house, "helper", "1.0", {"helper.py": ""}, requires=older_needs)
+    wheels.wheel(house, "extra", "1.0", {"extra.py": ""})
+    asked = []
+    monkeypatch.setattr(output, "ask", lambda question: not asked.append(question))
+    result = CliRunner().invoke(install.install_command, ["sage", "--python", str(light.python)])
+    assert (result.exit_code, len(asked)) == (0, questions)
 
 
 @pytest.mark.parametrize(("then", "tests"), [("from helper import gone", planner.MAX_RETRIES + 1), ("1 / 0", 1)])

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from kerneldoctor import catalogue, install
 from kerneldoctor.core.http import Http, origin
+from kerneldoctor.core.serial import MALFORMED
 from kerneldoctor.core.settings import Settings
 from kerneldoctor.installer import sources
 from kerneldoctor.installer.candidates import listed_faults
@@ -223,7 +224,7 @@ def test_a_proxy_is_used(server, monkeypatch, closed_port):
 
 @given(st.text(alphabet="<>a hrefs='\"/:#.%2Bwhl&;!-[", max_size=80))
 def test_a_page_never_links_to_local_files(text):
-    with contextlib.suppress(*sources.MALFORMED):
+    with contextlib.suppress(*MALFORMED):
         links = sources.parse_page(
             "https://127.0.0.1/", f"<a href='file:///etc/a.whl'><a href='{text}'>{text}".encode()
         )

@@ -283,7 +283,7 @@ class _Questions:
     def confirm(self, proposal: Proposal) -> bool:
         """A plan that does more than add the agreed wheel is asked about anew."""
         _show_plan(proposal)
-        if self._yes:
+        if self._yes or proposal.repeats:
             return True
         warnings = [finding for finding in proposal.plan.findings if finding.severity == "warning"]
         output.findings_ahead(warnings)
