@@ -115,9 +115,10 @@ def test_a_short_query_value_is_hidden_only_in_a_query():
     assert redact("http://127.0.0.1/vision/?team=vision") == "http://127.0.0.1/vision/?team=****"
 
 
-def test_a_ready_answer_holds_no_variables_value(app, tmp_path):
-    assert app.ask('"native"', TRITON_REDIS_PASSWORD=TOKEN)[:2] == ["native", True]
-    assert (len(list(tmp_path.glob("kd-cache/ready/*"))), leaks(tmp_path, "", TOKEN)) == (1, [])
+def test_what_an_app_stores_holds_no_variables_value(app, tmp_path):
+    app.add(wheels.light_sage(tmp_path))
+    assert app.ask('"best"', TRITON_REDIS_PASSWORD=TOKEN, XFORMERS_KEY=TOKEN)[:2] == ["sage", True]
+    assert list(tmp_path.glob("kd-cache/**/*.json")) and leaks(tmp_path, "", TOKEN) == []
 
 
 @pytest.mark.parametrize(
