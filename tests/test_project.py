@@ -72,7 +72,20 @@ def test_the_codes_in_the_source_the_schema_and_the_docs_are_the_same():
     used = set(re.findall(r'\b(?:error|warning|note|Finding|KernelDoctorError|UsageError)\(\s*"([a-z-]+)",', source))
     assert 30 < len(used & set(CODES)) == len(used)
     assert SCHEMA["$defs"]["Finding"]["properties"]["code"]["enum"] == CODES
-    assert re.findall(r"(?m)^\| `([a-z-]+)` \|", (ROOT / "docs/findings.md").read_text(encoding="utf-8")) == CODES
+    table = (ROOT / "docs/reference.md").read_text(encoding="utf-8").partition("## Finding codes")[2]
+    assert re.findall(r"(?m)^\| `([a-z-]+)` \|", table) == CODES
+
+
+def test_every_link_in_the_manual_leads_somewhere():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            headings = re.findall(r"(?m)^#+ (.+)", target.read_text(encoding="utf-8")) if target.is_file() else []
+            anchors = ["", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)]
+            if not target.exists() or anchor not in anchors:
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
 
 
 @pytest.mark.interpreter

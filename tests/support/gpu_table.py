@@ -14,7 +14,7 @@ def _typed(name):
 
 
 def table():
-    lines = ["| GPU | `install` takes the first that can be had | with `--exact` |", "|---|---|---|"]
+    lines = ["| GPU | `install` tries, in this order | with `--exact` |", "|---|---|---|"]
     for row in catalogue.rankings():
         env = environment(f"sm_{row.nvidia[0].low}" if row.nvidia else row.amd[0])
         cells = [
