@@ -1,4 +1,7 @@
-"""The calls to NVML. A child runs this source at every app's start, so it imports next to nothing."""
+"""The calls to NVML. A child runs this source at every app's start, so it imports next to nothing.
+
+Not nvidia-ml-py, whose import would slow that start. A child, because a broken driver can crash its caller.
+"""
 
 import ctypes
 
