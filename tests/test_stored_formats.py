@@ -128,7 +128,7 @@ def test_a_failed_trial_still_counts_against_its_build_alone(light, restore):
 
 def test_a_failed_import_still_holds_for_other_names_of_its_gpu(light, tmp_path):
     def fails_on(*hardware):
-        return key in results.failed_trials(env._replace(hardware=Hardware(*hardware)), Site([str(light.site)]))
+        return key in results.failed_selftests(env._replace(hardware=Hardware(*hardware)), Site([str(light.site)]))
 
     unpack("failing.zip", light, LATER)
     env = check(python=light.python).environment

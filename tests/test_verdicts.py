@@ -84,7 +84,7 @@ def test_a_failed_import_holds_however_the_gpu_is_named(light, tmp_path, monkeyp
         env = machine.env._replace(hardware=hardware)
         if failure:
             results.record_selftests(env, {key: error("import-failed", "it raised") if failure == "fails" else None})
-        return key in results.failed_trials(env, machine.site)
+        return key in results.failed_selftests(env, machine.site)
 
     monkeypatch.setattr(results, "probe_gpus", lambda _: Hardware())  # as in a Docker build
     unpack(light.site, wheels.light_sage(tmp_path, then=RAISES))

@@ -64,7 +64,7 @@ def bench(
             results.record_timings(env, measured)
     except KernelDoctorError as exc:
         findings.append(exc.finding._replace(severity="warning"))
-    env = env._replace(failed_trials=results.failed_trials(env, machine.site))
+    env = env._replace(failed_trials=results.failed_selftests(env, machine.site))
     stored = results.timings(env)
     ok = bool(measured) and set(names) <= {timing.backend for timing in measured}
     found, chosen = unique(steps.without_failed(env, findings)), best.auto(env, stored)

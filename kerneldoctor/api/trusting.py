@@ -101,8 +101,8 @@ def _offer(repo: str, revision: str, python: settings.StrPath | None, find_links
             raise
         if re.fullmatch(COMMIT, revision):  # a full commit needs no Hub to say what is granted
             return Offer(repo, repo.partition("/")[0], False, revision, ())
-        way = "Give --find-links the folder that `kerneldoctor download` wrote, or name REPO@COMMIT with all 40 digits."
-        raise KernelDoctorError.of([*exc.findings, note("advice", "a grant needs no network", way)]) from exc
+        fix = "Give --find-links the folder that `kerneldoctor download` wrote, or name REPO@COMMIT with all 40 digits."
+        raise KernelDoctorError.of([*exc.findings, note("advice", "a grant needs no network", fix)]) from exc
 
 
 def _hub_offer(repo: str, revision: str) -> Offer:

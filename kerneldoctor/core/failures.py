@@ -79,7 +79,7 @@ def _entry(env: Environment, options: Settings) -> str:
     machine = (env.python.executable, env.hardware.spec, env.hardware.driver, env.torch, env.app.name)
     variables = [os.environ.get(name) for name in _SOURCE_VARIABLES.split()]
     stock = [sorted(glob.glob(f"{glob.escape(os.path.expanduser(place))}/*.whl")) for place in options.find_links]
-    return f"failures/{storage.digest(machine, options.supply, variables, stock)}.json"
+    return f"failures/{storage.digest(machine, options.wheel_sources, variables, stock)}.json"
 
 
 def _read(env: Environment, options: Settings) -> dict[str, _Failure]:

@@ -29,7 +29,7 @@ class Settings(NamedTuple):
     inherited: tuple[str, ...] = ()  # the sources and wheelhouses that a variable gave, and will give again
 
     @property
-    def supply(self) -> tuple[object, ...]:
+    def wheel_sources(self) -> tuple[object, ...]:
         """Those that say where wheels come from."""
         return self.sources, self.find_links, self.no_index
 

@@ -313,7 +313,7 @@ def _require(where: str, kind: str, used: Iterable[str], known: Iterable[str]) -
 
 
 def _with_alternatives(readings: Iterable[data.Reading]) -> list[data.Reading]:
-    return [each for reading in readings for each in (reading, *reading.rivals)]
+    return [each for reading in readings for each in (reading, *reading.alternatives)]
 
 
 def _expressions(readings: Iterable[data.Reading]) -> Iterator[str]:

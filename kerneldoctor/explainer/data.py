@@ -34,7 +34,7 @@ class Reading(NamedTuple):
     fix: str
     when: tuple[str, ...] = ()
     decider: str = ""
-    rivals: tuple[Reading, ...] = ()  # further causes of the same line
+    alternatives: tuple[Reading, ...] = ()  # further causes of the same line
 
 
 class KnownError(NamedTuple):

@@ -327,7 +327,7 @@ class ErrorMatch(NamedTuple):
         first = next((reading for reading in readings if self.holds(reading.when)), None)
         if first is None:
             return
-        for reading in (first, *(rival for rival in first.rivals if self.holds(rival.when))):
+        for reading in (first, *(other for other in first.alternatives if self.holds(other.when))):
             message, fix, decider = map(
                 self._replace(code=reading.code).fill, (reading.message, reading.fix, reading.decider)
             )

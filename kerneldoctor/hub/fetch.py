@@ -76,12 +76,14 @@ def _no_variant(ref: HubRef, env: Environment, names: list[str], lacks_gpu: str)
     gpu = multigpu.label(env) if env.gpu else "CPU"
     why = lacks_gpu or f"it has builds for: {variants.on_offer(names, env)}"
     message = f"{ref.repo} {ref.ref} has no build for torch {torch} on the {gpu}; {why}"
-    ways = []
+    alternatives = []
     newest = None if lacks_gpu else fixes.newest_torch(env, variants.built_for(names, env))
     if newest:
-        ways.append(note("advice", f"the newest torch that has a build of {ref.repo} is {newest[0]}", newest[1]))
+        alternatives.append(
+            note("advice", f"the newest torch that has a build of {ref.repo} is {newest[0]}", newest[1])
+        )
     return KernelDoctorError(
-        "hub-no-variant", message, "Use one of those torch builds, or else native attention.", ways
+        "hub-no-variant", message, "Use one of those torch builds, or else native attention.", alternatives
     )
 
 
@@ -232,7 +234,7 @@ def _as_published(file: File, entry: RepoFile, digest: str | None) -> bool:
 
 
 class HubSources(NamedTuple):
-    """The wheelhouses that hold Hub kernels, and the terms of their use."""
+    """The wheelhouses that hold Hub kernels, and how they may be used."""
 
     wheelhouses: tuple[str, ...] = ()
     no_index: bool = False  # then the Hub is not asked

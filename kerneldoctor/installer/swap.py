@@ -36,7 +36,7 @@ def _files(dist: Dist) -> Iterator[str]:
     return recorded(dist.root, dist.record())
 
 
-def _walk(folder: str) -> Iterator[str]:
+def _files_below(folder: str) -> Iterator[str]:
     return (os.path.join(parent, name) for parent, _, names in os.walk(folder) for name in names)
 
 
@@ -74,7 +74,7 @@ class _Swapper:
         for dist in others:
             if not dist.info.endswith(".dist-info"):
                 for name in tops.intersection(read_text(os.path.join(dist.info, "top_level.txt")).split()):
-                    unclaimed = set(_walk(os.path.join(self.layout.site, name))) - self.old_files
+                    unclaimed = set(_files_below(os.path.join(self.layout.site, name))) - self.old_files
                     owners.update(dict.fromkeys(unclaimed, dist.name))
         return owners
 
@@ -85,7 +85,9 @@ class _Swapper:
         # Outside the package's own folders, a file that nobody lists is not for the old version to take along.
         for folder in top_folders:
             if not self._is_own(folder):
-                staying += [path for path in _walk(folder) if path not in self.old_files and not path.endswith(".pyc")]
+                staying += [
+                    path for path in _files_below(folder) if path not in self.old_files and not path.endswith(".pyc")
+                ]
         return {folder for path in staying for folder in self._folders_of(path)}
 
     def swap(self) -> Swap:

@@ -140,14 +140,14 @@ def _editing(name: str, machine: Fingerprint) -> Iterator[dict[str, _Table]]:
 def with_results(env: Environment, site: Site) -> Environment:
     """The probed facts, with the stored results that hold for them."""
     env = env._replace(
-        failed_trials=failed_trials(env, site),
+        failed_trials=failed_selftests(env, site),
         damaged_stores=_damage(env),
         bench=ranking.by_shape(timings(env)),
     )
     states = {}
     for gpu in env.hardware.gpus if env.several_gpus else ():
         one = env.on(gpu)
-        failed = failed_trials(one, site)
+        failed = failed_selftests(one, site)
         spared = tuple(key for key in env.failed_trials if key not in failed)
         states[gpu.name] = GpuState(one.hub, spared, ranking.by_shape(timings(one)))
     return env._replace(by_gpu=states)
@@ -179,10 +179,10 @@ def load_keys(env: Environment, backend: str) -> tuple[str, ...]:
     return env.load_keys(backend, env.packages[spec.name]) if spec and spec.name in env.packages else ()
 
 
-def failed_trials(env: Environment, site: Site | None = None) -> dict[str, Finding]:
+def failed_selftests(env: Environment, site: Site | None = None) -> dict[str, Finding]:
     """By key, for this GPU, driver and torch. A failed load counts while its cache key holds in `site`."""
     if env.several_gpus:
-        return {name: failure for one in env.each_gpu() for name, failure in failed_trials(one, site).items()}
+        return {name: failure for one in env.each_gpu() for name, failure in failed_selftests(one, site).items()}
     try:
         stored = _test_results(env)
     except KernelDoctorError:
@@ -350,9 +350,6 @@ def _is_there(module: str, site: Site) -> bool:
         return True
     folders = [os.path.join(folder, *parents) for folder in site.path if folder.endswith("-packages")]
     return any(entry.partition(".")[0] == name for folder in folders for entry in entries(folder))
-
-
-# Installs that just failed.
 
 
 # Times, from `bench` and from tuning.

@@ -124,7 +124,7 @@ def _machine_findings(env: Environment, package: Package, backend: str | None) -
     return [blocker] if blocker else []
 
 
-# Everything that `check` has to say about an Environment.
+# The report of `check`.
 
 
 @multigpu.per_gpu(multigpu.findings)

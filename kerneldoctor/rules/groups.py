@@ -18,7 +18,7 @@ ABSENT = "none"
 ASSUMED = ", assumed"  # ends the fact of such a GPU
 
 
-class Setup(NamedTuple):
+class HostSetup(NamedTuple):
     """Which interpreter uses which GPUs. Hosts that have it at one path may share it, and nothing tells."""
 
     python: str
@@ -26,15 +26,15 @@ class Setup(NamedTuple):
     archs: tuple[str, ...]
 
 
-def _setup(env: Environment) -> Setup | None:
+def _setup(env: Environment) -> HostSetup | None:
     """None where the GPU was assumed, since commands then name it already."""
     archs = tuple(sorted({gpu.arch for gpu in env.hardware.gpus if gpu.arch != SOME_AMD}))
     if not archs or (env.gpu and env.gpu.assumed):
         return None
-    return Setup(env.python.executable, env.python.shell, archs)
+    return HostSetup(env.python.executable, env.python.shell, archs)
 
 
-def _peers_by_python(everyone: Iterable[tuple[Setup | None, Mapping[str, Status]]]) -> dict[str, set[_Peer]]:
+def _peers_by_python(everyone: Iterable[tuple[HostSetup | None, Mapping[str, Status]]]) -> dict[str, set[_Peer]]:
     """By the path of their interpreter."""
     found: dict[str, set[_Peer]] = {}
     for place, statuses in everyone:
@@ -44,7 +44,7 @@ def _peers_by_python(everyone: Iterable[tuple[Setup | None, Mapping[str, Status]
     return found
 
 
-def _for_shared_environment(group: Group, own: Setup, others: Collection[_Peer]) -> Group:
+def _for_shared_environment(group: Group, own: HostSetup, others: Collection[_Peer]) -> Group:
     """Adds the GPUs of all that may share its environment to its commands, which could otherwise break the others."""
     if any(fault.code in _NOT_SEEN_UNDER_GPU for fault in errors(group.findings)):
         return group
@@ -77,7 +77,7 @@ class Summary(NamedTuple):
     backends: Mapping[str, Status] = {}
     ran: tuple[str, ...] = ()
     next: tuple[str, ...] | None = None
-    setup: Setup | None = None
+    setup: HostSetup | None = None
 
 
 class Member(NamedTuple):

@@ -34,7 +34,7 @@ def run_checks(machine: Machine, names: Sequence[str]) -> CheckReport:
     verdicts = [verdict(fresh, name) for name in names] or all_verdicts(fresh)
     tried, _, problems = run_selftests(fresh, verdicts, machine)
     problems += _test_culprits(machine, fresh, verdicts)
-    env = env._replace(failed_trials={**results.failed_trials(env, machine.site), **models})
+    env = env._replace(failed_trials={**results.failed_selftests(env, machine.site), **models})
     unrun = {}
     for before, after in zip(verdicts, tried, strict=True):
         if after.status == "ready" and after.evidence == "files" and (names or _is_expected_to_run(env, after)):
