@@ -27,7 +27,7 @@ from kerneldoctor.core.errors import (
 from kerneldoctor.core.finding import USABLE, Finding, error, errors, note, unique, warning
 from kerneldoctor.core.plan import Progress
 from kerneldoctor.core.settings import InstallPolicy
-from kerneldoctor.core.text import shorten
+from kerneldoctor.core.text import listing, shorten
 from kerneldoctor.installer.journal import recover
 from kerneldoctor.probe import interpreter, results
 from kerneldoctor.probe.app import CallingApp
@@ -252,8 +252,7 @@ def _packages_to_read(words: Sequence[str]) -> set[str] | None:
     names = [name for word in words for name in (word, f"_{word}", *catalogue.aliases().get(word, ()))]
     if "sparse" in names:  # any kernel may serve its dense calls
         return None
-    packages = {spec.name for spec in map(catalogue.package_of, names) if spec}
-    return packages | {word.replace("_", "-") for word in words}
+    return {*catalogue.package_names(names), *(word.replace("_", "-") for word in words)}
 
 
 def _activate(env: Environment, name: str) -> None:
@@ -380,9 +379,8 @@ class _Ranks:
                 by_code.setdefault(fault[0], []).append(place)
         for code, places in by_code.items():
             _, _, message, fix = faults[places[0]]
-            named = ", ".join(str(self._numbers[place]) for place in places[:8])
-            more = f" and {len(places) - 8} more" if len(places) > 8 else ""
-            self.findings.append(error(code, f"{name} does not work on rank {named}{more}: {message}", fix))
+            named = listing(str(self._numbers[place]) for place in places)
+            self.findings.append(error(code, f"{name} does not work on rank {named}: {message}", fix))
 
 
 def _load(backend: Backend) -> None:

@@ -17,7 +17,7 @@ from kerneldoctor.probe.app import CallingApp
 from kerneldoctor.probe.gpus import probe_gpus
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import modified
-from kerneldoctor.rules import apps, best, multigpu
+from kerneldoctor.rules import apps, best
 
 
 def scan(settings: Settings, app: str | None = None, *, needed: bool = True) -> Machine:
@@ -57,11 +57,6 @@ def _install_state(python: interpreter.Interpreter) -> list[tuple[bool, float]]:
 def rescan(machine: Machine) -> Machine:
     """A fresh scan, for after something changed."""
     return scan_python(machine.interpreter, machine.env.hardware, machine.caller, machine.focus, machine.options)
-
-
-def per_gpu(machine: Machine) -> Machine:
-    """The same scan, where each GPU of a list may have its own kernel."""
-    return machine.with_env(multigpu.shared_out(machine.env))
 
 
 def backend_names(env: Environment, typed: Iterable[str], *, to_fetch: bool = False) -> list[str]:

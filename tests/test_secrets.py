@@ -95,8 +95,8 @@ def test_a_printed_command_leaves_a_masked_address_to_its_variable(monkeypatch):
     options = load(find_links="house")
     expected = ("kerneldoctor", "install", "kitchen", "--find-links", "house")
     assert request.Request("install", (), options).command(env, "kitchen").argv == expected
-    assert request.repeating(env, fixes.install(env, "kitchen"), options).argv == expected
-    assert "/****/" in request.repeating(env, fixes.install(env, "kitchen"), load(sources=index))
+    assert request.repeating(fixes.install(env, "kitchen"), options).argv == expected
+    assert "/****/" in request.repeating(fixes.install(env, "kitchen"), load(sources=index))
 
 
 @pytest.mark.parametrize("folder", ["datascience", TOKEN])

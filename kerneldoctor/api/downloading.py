@@ -123,13 +123,13 @@ def _word(backend: str, constraints: Constraints) -> str:
 
 
 def _one_report(replay: settings.Many, python: settings.StrPath | None) -> str:
-    paths = [replay] if isinstance(replay, (str, os.PathLike)) else list(replay or ())
+    paths = settings.many(replay)
     if len(paths) != 1:
         fix = "Download once for each kind of machine, each into its own --dest; for several GPUs, add --gpu."
         raise bad_input(f"a download is for one machine, and --replay names {len(paths)} reports", fix)
     if python is not None:
         raise bad_input("a saved report is another machine: it cannot be combined with --python")
-    return os.fspath(paths[0])
+    return paths[0]
 
 
 def _saved_machine(path: str, gpu: str | None, app: str | None) -> AbsentMachine:

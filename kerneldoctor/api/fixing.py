@@ -50,11 +50,11 @@ def fix(
     env = env._replace(passed_over=(*env.passed_over, *steps.unfixed(env)))
     after = diagnose(env)
     remaining = [finding for finding in after.findings if finding.severity != "note" or finding.code == "no-gpu"]
-    findings = unique(with_sources(env, steps.without_failed(env, [*report.findings, *remaining]), options))
+    findings = unique(with_sources(steps.without_failed(env, [*report.findings, *remaining]), options))
     return report._replace(
         ok=report.ok and after.ok and not errors(findings),
         findings=findings,
         use=after.use if report.changed else None,
         use_needs=after.use_needs if report.changed else None,
-        next=steps.words(repeating(env, steps.after_fix(env, report.findings, after.findings), options)),
+        next=steps.words(repeating(steps.after_fix(env, report.findings, after.findings), options)),
     )

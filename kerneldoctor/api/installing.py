@@ -13,7 +13,7 @@ from kerneldoctor.core.plan import Approve, Progress
 from kerneldoctor.core.report import InstallReport
 from kerneldoctor.core.settings import Settings
 from kerneldoctor.hub.trust import Offer
-from kerneldoctor.installer import pipeline, request
+from kerneldoctor.installer import pipeline
 from kerneldoctor.installer.pipeline import InstallResult
 from kerneldoctor.installer.proposal import Proposal
 from kerneldoctor.installer.request import Consent, Request, other_kernels, repeating, with_sources
@@ -70,15 +70,15 @@ def _with_next(result: InstallResult, request: Request) -> InstallReport:
     # A dry run has stored nothing. Of several that failed together any one may work alone, and so may another build.
     if len(names) == 1 and not one_build:
         env = env._replace(passed_over=(*env.passed_over, *names))
-    findings = unique(with_sources(env, steps.without_failed(env, found), request.options))
+    findings = unique(with_sources(steps.without_failed(env, found), request.options))
     # Another kernel is no next step for someone who said no, or who wants one very build.
     step = None if result.declined else steps.after_failure(env, () if one_build else findings, names)
-    return report._replace(findings=findings, next=steps.words(repeating(env, step, request.options)))
+    return report._replace(findings=findings, next=steps.words(repeating(step, request.options)))
 
 
 def _with_upgrade(env: Environment, report: InstallReport, options: Settings) -> InstallReport:
     """A kernel that works is not replaced unasked, so its later release is the next step."""
-    offers = request.with_sources(env, better_releases(env), options)
+    offers = with_sources(better_releases(env), options)
     others = (finding for finding in report.findings if finding.identity not in {offer.identity for offer in offers})
     return report._replace(findings=(*others, *offers), next=steps.words(steps.first_alternative(offers)))
 
@@ -88,7 +88,7 @@ def _with_use(env: Environment, report: InstallReport, names: Sequence[str] | No
         return _with_each_use(env, report, exact=exact)
     chosen = names or [report.best or "native"]
     switch = apps.how_to_use(env, chosen, as_best=names is None, exact=exact)
-    packages = [spec.name for spec in map(catalogue.package_of, chosen) if spec]
+    packages = catalogue.package_names(chosen)
     remarks = [
         finding for finding in (*better_releases(env), *diagnosis.uv_unlocked(env)) if finding.facts.package in packages
     ]

@@ -82,7 +82,7 @@ def _install_for(offer: Offer, python: settings.StrPath | None) -> Command | Non
 
 def _offer(repo: str, revision: str, python: settings.StrPath | None, find_links: settings.Many) -> Offer:
     # The branch that the app asks for is the one that will be loaded.
-    target = interpreter.find(None if python is None else os.fspath(python), needed=False)
+    target = interpreter.find(python, needed=False)
     dispatcher = Machine(target, Hardware(), (), CallingApp.of(None)).env.dispatcher
     used = next((ref for ref in dispatcher.hub.values() if ref.repo.lower() == repo.lower()), None)
     if used:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Sequence
 
 from kerneldoctor.core import settings, storage
@@ -21,7 +20,7 @@ from kerneldoctor.scan import scan
 
 def undo(*, python: settings.StrPath | None = None) -> UndoReport:
     """Take back the last install, fix or uninstall, or one that was interrupted. Needs no network."""
-    target = interpreter.find(None if python is None else os.fspath(python))
+    target = interpreter.find(python)
     try:
         with transaction.as_findings():
             recovered = recover(target)

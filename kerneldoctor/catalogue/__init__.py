@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any, TypeVar
 
@@ -107,6 +107,11 @@ def package_of(backend: str) -> PackageSpec | None:
     if spec is None:
         return packages()["kernels"] if backend.endswith("_hub") else None
     return packages()[spec.package] if spec.package else None
+
+
+def package_names(backends: Iterable[str]) -> list[str]:
+    """Those of the packages that these backends need."""
+    return [spec.name for spec in map(package_of, backends) if spec]
 
 
 def usual_backend(package: str) -> str | None:

@@ -101,11 +101,6 @@ def rename(source: str, target: str) -> None:
     patiently(os.rename, source, target)
 
 
-def replace(source: str, target: str) -> None:
-    """`os.replace` that outwaits a virus scanner."""
-    patiently(os.replace, source, target)
-
-
 def writable(folder: str) -> bool:
     """Can a file be made in it? On Windows this tries, so ask only when about to write."""
     if sys.platform != "win32":

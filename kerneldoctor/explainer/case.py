@@ -126,13 +126,13 @@ class Case:
         culprit = self.culprit(hit)
         if culprit or hit.frames():
             return culprit
-        wanted = [spec.name for spec in map(catalogue.package_of, self.facts.wanted) if spec]
+        wanted = catalogue.package_names(self.facts.wanted)
         return next((names[0] for names in (wanted, self.kernels) if len(names) == 1), None)
 
     def named_kernel(self) -> str | None:
         """The kernel that the text is most about: by the last frames, the last error, the request, or any mention."""
         errors = [*self.text.find("error")][-1:]
-        wanted = [spec.name for spec in map(catalogue.package_of, self.facts.wanted) if spec]
+        wanted = catalogue.package_names(self.facts.wanted)
         places = [piece for hit in errors for piece in (hit.frames(), hit.line(), hit.source_line())]
         pieces = (*places, *wanted, self.text.flat[-_NAMED_WITHIN:])
         return next(filter(None, (package_in(piece, among=ATTENTION) for piece in pieces)), None)

@@ -208,7 +208,7 @@ def _install(case: Case, spec: PackageSpec, backend: str, code: str) -> str:
     if python_too_old(case):
         source = spec.guide or "PyPI"
         return f"Install a wheel of {spec.name} for Python {env.python.version} and {case.the_torch}, from {source}."
-    words = ["install", catalogue.backends()[backend].install_as or backend]
+    words = ["install", fixes.word_for(backend)]
     if code in _NEEDS_NEWER:
         words.append("--upgrade")
     no_dispatcher = apps.dispatches(env) and older(case.version("diffusers"), catalogue.floor("diffusers"))

@@ -13,6 +13,7 @@ from kerneldoctor.explainer import data, fixes
 from kerneldoctor.explainer.case import ATTENTION, KITCHEN, Case
 from kerneldoctor.explainer.terms import Clue, ErrorMatch, Weight
 from kerneldoctor.explainer.text import Hit, within
+from kerneldoctor.rules.hardware import driver_floor
 
 _FLAG = r"--[A-Za-z][\w-]{1,60}"
 _SIZE = r"(?:morethan)?(\d{1,15}(?:\.\d{1,3})?)([kmgtpe]?)(?:i?b|bytes)"
@@ -73,12 +74,11 @@ def kitchen_unavailable(seen: ErrorMatch) -> Iterator[Clue]:
     message = f"the attention of {what} needs {catalogue.hardware()['kitchen'].needs}, and refuses {case.the_gpu}"
     wrong_gpu = seen.clue(Weight.SURE, "gpu-unsupported", message, fixes.to_native(case))
     too_old = seen.clue(Weight.SURE, "package-too-old", f"{what} has no attention kernel for {case.the_gpu}")
-    driver = catalogue.version_table("drivers").get((needs.cuda or "").partition(".")[0])
     if case.answer(KITCHEN, case.gpu) == "no" or case.vendor not in (None, "nvidia", "amd"):
         yield wrong_gpu
     elif older(case.version(KITCHEN), needs.version):
         yield too_old
-    elif older(hardware.driver, driver) or older(hardware.driver_cuda, needs.cuda):
+    elif older(hardware.driver, driver_floor(needs.cuda)) or older(hardware.driver_cuda, needs.cuda):
         message = f"{what} needs a driver for CUDA {needs.cuda}"
         yield seen.clue(Weight.SURE, "driver-too-old", message, seen.value("update_driver"))
     elif older(case.torch_cuda, needs.cuda) or older(case.torch_hip, needs.rocm):

@@ -71,11 +71,13 @@ def _by_variant(files: list[RepoFile]) -> dict[str, list[RepoFile]]:
     return entries
 
 
+def _machine(env: Environment) -> str:
+    return f"torch {env.torch.version if env.torch else ''} on the {multigpu.label(env) if env.gpu else 'CPU'}"
+
+
 def _no_variant(ref: HubRef, env: Environment, names: list[str], lacks_gpu: str) -> KernelDoctorError:
-    torch = env.torch.version if env.torch else ""
-    gpu = multigpu.label(env) if env.gpu else "CPU"
     why = lacks_gpu or f"it has builds for: {variants.on_offer(names, env)}"
-    message = f"{ref.repo} {ref.ref} has no build for torch {torch} on the {gpu}; {why}"
+    message = f"{ref.repo} {ref.ref} has no build for {_machine(env)}; {why}"
     alternatives = []
     newest = None if lacks_gpu else fixes.newest_torch(env, variants.built_for(names, env))
     if newest:
@@ -90,22 +92,16 @@ def _no_variant(ref: HubRef, env: Environment, names: list[str], lacks_gpu: str)
 def _consent(repo: str, env: Environment) -> tuple[str | None, bool | None]:
     """The commit that a grant pins, if a grant is what allows it, and what the Hub says of the publisher."""
     consent, problems = grants.in_force()
-    granted = next(iter(trust.granted_commits(repo, consent)), None)
-
-    def decide(publisher_trusted: bool) -> trust.Decision:
-        return trust.decide(repo, granted, publisher_trusted=publisher_trusted, grants=consent, variables=env.variables)
-
-    decision = decide(False)
+    decision, pinned = trust.decide_newest(repo, consent, env.variables, publisher_trusted=False)
     hub_says = None
     if decision.reason == "no-consent":
         try:
             hub_says = Hub().publisher_trusted(repo)
-            decision = decide(hub_says)
+            decision, pinned = trust.decide_newest(repo, consent, env.variables, publisher_trusted=hub_says)
         except KernelDoctorError as exc:  # unknown is no
             problems.append(exc.finding._replace(severity="note"))
     if not decision.allowed:
         raise KernelDoctorError.of([local.refusal(env, repo, decision), *problems])
-    pinned = granted if decision.reason == "grant" else None
     return pinned, hub_says
 
 
@@ -292,15 +288,14 @@ def _choose(ref: HubRef, env: Environment, sources: HubSources, granted: list[st
 def _pinned(repo: str, env: Environment) -> str | None:
     """The one commit that would be loaded, where only a grant allows the repository. Raises if none may be."""
     consent, _ = grants.in_force()
-    newest = next(iter(trust.granted_commits(repo, consent)), None)
     try:
         seen = cache.read_receipts(repo).publisher_trusted
     except KernelDoctorError:
         seen = False
-    decision = trust.decide(repo, newest, publisher_trusted=seen, grants=consent, variables=env.variables)
+    decision, pinned = trust.decide_newest(repo, consent, env.variables, publisher_trusted=seen)
     if decision.reason == "disabled":
         raise KernelDoctorError.of([local.refusal(env, repo, decision)])
-    return newest if decision.reason == "grant" else None
+    return pinned
 
 
 def _confirmed(ref: HubRef, env: Environment, sources: HubSources, item: SavedBuild, build: Build) -> Remote:
@@ -323,8 +318,6 @@ def _remote(ref: HubRef, item: SavedBuild, build: Build, *, confirmed: bool) -> 
 def _not_saved(ref: HubRef, env: Environment, items: list[SavedBuild]) -> KernelDoctorError:
     message = f"--no-index allows only the wheelhouses, and they hold no {ref.repo}"
     if items:
-        torch = env.torch.version if env.torch else ""
-        gpu = multigpu.label(env) if env.gpu else "CPU"
         others = listing(f"{item.manifest.ref} as {item.manifest.variant}" for item in items)
-        message += f" {ref.ref} for torch {torch} on the {gpu}; they hold {others}"
+        message += f" {ref.ref} for {_machine(env)}; they hold {others}"
     return KernelDoctorError("hub-no-variant", message, _SAVE_IT)

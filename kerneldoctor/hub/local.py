@@ -72,9 +72,9 @@ def locate(ref: HubRef, env: Environment, *, thorough: bool, parents: tuple[str,
         receipts = cache.Receipts()
 
     granted = trust.granted_commits(ref.repo, consent)
-    newest_grant = granted[0] if granted else None
-    decision = trust.decide(
-        ref.repo, newest_grant, publisher_trusted=receipts.publisher_trusted, grants=consent, variables=env.variables
+    # Under a grant the newest granted commit is the one wanted, even while an older one is on disk.
+    decision, pinned = trust.decide_newest(
+        ref.repo, consent, env.variables, publisher_trusted=receipts.publisher_trusted
     )
     recorded = [build for build in receipts.builds if _is_usable(build, env)]
     ungranted = [build for build in recorded if build.carried and build.commit not in granted]
@@ -84,8 +84,6 @@ def locate(ref: HubRef, env: Environment, *, thorough: bool, parents: tuple[str,
         return Located(findings=(why, *problems))
     if errors(problems):
         return Located(findings=tuple(problems))
-    # Under a grant the newest granted commit is the one wanted, even while an older one is on disk.
-    pinned = newest_grant if decision.reason == "grant" else None
     allowed = [build for build in recorded if build not in ungranted]
     build = _recorded(allowed, ref, pinned) or _unrecorded(ref, pinned, env)
     if build is None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from kerneldoctor.core.settings import is_true
@@ -62,3 +62,12 @@ def decide(
     if is_true(variables.get("DIFFUSERS_TRUST_REMOTE_KERNELS")):
         return Decision(True, "variable")
     return Decision(False, "no-consent")
+
+
+def decide_newest(
+    repo: str, grants: Sequence[Grant], variables: Mapping[str, str], *, publisher_trusted: bool
+) -> tuple[Decision, str | None]:
+    """`decide` for the newest granted commit, and that commit where only its grant allows the repository."""
+    newest = next(iter(granted_commits(repo, grants)), None)
+    decision = decide(repo, newest, publisher_trusted=publisher_trusted, grants=grants, variables=variables)
+    return decision, newest if decision.reason == "grant" else None

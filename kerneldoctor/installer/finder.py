@@ -252,7 +252,7 @@ def _remote_links(source: SourceSpec, url: str, name: str) -> tuple[list[Link], 
         if source.reader == "github":
             links = sources.github_releases(http, url)
         elif source.reader == "simple":
-            links = sources.simple_index(http, url, name)
+            links = sources.links_page(http, f"{url.rstrip('/')}/{name}/")  # PEP 503 or PEP 691
         else:
             links = sources.links_page(http, url)
     except TooLarge as exc:
@@ -302,7 +302,7 @@ class WheelStore:
         """Move a file into the store, and return its new path."""
         kept = os.path.join(self._folder(sha256), filename)
         os.makedirs(os.path.dirname(kept), exist_ok=True)
-        storage.replace(path, kept)
+        storage.patiently(os.replace, path, kept)
         return kept
 
     def _folder(self, key: str) -> str:

@@ -32,7 +32,7 @@ from kerneldoctor.rules import best, multigpu, steps
 from kerneldoctor.rules.backends import is_absence
 from kerneldoctor.rules.diagnosis import upgrade_key
 from kerneldoctor.rules.status import verdict
-from kerneldoctor.scan import per_gpu, rescan
+from kerneldoctor.scan import rescan
 from kerneldoctor.selftest import imports, runner, verdicts
 
 log = logging.getLogger("kerneldoctor")
@@ -104,7 +104,7 @@ class _Pipeline:
             if self.recovered or self.machine.env.interrupted_install:
                 self.machine = rescan(self.machine)
         if not self.names:
-            self.machine = per_gpu(self.machine)
+            self.machine = self.machine.with_env(multigpu.shared_out(self.machine.env))
         while True:
             target = self._candidates()
             report = InstallReport(all(choice.ok for choice in target.choices))

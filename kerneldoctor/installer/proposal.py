@@ -326,7 +326,7 @@ def suspect(env: Environment, proposal: Proposal, failure: FailedTest) -> Packag
     wheels, spec = proposal.plan.wheels, catalogue.package_of(failure.backend)
     if spec and spec.signature and failure.code == "api-drift":
         return next((wheel.package for wheel in wheels if wheel.package.name == spec.name), None)
-    kernels = [spec.name for spec in map(catalogue.package_of, proposal.backends) if spec]
+    kernels = catalogue.package_names(proposal.backends)
     return planner.suspect_package(env, wheels, failure.involved, [*kernels, *proposal.constraints.replace])
 
 

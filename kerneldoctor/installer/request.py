@@ -122,14 +122,14 @@ def _with_somewhere(fix: str, options: Settings) -> str:
     return fixes.with_network(fix)
 
 
-def with_sources(env: Environment, findings: Iterable[Finding], options: Settings) -> tuple[Finding, ...]:
+def with_sources(findings: Iterable[Finding], options: Settings) -> tuple[Finding, ...]:
     """Each fix that fetches wheels, with the source options of the command that gives it."""
     return tuple(
-        finding._replace(fix=repeating(env, _with_somewhere(finding.fix, options), options)) for finding in findings
+        finding._replace(fix=repeating(_with_somewhere(finding.fix, options), options)) for finding in findings
     )
 
 
-def repeating(env: Environment, fix: Fix, options: Settings) -> Fix:
+def repeating(fix: Fix, options: Settings) -> Fix:
     """The same for one fix."""
     if not isinstance(fix, Command) or fix.verb not in steps.FIXING:
         return fix

@@ -198,11 +198,6 @@ class _Anchors(HTMLParser):
             self.base = self.base or values.get("href") or ""
 
 
-def simple_index(http: Http, url: str, project: str) -> list[Link]:
-    """One project's files on a PEP 503 or PEP 691 index."""
-    return links_page(http, f"{url.rstrip('/')}/{project}/")
-
-
 def links_page(http: Http, url: str) -> list[Link]:
     """The links on a page and those that follow it. A wheel's own URL stands for itself, with no request."""
     if urlsplit(url).path.endswith(".whl"):

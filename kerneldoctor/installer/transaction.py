@@ -29,7 +29,7 @@ from kerneldoctor.rules import diagnosis, fixes
 from kerneldoctor.rules.requirements import needed_among
 
 
-def explained(exc: OSError) -> KernelDoctorError:
+def _explained(exc: OSError) -> KernelDoctorError:
     """A file system's error as a finding. By the time this is called, the environment is the old one."""
     if exc.errno in (errno.ENOSPC, errno.EDQUOT):
         fix = "Free some disk space, then try again."
@@ -50,7 +50,7 @@ def as_findings() -> Iterator[None]:
     try:
         yield
     except OSError as exc:
-        raise explained(exc) from exc
+        raise _explained(exc) from exc
 
 
 @contextlib.contextmanager

@@ -94,7 +94,7 @@ def _write(wheels: Sequence[Wheel], remotes: Sequence[Remote], folder: str, prog
         # pip reads the folder "." as relative to this file.
         file.write(_HEADER + "\n".join(["--no-index", "--find-links .", *pins.values(), ""]))
     plain = os.path.join(folder, PINS)
-    if os.path.exists(plain) and not read_text(plain).startswith(_PINS_HEADER):
+    if os.path.exists(plain) and not pins_in(folder):
         return
     with open(plain, "w", encoding="utf-8") as file:
         file.write(_PINS_HEADER + "".join(f"{line.split()[0]}\n" for line in pins.values()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import re
 import struct
@@ -311,21 +312,13 @@ class Pe:
         if not self._exports:
             return set()
         count, table = self._reader.unpack("<24xI4xI", self._offset(self._exports))
-        found = set()
-        for name in names:
-            low, high = 0, count
-            while low < high:
-                middle = (low + high) // 2
-                (address,) = self._reader.unpack("<I", self._offset(table) + 4 * middle)
-                export = self._reader.string(self._offset(address))
-                if export == name:
-                    found.add(name)
-                    break
-                if export < name:
-                    low = middle + 1
-                else:
-                    high = middle
-        return found
+
+        def export(index: int) -> str:
+            (address,) = self._reader.unpack("<I", self._offset(table) + 4 * index)
+            return self._reader.string(self._offset(address))
+
+        places = {name: bisect.bisect_left(range(count), name, key=export) for name in names}
+        return {name for name, index in places.items() if index < count and export(index) == name}
 
     def gpu_code(self) -> tuple[str, ...] | None:
         """The architectures that it has code for: empty with no GPU code, None if that cannot be read."""

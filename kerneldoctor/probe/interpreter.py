@@ -17,6 +17,7 @@ from kerneldoctor.core import child
 from kerneldoctor.core.environment import Python
 from kerneldoctor.core.errors import bad_input
 from kerneldoctor.core.serial import from_json
+from kerneldoctor.core.settings import StrPath
 from kerneldoctor.core.storage import real_paths
 from kerneldoctor.core.versions import numbers
 from kerneldoctor.probe import comfyui, self_report
@@ -100,7 +101,7 @@ def _this_python() -> str:
     return child.own_python() or Python().executable
 
 
-def find(given: str | None, *, needed: bool = True) -> Interpreter:
+def find(given: StrPath | None, *, needed: bool = True) -> Interpreter:
     """The one named, else that of the app whose folder this is, else under pipx or uvx the user's, else this.
 
     Raises UsageError where one is `needed`, and there is only the tool's own.
@@ -113,7 +114,7 @@ def find(given: str | None, *, needed: bool = True) -> Interpreter:
             fix = "Name the Python or venv that runs your models with --python PATH, or activate it."
             raise bad_input("kerneldoctor runs in a tool's own environment, and found no project's here", fix)
     if given is not None:
-        return _ask(_executable(given), given)
+        return _ask(_executable(os.fspath(given)), os.fspath(given))
     this = running()
     if this.user_site and _is_embedded(this.executable):  # this process sees more than the app does
         return _ask(this.executable, this.executable)._replace(foreign=False)

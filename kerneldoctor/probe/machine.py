@@ -127,7 +127,7 @@ def _stamps(python: Interpreter) -> list[object]:
 def _by_conda(interpreter: Interpreter, site: Site) -> bool:
     """pip's metadata says who wrote it. Older conda packages have an egg's, which does not."""
     dist = site.dist("torch")
-    installer = read_text(os.path.join(dist.info, "INSTALLER")).strip() if dist else ""
+    installer = dist.installer() if dist else ""
     if installer:
         return installer == "conda"
     return bool(glob.glob("pytorch-[0-9]*.json", root_dir=os.path.join(interpreter.prefix, "conda-meta")))

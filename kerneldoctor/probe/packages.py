@@ -100,7 +100,7 @@ def _with_access(package: Package, site: Site) -> Package:
     name = package.name.replace("-", "_")
     module = site.module(name)
     if module is None:
-        root = denied_root(name, dist, site)
+        root = denied_root(name, dist)
         return package._replace(denied_files=(name,), checkout=None if root == dist.root else root) if root else package
     if is_denied(os.path.join(module, "__init__.py")):
         package = package._replace(denied_files=(f"{name}/__init__.py",))
@@ -234,8 +234,7 @@ def outline(name: str, dist: Dist) -> Package:
     """What its metadata says, without reading its other files."""
     fields = dist.metadata()
     version = fields["version"][0] if "version" in fields else dist.version()
-    by_conda = read_text(os.path.join(dist.info, "INSTALLER"), 100).strip() == "conda"
-    return Package(name, version, tuple(fields.get("requires-dist", ())), dist.root, conda=by_conda)
+    return Package(name, version, tuple(fields.get("requires-dist", ())), dist.root, conda=dist.installer() == "conda")
 
 
 def _with_files(package: Package, dist: Dist, modules: tuple[str, ...], loader: Loader, *, importable: bool) -> Package:
@@ -291,7 +290,7 @@ def package_of(dist: Dist) -> str | None:
     record = _conda_record(dist)
     if record:
         return os.path.basename(record[0]).rsplit("-", 2)[0]
-    return dist.name if read_text(os.path.join(dist.info, "INSTALLER"), 100).strip() == "conda" else None
+    return dist.name if dist.installer() == "conda" else None
 
 
 def _conda_record(dist: Dist) -> tuple[str, set[str]] | None:

@@ -148,6 +148,10 @@ class Dist(NamedTuple):
         from_name = os.path.splitext(os.path.basename(self.info))[0].partition("-")[2].partition("-")[0]
         return self.metadata().get("version", [from_name or "0"])[0]
 
+    def installer(self) -> str:
+        """The tool that wrote it, such as pip or conda; empty for an egg."""
+        return read_text(os.path.join(self.info, "INSTALLER"), 100).strip()
+
     def wheel_url(self) -> str | None:
         """Where its wheel came from, unless that was an index."""
         try:
@@ -326,7 +330,7 @@ def comes_before(module: str, name: str, dist: Dist, site: Site) -> bool:
     return root_of(module, name) in site.path[: site.path.index(dist.root)]
 
 
-def denied_root(name: str, dist: Dist, site: Site) -> str | None:
+def denied_root(name: str, dist: Dist) -> str | None:
     """The folder that holds the distribution's package, if `import name` misses it as this user may not enter it."""
     linked = linked_folders(dist)
     for root in (dist.root, *linked, *(os.path.join(folder, "src") for folder in linked)):

@@ -39,7 +39,7 @@ def probe_torch(site: Site) -> Torch | None:
     folder = _built_folder(site)
     if folder is None:
         dist = site.dist("torch")
-        return Torch(dist.version(), build_known=False) if dist and denied_root("torch", dist, site) else None
+        return Torch(dist.version(), build_known=False) if dist and denied_root("torch", dist) else None
     path = os.path.join(folder, "version.py")
     values = dict(re.findall(r"""(?m)^(\w+)(?:\s*:[^=\n]+)?\s*=\s*["']([^"'\n]+)["']""", read_text(path)))
     if "__version__" not in values:

@@ -239,10 +239,7 @@ def _remarks(skipped: dict[str, Sequence[Finding]]) -> tuple[Finding, ...]:
         remark = cause._replace(severity="note", message=f"skipped {name}: {cause.message}")
         if outages([cause]):  # something better may be available later
             remark = remark._replace(severity="warning")
-        elif cause.code in (
-            "no-wheel",
-            "hub-no-variant",
-        ):  # its fix is another kernel, and the next one is tried anyway
+        elif cause.code in ("no-wheel", "hub-no-variant"):  # its fix is another kernel, which is tried anyway
             remark = remark._replace(fix="")
         remarks += [remark, *offers]
     return tuple(remarks)

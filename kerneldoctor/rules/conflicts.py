@@ -23,19 +23,6 @@ _KIND = "models:"
 _DEFAULT_BACKEND = "DIFFUSERS_ATTN_BACKEND"
 
 
-def corrected(env: Environment, guesses: list[Finding]) -> list[Finding]:
-    """The guesses that no import has disproved, and the failure that none of them foresaw."""
-    if not _any_stored(env):  # the keys are slow to make
-        return guesses
-    kept = [guess for guess in guesses if not (guess.facts.package and pass_key(env, guess) in env.failed_trials)]
-    found = _any_failure(env)
-    if found is None or _foreseen(found, kept):
-        return kept
-    if _failure(env, stored=True) is None:  # `fix` will not see it, so it must not pass for one that `fix` repairs
-        found = found.about(package=None)
-    return [found, *kept]
-
-
 def confirmations(env: Environment, guesses: Sequence[Finding]) -> list[Finding]:
     """A failure that was foreseen is no second fault, so it is only noted."""
     found = _any_failure(env)
@@ -157,8 +144,20 @@ def conflict_findings(env: Environment) -> list[Finding]:
 
 
 def model_blockers(env: Environment) -> list[Finding]:
-    """Why no model of this app can be imported here, whichever backend it would use."""
-    return corrected(env, guessed_blockers(env))
+    """Why no model of this app can be imported here, whichever backend it would use.
+
+    These are the guesses that no import has disproved, and the failure that none of them foresaw.
+    """
+    guesses = guessed_blockers(env)
+    if not _any_stored(env):  # the keys are slow to make
+        return guesses
+    kept = [guess for guess in guesses if not (guess.facts.package and pass_key(env, guess) in env.failed_trials)]
+    found = _any_failure(env)
+    if found is None or _foreseen(found, kept):
+        return kept
+    if _failure(env, stored=True) is None:  # `fix` will not see it, so it must not pass for one that `fix` repairs
+        found = found.about(package=None)
+    return [found, *kept]
 
 
 def guessed_blockers(env: Environment) -> list[Finding]:

@@ -193,7 +193,7 @@ def combine(env: Environment, reports: Sequence[CheckReport], names: Sequence[st
         tuple(verdicts),
         env,
         best=multigpu.common(row.best for row in rows),
-        why=multigpu.reasons(rows),
+        why="; ".join(f"{row.best} for the {row.name}" for row in rows),
         use=multigpu.common(row.use for row in rows),
         use_needs=next(filter(None, (report.use_needs for report in reports)), None),
         next=steps.words(steps.after_check(env, findings, names)),

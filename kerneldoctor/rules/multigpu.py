@@ -8,7 +8,6 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from kerneldoctor.core.environment import Environment, Gpu
 from kerneldoctor.core.finding import Finding, Status, Verdict, unique
-from kerneldoctor.core.report import GpuReport
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -111,11 +110,6 @@ def common(answers: Iterable[T | None]) -> T | None:
     """The answer, if it is the same for every GPU."""
     distinct = set(answers)
     return distinct.pop() if len(distinct) == 1 else None
-
-
-def reasons(rows: Iterable[GpuReport]) -> str:
-    """Each GPU's kernel, in one line."""
-    return "; ".join(f"{row.best} for the {row.name}" for row in rows)
 
 
 def shared_out(env: Environment) -> Environment:

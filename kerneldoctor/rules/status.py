@@ -33,7 +33,7 @@ def all_verdicts(env: Environment) -> list[Verdict]:
 
 def obstacles(env: Environment, names: Sequence[str]) -> list[Finding]:
     """What stands in the way of these backends, and that an install of them cannot fix."""
-    packages = {spec.name for name in names if (spec := catalogue.package_of(name))}
+    packages = catalogue.package_names(names)
     found: list[Finding] = []
     fixable: set[tuple[str, str]] = set()
     for name in names:

@@ -198,7 +198,7 @@ def _is_only_absent(env: Environment, fault: Finding) -> bool:
 
 def after_failure(env: Environment, findings: Sequence[Finding], named: Sequence[str] = ()) -> Command | None:
     """After a command that got nothing: fix what stays broken, else the first alternative that needs no consent."""
-    packages = [spec.name for spec in map(catalogue.package_of, named) if spec]
+    packages = catalogue.package_names(named)
     if any(can_help(env, package) for package in packages or ["torch"]):
         return fixes.own(env, "fix")
     return first_alternative(findings)

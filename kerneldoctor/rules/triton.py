@@ -78,9 +78,8 @@ def _paired_minor(env: Environment) -> str | None:
     declared = _declared(env)
     if declared:
         return minor(declared[2])
-    released = env.torch and not re.search(
-        r"dev|a0", env.torch.version
-    )  # a nightly may pair with the release before or after
+    # A nightly may pair with the release before or after.
+    released = env.torch and not re.search(r"dev|a0", env.torch.version)
     release = catalogue.torch_releases().get(minor(env.torch.version)) if env.torch and released else None
     return release.triton if release else None
 
