@@ -12,12 +12,12 @@ if TYPE_CHECKING:
     from kerneldoctor.api.checking import check as check
     from kerneldoctor.api.downloading import download as download
     from kerneldoctor.api.explaining import explain as explain
-    from kerneldoctor.api.fixing import fix as fix
     from kerneldoctor.api.inspecting import inspect as inspect
+    from kerneldoctor.api.installing import fix as fix
     from kerneldoctor.api.installing import install as install
+    from kerneldoctor.api.installing import undo as undo
+    from kerneldoctor.api.installing import uninstall as uninstall
     from kerneldoctor.api.trusting import trust as trust
-    from kerneldoctor.api.undoing import undo as undo
-    from kerneldoctor.api.uninstalling import uninstall as uninstall
     from kerneldoctor.backend import Backend as Backend
     from kerneldoctor.core.errors import KernelDoctorError as KernelDoctorError
     from kerneldoctor.core.errors import UsageError as UsageError
@@ -40,12 +40,12 @@ _HOMES = {
     "download": "api.downloading",
     "ensure_backend": "ensure",
     "explain": "api.explaining",
-    "fix": "api.fixing",
+    "fix": "api.installing",
     "inspect": "api.inspecting",
     "install": "api.installing",
     "trust": "api.trusting",
-    "undo": "api.undoing",
-    "uninstall": "api.uninstalling",
+    "undo": "api.installing",
+    "uninstall": "api.installing",
 }
 __all__ = list(_HOMES)
 

@@ -9,11 +9,8 @@ from urllib.parse import unquote, urlsplit
 import click
 
 from kerneldoctor.api.downloading import download
-from kerneldoctor.api.fixing import fix
-from kerneldoctor.api.installing import install
+from kerneldoctor.api.installing import fix, install, undo, uninstall
 from kerneldoctor.api.trusting import TrustReport, trust
-from kerneldoctor.api.undoing import undo
-from kerneldoctor.api.uninstalling import uninstall
 from kerneldoctor.catalogue.types import SourceSpec
 from kerneldoctor.cli import options, output
 from kerneldoctor.cli.output import is_verbose, item, say, wrapped
