@@ -162,11 +162,15 @@ class Patch:
         with contextlib.suppress(AttributeError, TypeError):
             self._fill([slot for slot in slots if not self.holds(slot.holder, slot.name)], self._record.late)
 
+    def guards(self) -> list[Any]:
+        """Those of its marks."""
+        return [guard for value in self._values if (guard := getattr(value, "_kerneldoctor", None))]
+
     def at_step(self, step: int, steps: int, *, middle: bool) -> None:
         """Tell its guards which step comes next. Under a step schedule, put in the mark for that step."""
         if not self.in_force:
             return
-        for guard in filter(None, (getattr(value, "_kerneldoctor", None) for value in self._values)):
+        for guard in self.guards():
             guard.at_step(step, steps)
         if len(self._values) < 2:
             return

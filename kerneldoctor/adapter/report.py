@@ -169,7 +169,9 @@ class Report:
         if settings := self.sparse_layers:
             largest = max((choice.error or 0.0 for choice in choices if choice.kernel == "sparse"), default=0.0)
             counts = ", ".join(f"{count} {setting.replace('sparse', 'at')}" for setting, count in settings.items())
-            lines.append(f"Sparse layers: {counts}; largest error {largest:.3f}")
+            served = self.calls_by_backend.get("sparse")
+            outcome = f"largest error {largest:.3f}" if served else "no setting kept within max_error"
+            lines.append(f"Sparse layers: {counts}; {outcome}")
         return "\n".join([*lines, f"Attention time saved: {_saved(choices)}"])
 
     def __repr__(self) -> str:

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
-from kerneldoctor.adapter import changes
+from kerneldoctor.adapter import changes, targets
 from kerneldoctor.adapter.changes import Changes
 from kerneldoctor.adapter.patch import Config, Patch, Policy
 from kerneldoctor.attention import marks
@@ -66,10 +67,10 @@ class _Steps:
 
     def follow(self, changes: Changes) -> None:
         """Start observing the scheduler, until these changes are undone."""
-        for name, after in (("set_timesteps", self._started), ("step", self._stepped)):
+        for name, after in (("set_timesteps", self.started), ("step", self._stepped)):
             changes.set(self._scheduler, name, _Observed(self._scheduler, name, after))
 
-    def _started(self, arguments: dict[str, Any]) -> None:
+    def started(self, arguments: dict[str, Any]) -> None:
         self._calls = self._index = 0
         self._tell()
 
@@ -102,7 +103,10 @@ class Schedule:
     def __init__(self, patches: Iterable[Patch], policy: Policy, first: int, last: int, changes: Changes) -> None:
         self._patches, self._policy, self._counts = list(patches), policy, (first, last)
         self._changes = weakref.ref(changes)  # they last as long as the report, which alone can undo them
-        self._scheduler: Any = None
+        self._scheduler: Any = None  # the pipeline's own
+        self._followed: weakref.WeakSet[Any] = weakref.WeakSet()
+        for guard in (guard for patch in self._patches for guard in patch.guards() if guard.memory.sparse):
+            guard.memory.sparse.find_scheduler = self._follow_running
 
     def attach(self, pipeline: Any) -> None:
         """Follow the pipeline's scheduler, and any that takes its place."""
@@ -113,8 +117,25 @@ class Schedule:
 
     def follow(self, scheduler: Any) -> None:
         """Switch by this scheduler's steps."""
-        _Steps(scheduler, self._at_step).follow(self._changes() or Changes())
+        self._observe(scheduler)
         self._scheduler = scheduler
+
+    def _observe(self, scheduler: Any) -> _Steps:
+        steps = _Steps(scheduler, self._at_step)
+        steps.follow(self._changes() or Changes())
+        self._followed.add(scheduler)
+        return steps
+
+    def _follow_running(self) -> None:
+        """Another pipeline may share the model, as after `from_pipe()`. Its first call shows it, in its first step."""
+        frame: Any = sys._getframe(1)
+        while frame is not None:
+            caller: Any = frame.f_locals.get("self") if frame.f_code.co_name == "__call__" else None
+            if targets.is_pipeline(caller) and has_scheduler(caller):
+                if caller.scheduler not in self._followed:
+                    self._observe(caller.scheduler).started({})
+                return
+            frame = frame.f_back
 
     def follows(self, pipeline: Any) -> bool:
         """Is its scheduler the one that is followed?"""

@@ -156,7 +156,7 @@ class Guard:
                 keep(memory.routes, place, route)
             if self.setup.rivals and not self.sparse:
                 sparse.suggest(memory.counters, call, plan, self.setup.assumed)
-        if long and (out := long.attend(call, plan, route.selection, site, captured)) is not None:
+        if long and (out := long.attend(call, plan, route, site, captured)) is not None:
             return out
         if route.order:
             return self._serve(route, call, plan, site, captured)

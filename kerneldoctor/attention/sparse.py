@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import random
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,11 +25,14 @@ from kerneldoctor.attention.candidate import (
     runs_on,
 )
 from kerneldoctor.attention.counters import Counters, Kind, Selection, Setup
+from kerneldoctor.attention.router import Route
 from kerneldoctor.core.finding import note, warning
 from kerneldoctor.core.versions import older
 
 NAME = "sparse"
 _RETRY = 60  # calls between two tries of a sparser setting; a try wastes less than one call, so under 2%
+_HEAD = 5  # times the layer's limit, for one head of one sample: on a trained model the worst had 4 times its error
+_LOST_HEAD = 0.5  # and never less than this, since the limit is meant for the layer
 _CAPTURED = Refusal("unchecked", "its error cannot be measured in a CUDA graph, so those calls stay dense")
 _PARALLEL = Refusal("parallel", "calls stay dense under context parallelism")
 
@@ -89,40 +94,49 @@ class _LayerState:
     calls: int = 0  # since it last tried a sparser one
 
 
+class _Run(threading.local):
+    """A thread's run of the scheduler. Nothing passes from one to the next, so that a seed gives one video."""
+
+    def __init__(self) -> None:
+        self.is_dense_step: bool | None = None  # until it hears of a step
+        self.start()
+
+    def start(self) -> None:
+        self.layers: dict[verifier.Layer, _LayerState] = {}
+        self.generator = random.Random(0)
+
+
 class SparseAttention:
     """For one application. `settings` has the sparsest first."""
 
     def __init__(self, setup: Setup, settings: tuple[SparseSetting, ...], native: Runner, counters: Counters) -> None:
         self._setup, self._settings, self._native, self._counters = setup, settings, native, counters
         self._failures = Failures()
-        self._is_dense_step: bool | None = None  # until it hears of a step
-        self._start_run()
-
-    def _start_run(self) -> None:
-        """Nothing passes from one run to the next, so that a seed gives one video."""
-        self._layers: dict[verifier.Layer, _LayerState] = {}
-        self._generator = random.Random(0)
+        self._run = _Run()
+        self.find_scheduler: Callable[[], None] | None = None  # may call `at_step`, for a run that nobody announced
 
     def at_step(self, step: int, steps: int) -> None:
         """Call this before each step, counting from 0."""
         wanted = self._setup.dense_steps
         if isinstance(wanted, float):
             wanted = wanted and max(1, round(wanted * steps))
-        self._is_dense_step = step < wanted
+        self._run.is_dense_step = step < wanted
         if step == 0:
-            self._start_run()
+            self._run.start()
 
-    def attend(self, call: Call, plan: masks.MaskPlan, dense: Selection | None, site: str, captured: bool) -> Any:
-        """The output of a long call, or None if it is to be dense. `dense` is what was chosen for that."""
+    def attend(self, call: Call, plan: masks.MaskPlan, dense: Route, site: str, captured: bool) -> Any:
+        """The output of a long call, or None if it is to be dense. `dense` is its way then."""
+        if self.find_scheduler:
+            self.find_scheduler()
         why = _PARALLEL if call.parallel is not None else _CAPTURED if captured else self._settings[0].refusal(call)
         if why:
             self._counters.explain(NAME, why, call.query)
-        if why or self._is_dense_step or plan.kind not in ("all", "keys"):
+        if why or self._run.is_dense_step or plan.kind not in ("all", "keys"):
             return None
         selection = self._select(call, plan, dense)
         if not selection.order:
             return None
-        if self._is_dense_step is None and self._setup.dense_steps:
+        if self._run.is_dense_step is None and self._setup.dense_steps:
             self._counters.add(note("advice", "sparse has no scheduler to follow, so it keeps no step dense"))
         if context.text_rows(call.query.shape[1]) is None:
             message = "sparse does not know where this model has its text tokens, so it keeps no rows exact"
@@ -144,7 +158,7 @@ class SparseAttention:
 
     def _sparsest(self, call: Call, plan: masks.MaskPlan, selection: Selection, layer: verifier.Layer) -> Any:
         """From the layer's own setting on, the first output that is within the limit."""
-        state = self._layers.setdefault(layer, _LayerState())
+        state = self._run.layers.setdefault(layer, _LayerState())
         usable = [level for level, setting in enumerate(self._settings) if setting.name in selection.order]
         state.calls += 1
         if state.calls >= _RETRY:
@@ -152,9 +166,10 @@ class SparseAttention:
         for level in (level for level in usable if level >= state.level):
             setting = self._settings[level]
             out = setting.run(call, plan)
-            figures = verifier.measure(call, out, verifier.Reference(self._native, plan, self._generator))
+            figures = verifier.measure(call, out, verifier.Reference(self._native, plan, self._run.generator))
             fault = figures.fault()
-            if not fault and figures.error <= self._setup.max_error:
+            limit = self._setup.max_error
+            if not fault and figures.error <= limit and figures.head_error <= max(_HEAD * limit, _LOST_HEAD):
                 selection.calls[setting.name] += 1
                 selection.error = max(figures.error, selection.error or 0.0)
                 self._counters.sparse_layers[layer] = setting.name
@@ -168,7 +183,7 @@ class SparseAttention:
         self._counters.sparse_layers[layer] = "dense"
         return None
 
-    def _select(self, call: Call, plan: masks.MaskPlan, dense: Selection | None) -> Selection:
+    def _select(self, call: Call, plan: masks.MaskPlan, dense: Route) -> Selection:
         """The settings that are faster on this kind of call than the dense kernel."""
         kind, selections = Kind.of(call, plan), self._counters.selections
         key = (kind.rounded(), call.query.device, NAME)
@@ -177,7 +192,9 @@ class SparseAttention:
                 selections[key] = Selection(kind, NAME, False, tuple(setting.name for setting in self._settings))
             elif key not in selections:
                 tuner = tuning.Tuner(self._setup, self._native, self._counters)
-                selections[key] = tuner.decide_sparse(self._settings, call, plan, dense)
+                selections[key] = made = tuner.decide_sparse(self._settings, call, plan, next(iter(dense.order), None))
+                if made.times and dense.selection and dense.selection.times:  # time saved is against native attention
+                    made.times = {**made.times, "native": dense.selection.times["native"]}
                 if older(torch.__version__, fast := catalogue.sparse().fast_from_torch):
                     self._counters.add(note("advice", f"sparse groups keys several times faster with torch {fast}"))
         return selections[key]

@@ -8,7 +8,7 @@ import random
 import threading
 import warnings
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -33,6 +33,7 @@ class Tuner(NamedTuple):
     setup: Setup
     native: Runner
     counters: Counters
+    baseline: KernelCandidate | None = None  # the one to beat, if that is not native attention
 
     def decide(
         self, able: Sequence[KernelCandidate], call: Call, plan: masks.MaskPlan, ranks: Ranks | None
@@ -49,22 +50,19 @@ class Tuner(NamedTuple):
         return selection
 
     def decide_sparse(
-        self, settings: Sequence[KernelCandidate], call: Call, plan: masks.MaskPlan, dense: Selection | None
+        self, settings: Sequence[KernelCandidate], call: Call, plan: masks.MaskPlan, dense: KernelCandidate | None
     ) -> Selection:
-        """Any setting may serve that beats the dense kernel."""
+        """Any setting may serve that beats the dense kernel. That takes native attention's place in this race."""
         selection = Selection(Kind.of(call, plan), "sparse", tuned=True)
         if self.setup.plan is None:
-            self._time(selection, settings, call, plan, None)
+            self._replace(baseline=dense)._time(selection, settings, call, plan, None)
         else:
             self._follow(selection, settings, None)
-        if dense and dense.kernel in dense.times and selection.times:
-            best = dense.times[dense.kernel]
-            for name, time in selection.times.items():
-                if name != "native" and not time.leads(best):
-                    selection.lost[name] = _too_slow(time, best)
-            selection.order = tuple(name for name in selection.order if name not in selection.lost)
         _explain(selection, [each for each in settings if each.name not in selection.order])
         return selection
+
+    def _run_baseline(self, call: Call, plan: masks.MaskPlan) -> Any:
+        return self.baseline.run(call, plan) if self.baseline else self.native.run(call)
 
     def _follow(self, selection: Selection, able: Sequence[KernelCandidate], ranks: Ranks | None) -> None:
         """Only among the candidates, so a plan cannot bring in a kernel that the backend would not use."""
@@ -108,7 +106,7 @@ class Tuner(NamedTuple):
         self, selection: Selection, racing: Sequence[KernelCandidate], call: Call, plan: masks.MaskPlan
     ) -> None:
         def entry_of(kernels: Iterable[KernelCandidate]) -> speeds.Key:
-            names = {each.backend for each in kernels}
+            names = {each.backend for each in (*kernels, self.baseline) if each}
             return speeds.Key.of(call.query.device, self.setup.assumed, selection.kind, names, verify=self.setup.verify)
 
         names = [each.name for each in racing]
@@ -121,7 +119,7 @@ class Tuner(NamedTuple):
             selection.times, selection.remembered = stored, True
             return
         # cuDNN makes its plan in this first call. The model would pay for the plan too, but not for the call.
-        clock.seconds(functools.partial(self.native.run, call), call.query.device)
+        clock.seconds(functools.partial(self._run_baseline, call, plan), call.query.device)
         began = clock.now_ms()
         selection.times, lost = self._race(racing, call, plan)
         selection.measuring_ms = clock.now_ms() - began + selection.times["native"].median_ms
@@ -148,7 +146,7 @@ class Tuner(NamedTuple):
         self, racing: Sequence[KernelCandidate], call: Call, plan: masks.MaskPlan
     ) -> tuple[dict[str, Time], dict[str, candidate.Refusal]]:
         """The time of one whole call with its checks, for each that did not raise."""
-        device, native = call.query.device, functools.partial(self.native.run, call)
+        device, native = call.query.device, functools.partial(self._run_baseline, call, plan)
         native_ms = 1000 * clock.seconds(native, device)
         if native_ms <= _LONG_MS:  # a second sample is cheap, and one slow one must not start a race
             native_ms = min(native_ms, 1000 * clock.seconds(native, device))
@@ -157,7 +155,7 @@ class Tuner(NamedTuple):
         sparse = racing[0].backend == "sparse"  # much of its time is the same for any number of heads
         part = _on_few_heads(call) if native_ms > _LONG_MS and not sparse else call
         calls = {each.name: functools.partial(self._checked, each, part, plan) for each in racing}
-        times, lost = clock.race({"native": functools.partial(self.native.run, part), **calls}, device)
+        times, lost = clock.race({"native": functools.partial(self._run_baseline, part, plan), **calls}, device)
         if "native" in lost:
             return {"native": Time(native_ms, 0.0)}, {}
         compared = [each.name for each in racing if self.setup.verify and not each.part_of_torch and each.name in times]

@@ -69,9 +69,9 @@ class Time(NamedTuple):
     spread_ms: float  # the range of the middle half
 
     def leads(self, other: Time) -> bool:
-        """Is it shorter by more than the noise?"""
+        """Is it shorter by more than the noise, or by more than half?"""
         noise = max(self.spread_ms, other.spread_ms, _LEAST_NOISE * other.median_ms)
-        return other.median_ms - self.median_ms > noise
+        return other.median_ms - self.median_ms > min(noise, other.median_ms / 2)
 
 
 class Python(NamedTuple):

@@ -215,3 +215,23 @@ def test_it_holds_compiled_offloaded_and_in_copies(change, sol):
     report = sparse().apply(model, tune=False, max_error=0.04)
     close(models.forward(change(model), inputs), expected, 0.05)
     assert sol.calls["sparse"] == [0.08, 0.16] and "rows exact" not in str(report)
+
+
+def test_a_second_pipeline_that_shares_the_model_goes_by_its_own_scheduler(sol):
+    first, second = Pipe(sol), Pipe(sol)
+    second.transformer = first.transformer
+    sparse().apply(first)
+    expected = first(5)
+    first.scheduler.step(
+        torch.zeros(1), first.scheduler.set_timesteps(5) or first.scheduler.timesteps[0], torch.zeros(1)
+    )
+    assert second(5) == second(5) == expected and expected[:2] == [[0, 0, 0], [0.05, 0.07, 0]]
+
+
+def test_a_lost_head_is_not_returned_however_quiet_it_is(monkeypatch):
+    monkeypatch.setattr("comfy_kitchen.sol_attn", lambda *x, **rest: reference(*x).index_fill(2, torch.tensor(0), 0))
+    report = sparse().apply(layer := Layer(), tune=False)
+    query, key, value = qkv(**LONG, heads=40)
+    value[:, :, 0] *= 0.3
+    assert torch.equal(layer(query, key, value), reference(query, key, value))
+    assert "1 dense; no setting kept within max_error" in str(report)
