@@ -235,6 +235,11 @@ class _Search:
             dispatched=apps.dispatches(env),
             attn_implementation=attn_implementation(env, name),
         )
+        if env.app.name == "transformers" and name != "native" and backend.attn_implementation == "sdpa":
+            message = f'transformers has no name for {name}, so attn_implementation is "sdpa"'
+            unnamed = note("advice", message, f"To run {name}, call backend.apply() on the model or its pipeline.")
+            backend.findings += (unnamed,)
+            log.log(logging.WARNING if env.app.option else logging.INFO, "%s. %s", unnamed.message, unnamed.fix)
         if as_best or name == "sparse":  # their imports are tested at `.apply()`, so that an app's start stays quick
             backend.find_rivals = functools.partial(imports.candidates, self.machine, exact=self.exact)
         for finding in fixes.damaged_stores(env):

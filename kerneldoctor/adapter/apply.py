@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
@@ -123,7 +124,7 @@ class Attention:
     """A guarded function with the signature of torch's SDPA, which patches nothing. `report` counts its calls."""
 
     def __init__(self, backend: Backend, options: Options) -> None:
-        config, counters = options.config(backend), Counters()
+        config = options.config(backend)
         name, ok, findings = backend.name, backend.ok, [*backend.findings, *_unplanned(config.setup, backend.strict)]
         self._guard = None
         try:
@@ -133,9 +134,18 @@ class Attention:
                 raise
             log.warning("using native attention instead of %s: %s", name, exc.message)
             name, ok, findings = "native", False, [*findings, *exc.findings]
+        self._new_report = functools.partial(Report, [name], ok, findings, {}, Changes(), plan=config.setup.plan)
+        self.next_run(same_weights=False)
+
+    def next_run(self, *, same_weights: bool) -> None:
+        """Start a new report, and check every layer anew. With `same_weights`, a layer that went wrong stays exact."""
+        counters = Counters()
         if self._guard:
-            self._guard.memory = self._guard.new_memory(counters)
-        self.report = Report([name], ok, findings, {}, Changes(), counters, plan=config.setup.plan)
+            before, self._guard.memory = self._guard.memory, self._guard.new_memory(counters)
+            if same_weights:
+                self._guard.memory.verifier.wrong = before.verifier.wrong
+                counters.keep_blame(before.counters)
+        self.report = self._new_report(counters)
 
     def __call__(
         self,
@@ -247,7 +257,7 @@ class _Application:
                 fix = "Run it, and see whether report.kernel_calls grows."
                 if targets.implementation(model) not in (None, "sdpa"):
                     fix = 'Load it with attn_implementation="sdpa", if transformers offers that for this model.'
-                unsure.append(warning("no-effect", message, fix))
+                unsure.append(warning("no-effect", message, fix).about(stage="run"))
         if len(missed) == len(self.models):
             nothing = error("no-effect", "the pipeline has no loaded denoiser", "Name a model with components=[...].")
             raise KernelDoctorError.of([error(*self._no_effect(name)) for name in missed] or [nothing])

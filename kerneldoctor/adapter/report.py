@@ -94,7 +94,9 @@ class Report:
     @property
     def findings(self) -> tuple[Finding, ...]:
         """Those of the backend, those of applying it, and one for each reason that sent calls to native attention."""
-        return unique([*self._findings, *self._losses(), *self._counters.findings])
+        is_reached = self.kernel_calls or self.native_calls  # which disproves what was guessed from a model's code
+        earlier = [f for f in self._findings if not (is_reached and (f.code, f.facts.stage) == ("no-effect", "run"))]
+        return unique([*earlier, *self._losses(), *self._counters.findings])
 
     @property
     def kernel_calls(self) -> int:

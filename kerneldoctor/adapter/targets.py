@@ -36,6 +36,9 @@ def is_pipeline(target: object) -> bool:
 
 def models(target: Any, names: Iterable[str] | None) -> dict[str, Any]:
     """The models to change, by name and without their torch.compile wrappers."""
+    if not isinstance(target, torch.nn.Module) and not is_pipeline(target):
+        inner = getattr(target, "model", None)  # a pipeline of transformers
+        target = inner if isinstance(inner, torch.nn.Module) and hasattr(target, "task") else target
     if isinstance(target, torch.nn.Module):
         if names is not None:
             raise bad_input("components= picks from a pipeline, but the target is a single model")
@@ -116,7 +119,7 @@ def _takes_sdpa_from_table(layer: Any, names: frozenset[str]) -> bool:
 
 @cache
 def _names_used(kind: type) -> frozenset[str]:
-    """Every name in the code that calling a `kind` runs: its own methods, and functions from the same files."""
+    """Every name in the code that calling a `kind` runs: its own methods, and functions from the same `_home`."""
     classes = [base for base in kind.__mro__ if base.__module__.partition(".")[0] not in ("torch", "builtins")]
 
     def methods(name: str) -> list[Any]:
@@ -135,9 +138,16 @@ def _names_used(kind: type) -> frozenset[str]:
         for name in used:
             todo += methods(name) if "super" in used else methods(name)[:1]
             helper = function.__globals__.get(name)
-            if inspect.isfunction(helper) and helper.__module__ == function.__module__:
+            if inspect.isfunction(helper) and _home(helper) == _home(function):
                 todo.append(helper)
     return frozenset(names)
+
+
+def _home(function: Any) -> str:
+    """Its package; but only its file in the two libraries whose shared functions name every backend."""
+    module: str = function.__module__ or ""
+    package = module.partition(".")[0]
+    return module if package in ("diffusers", "transformers") else package
 
 
 def _names_in(code: Any) -> set[str]:

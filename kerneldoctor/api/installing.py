@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Callable, Sequence
 
 from kerneldoctor import catalogue
@@ -21,10 +22,10 @@ from kerneldoctor.installer.pipeline import InstallResult
 from kerneldoctor.installer.proposal import DECLINED, Proposal
 from kerneldoctor.installer.request import Consent, Request, other_kernels, repeating, with_sources
 from kerneldoctor.probe import interpreter
-from kerneldoctor.probe.interpreter import layouts
+from kerneldoctor.probe.interpreter import Layout, layouts
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.rules import apps, diagnosis, fixes, multigpu, steps
-from kerneldoctor.rules.diagnosis import better_releases, dead_flags, diagnose
+from kerneldoctor.rules.diagnosis import after_removal, better_releases, diagnose
 from kerneldoctor.rules.steps import without
 from kerneldoctor.scan import backend_names, rescan, scan
 
@@ -101,6 +102,7 @@ def _with_use(env: Environment, report: InstallReport, names: Sequence[str] | No
     remarks = [
         finding for finding in (*better_releases(env), *diagnosis.uv_unlocked(env)) if finding.facts.package in packages
     ]
+    remarks += [] if report.steps and not report.changed else after_removal(env, ())
     findings = unique([*report.findings, *apps.not_callable(env, chosen), *remarks])
     return report._replace(findings=findings, use=switch.line, use_needs=switch.needs)
 
@@ -223,7 +225,7 @@ def _remove(
     refusals = [refusal for name in present if (refusal := transaction.refusal(machine, name))]
     if refusals:
         return InstallReport(False, tuple(refusals))
-    found += [*transaction.dependants(machine, present), *dead_flags(without(env, present))]
+    found += [*transaction.dependants(machine, present), *after_removal(without(env, present), present)]
     labels, remarks = transaction.labels(machine, present), transaction.remarks(machine, present)
     report = InstallReport(True, (*found, *remarks), removed=labels)
     if dry_run:
@@ -254,7 +256,7 @@ def undo(*, python: settings.StrPath | None = None) -> UndoReport:
                     journal.recover_locked(layout)
                     for record in journal.records(layout)[-1:]:
                         done = transaction.undo(layout, record, interpreter.describe(target, has_pip=False))
-                        return _undone(done, python)
+                        return _undone(layout, done, python)
     except UsageError:
         raise
     except KernelDoctorError as exc:
@@ -262,13 +264,19 @@ def undo(*, python: settings.StrPath | None = None) -> UndoReport:
     return UndoReport(False, (error("undo-refused", "kerneldoctor has no install to undo in this environment"),))
 
 
-def _undone(done: journal.Journal, python: settings.StrPath | None) -> UndoReport:
+def _undone(layout: Layout, done: journal.Journal, python: settings.StrPath | None) -> UndoReport:
     found = [
         note("advice", f"the last install only downloaded {build}, which stays cached") for build in done.downloaded
     ]
-    if done.replaced:
+    found += [
+        note("advice", f"{path} was changed since, so it stays")
+        for path in (journal.absolute(layout, file.path) for file in done.created)
+        if os.path.lexists(path)
+    ]
+    if done.replaced or done.steps:
         with contextlib.suppress(UsageError):  # the undo is done, whatever a variable for other commands holds
-            found += _broken_again(scan(settings.load(python)).env, done.replaced)
+            env = scan(settings.load(python)).env
+            found += _broken_again(env, done.replaced) + after_removal(env, [step.name for step in done.steps])
     return UndoReport(True, tuple(found), tuple(f"{step.name} {step.version}" for step in done.steps), done.replaced)
 
 

@@ -134,11 +134,12 @@ def text_rows(tokens: int) -> tuple[int, int] | None:
             if text.place == "apart":
                 return 0, 0
             given = dict(zip(list(inspect.signature(type(model).forward).parameters)[1:], names["args"], strict=False))
-            prompt = {**given, **names["kwargs"]}.get(text.argument)
+            prompt, *others = map({**given, **names["kwargs"]}.get, (text.argument, *text.others))
             if not isinstance(prompt, torch.Tensor) or prompt.ndim != 3:
                 return None
-            length = min(prompt.shape[1], tokens)
-            return (0, length) if text.place == "first" else (tokens - length, tokens)
+            length = min(prompt.shape[1] + sum(x.shape[1] for x in others if isinstance(x, torch.Tensor)), tokens)
+            is_flipped = text.last_if and any(vars(module).get(text.last_if) for module in model.modules())
+            return (0, length) if text.place == "first" and not is_flipped else (tokens - length, tokens)
     return None
 
 

@@ -155,11 +155,11 @@ class Verifier:
         self._native, self._model = native, model
         self._generator = random.Random(0)
         self._watches: dict[tuple[Layer, str], _Watch] = {}
-        self._wrong: dict[Layer, set[str]] = {}  # the kernels that have failed there
+        self.wrong: dict[Layer, set[str]] = {}  # the kernels that have failed there
 
     def has_lost(self, candidate: KernelCandidate, layer: Layer) -> bool:
         """Once any kernel has failed in a layer, only the other exact ones serve it."""
-        wrong = self._wrong.get(layer)
+        wrong = self.wrong.get(layer)
         return wrong is not None and (candidate.name in wrong or not candidate.exact)
 
     def has_passed(self, candidate: KernelCandidate, layer: Layer, shape: object) -> bool:
@@ -196,7 +196,7 @@ class Verifier:
 
     def blame(self, candidate: KernelCandidate, layer: Layer) -> str:
         """Take this layer from the kernel, which is then compared at once in all others. Returns the layer's name."""
-        self._wrong.setdefault(layer, set()).add(candidate.name)
+        self.wrong.setdefault(layer, set()).add(candidate.name)
         for (_, name), watch in self._watches.copy().items():
             if name == candidate.name:
                 watch.any_shape.left = 0

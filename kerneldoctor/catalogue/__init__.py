@@ -17,6 +17,7 @@ from kerneldoctor.catalogue.types import (
     BuildMark,
     CallLimits,
     ComfyLayout,
+    Cure,
     HardwareSpec,
     Import,
     Legacy,
@@ -49,7 +50,7 @@ _KEYS = {
         "hardware",
         "packages",
     ),
-    "builds": ("marks", "choices", "bad_builds", "addons", "imports", "models"),
+    "builds": ("marks", "choices", "cures", "bad_builds", "addons", "imports", "models"),
     "calls": ("limits", "sparse"),
     "gpus": ("source", "architectures"),
     "ranking": ("rankings",),
@@ -176,6 +177,12 @@ def marks() -> list[BuildMark]:
 def bad_builds() -> list[BadBuild]:
     """The builds that load, and are wrong."""
     return _rows(BadBuild, "builds", "bad_builds")
+
+
+@cache
+def cures() -> list[Cure]:
+    """The faults that a later build ends."""
+    return _rows(Cure, "builds", "cures")
 
 
 @cache

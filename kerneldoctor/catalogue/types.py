@@ -282,11 +282,27 @@ class CallLimits(NamedTuple):
     traced: bool = False  # fast only when torch.compile sees inside it
 
 
+class Cure(NamedTuple):
+    """A fault of one publisher's builds, and the post-release that ends it."""
+
+    package: str
+    os: str
+    label: str  # only the versions of those builds have this
+    release: str
+    post: int
+    codes: tuple[str, ...]
+    message: str
+    source: str
+    error: str = ""  # words of the error that leave no doubt that it is this fault
+
+
 class TextPlace(NamedTuple):
     """Where a model has its text among the tokens of its self-attention."""
 
     place: Literal["first", "last", "apart"]  # "apart": in cross-attention only
     argument: str = "encoder_hidden_states"  # of its forward(), which holds that text
+    others: tuple[str, ...] = ()  # those that may hold more of it
+    last_if: str = ""  # an attribute of its blocks, in the releases that put the text last
 
 
 class SparseFacts(NamedTuple):
@@ -347,3 +363,13 @@ class ComfyLayout(NamedTuple):
     desktop_sources: tuple[str, ...]  # within its program's folder
     desktop_programs: tuple[str, ...]
     desktop_configs: tuple[str, ...]  # each names the user's folder as basePath
+    managed_markers: tuple[str, ...]  # today's Desktop keeps one of these beside the code
+    managed_venvs: tuple[str, ...]  # from there
+    managed_records: tuple[str, ...]  # each lists its installs
+    managed_setting: str  # where its user types a flag
+    nodes: str
+    node_file: str
+    node_title: str
+    hook: str  # the option through which a node sets the attention
+    hook_file: str  # the file that reads it
+    kitchen_cuda: str  # with a torch for an older CUDA, it switches comfy-kitchen's kernels off

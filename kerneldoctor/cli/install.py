@@ -15,7 +15,7 @@ from kerneldoctor.catalogue.types import SourceSpec
 from kerneldoctor.cli import options, output
 from kerneldoctor.cli.output import is_verbose, item, say, wrapped
 from kerneldoctor.core.finding import CODES
-from kerneldoctor.core.plan import HEADERS, Step
+from kerneldoctor.core.plan import HEADERS, NODE, Step
 from kerneldoctor.core.report import DownloadReport, InstallReport, UndoReport
 from kerneldoctor.core.text import shorten
 from kerneldoctor.hub.trust import Offer
@@ -228,6 +228,8 @@ def _show_plan(plan: Proposal | InstallReport) -> None:
         item("add", f"{change} {step.version}, from {step.source}", indent=2, err=err)
         if step.name == HEADERS:
             wrapped("Python's include and libs folders, which triton needs; they go beside python.exe", "    ", err=err)
+        if step.name == NODE:
+            wrapped("one small file in custom_nodes; the node runs the kernel and checks its output", "    ", err=err)
         if is_verbose():
             say(f"    {step.url}\n    sha256 {step.sha256}", err=err)
     for build in plan.hub:
@@ -247,7 +249,7 @@ def _show_changes(report: InstallReport) -> None:
     ready = [verdict for verdict in report.backends if verdict.status == "ready"]
     if added:
         item("ready", f"Installed {', '.join(added)}.")
-    if added and ready:
+    if ready and (report.hub or any(step.name != NODE for step in report.steps)):
         ran = all(verdict.evidence == "ran" for verdict in ready)
         tested = "it ran on this GPU and its output is correct" if ran else "it loads; no kernel was run"
         item("ready", f"Ready: {', '.join(verdict.name for verdict in ready)} ({tested}).")

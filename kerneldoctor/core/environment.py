@@ -104,6 +104,10 @@ class App(NamedTuple):
     launcher: str | None = None  # the file in which a flag goes
     start: str | None = None  # the command in that file
     pins: Mapping[str, str] = {}  # the range that it holds a kernel package to
+    requires: Mapping[str, str] = {}  # the kernel packages that it imports at its start, with the range it asks for
+    node: str | None = None  # the file for kerneldoctor's node, if it can load one
+    has_node: bool = False
+    node_needs: str | None = None  # what pip takes to add kerneldoctor, where its Python lacks that
 
 
 class Torch(NamedTuple):

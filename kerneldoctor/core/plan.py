@@ -11,6 +11,7 @@ from kerneldoctor.core.finding import Finding
 Progress = Callable[[str, int, int | None], None]  # what, how far, and of how much
 Approve = Callable[[str, int], bool]  # may this file, of so many bytes, be downloaded?
 HEADERS = "python-headers"  # the name of the step that adds them
+NODE = "comfyui-node"  # likewise
 
 
 class Candidate(NamedTuple):
@@ -44,7 +45,7 @@ class Wheel(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One distribution that an install adds or replaces, or Python's headers."""
+    """One distribution that an install adds or replaces, or Python's headers, or the ComfyUI node."""
 
     name: str
     version: str

@@ -9,6 +9,7 @@ from functools import cache
 from itertools import zip_longest
 
 from kerneldoctor import catalogue
+from kerneldoctor.catalogue.types import Cure
 from kerneldoctor.core.environment import App
 from kerneldoctor.core.finding import CODES, Command, Finding, error, errors, note, unique
 from kerneldoctor.core.versions import older
@@ -153,17 +154,10 @@ def _with_newer_build(case: Case, clue: Clue) -> Clue:
     return clue._replace(finding=finding)
 
 
-def _cure(case: Case, clue: Clue) -> data.Cure | None:
-    version = case.version(clue.package) or "0"
-    post = re.search(r"\.post(\d{1,4})", version)
+def _cure(case: Case, clue: Clue) -> Cure | None:
     words = case.text.flat[clue.at : clue.at + 32]
-    for cure in data.history().cures:
-        applies = cure.package == clue.package and clue.finding.code in cure.codes and cure.error in words
-        on_system = case.env.python.os == cure.os or cure.label in version
-        has_cure = older(cure.release, version.partition("+")[0]) or (post and int(post[1]) >= cure.post)
-        if applies and on_system and not has_cure:
-            return cure
-    return None
+    cures = builds.cures(case.env, clue.package or "", case.version(clue.package) or "0")
+    return next((cure for cure in cures if clue.finding.code in cure.codes and cure.error in words), None)
 
 
 def _without(case: Case, package: str, code: str) -> str:

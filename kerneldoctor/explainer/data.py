@@ -67,19 +67,6 @@ class TorchBuild(NamedTuple):
     os: str | None = None
 
 
-class Cure(NamedTuple):
-    """A fault of a kernel's builds for one system, and the first build without it."""
-
-    package: str
-    os: str
-    label: str  # only the versions of those builds have this
-    release: str
-    post: int
-    codes: tuple[str, ...]
-    message: str
-    error: str = ""  # words of the error that leave no doubt that it is this fault
-
-
 class History(NamedTuple):
     """history.json: what a probe reads from the files themselves, and a pasted text does not show."""
 
@@ -99,7 +86,6 @@ class History(NamedTuple):
     transformers_dropped: Mapping[str, str]  # the release that dropped the names with each ending
     systems: Mapping[str, tuple[str, ...]]  # of the packages that do not install on every one
     cute: Mapping[str, str]  # for each package that is written in the CuTe DSL, the requirement that fixes it
-    cures: tuple[Cure, ...]
     integrated_gpus: Mapping[str, str]  # patterns for any of AMD's, and for those that mostly have a card beside them
     python_folders: Mapping[str, str]  # patterns for the path of each kind of environment
 

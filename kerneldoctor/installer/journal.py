@@ -7,6 +7,7 @@ lock next takes every rename back.
 from __future__ import annotations
 
 import contextlib
+import errno
 import glob
 import hashlib
 import logging
@@ -15,6 +16,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
+from kerneldoctor import catalogue
 from kerneldoctor.core import child, storage
 from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.finding import Finding, note, warning
@@ -77,6 +79,13 @@ class Move(NamedTuple):
     kept: bool = False  # a user's file on its way back from the backup, or a folder for it
 
 
+class File(NamedTuple):
+    """The ComfyUI node. It may lie on another drive, so it is written and deleted in place, and not renamed."""
+
+    path: str
+    text: str
+
+
 class Journal(NamedTuple):
     """One transaction: its renames in order, and what they amount to for the user."""
 
@@ -85,6 +94,8 @@ class Journal(NamedTuple):
     steps: tuple[Step, ...] = ()  # empty for an undo, as are the rest
     replaced: tuple[str, ...] = ()  # or just removed
     downloaded: tuple[str, ...] = ()  # Hub kernels, where an install did nothing else
+    created: tuple[File, ...] = ()
+    deleted: tuple[File, ...] = ()  # by an undo
 
 
 def new_folder(layout: Layout) -> str:
@@ -136,6 +147,10 @@ def read(layout: Layout, path: str) -> Journal | None:
     for name in _paths(journal):
         if not any(inside(absolute(layout, name), home) for home in (layout.root, layout.site)):
             raise storage.damaged(path, f"it names {name}, outside the environment")
+    comfy = catalogue.comfy_layout()
+    for file in (*journal.created, *journal.deleted):
+        if not absolute(layout, file.path).endswith(os.path.join(os.sep, comfy.nodes, comfy.node_file)):
+            raise storage.damaged(path, f"it names {file.path}, outside the environment")
     if not journal.folder.isdecimal():
         raise storage.damaged(path, "it names no transaction")
     return journal
@@ -157,6 +172,10 @@ def run(layout: Layout, journal: Journal) -> None:
         storage.sync(os.path.dirname(layout.state))
         for move in journal.moves:
             _move(layout, move.source, move.target)
+        for file in journal.created:
+            _create(layout, file)
+        for file in journal.deleted:
+            _discard(layout, file)
         _sync(layout, journal)
         name = RECORD if journal.steps or journal.replaced or journal.downloaded else _UNDONE
         storage.rename(layout.journal, os.path.join(layout.state, journal.folder, name))
@@ -173,6 +192,30 @@ def _move(layout: Layout, source: str, target: str) -> None:
         os.makedirs(absolute(layout, target), exist_ok=True)
     else:
         storage.rename(absolute(layout, source), absolute(layout, target))
+
+
+def _create(layout: Layout, file: File) -> None:
+    """Raises where anything lies at its path."""
+    path = absolute(layout, file.path)
+    if os.path.lexists(path):  # Windows would follow a link that leads nowhere
+        raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), path)
+    with open(path, "xb") as stream:
+        stream.write(file.text.encode())
+    storage.sync(path)
+    storage.sync(os.path.dirname(path))
+
+
+def is_intact(layout: Layout, file: File, *, or_begun: bool = False) -> bool:
+    """Does it hold just what kerneldoctor wrote? A kill may have cut that short."""
+    path = absolute(layout, file.path)
+    if os.path.islink(path) or not os.path.isfile(path) or not os.access(path, os.R_OK):
+        return False
+    return file.text.startswith(read_text(path)) if or_begun else file.text == read_text(path)
+
+
+def _discard(layout: Layout, file: File) -> None:
+    if is_intact(layout, file, or_begun=True):
+        storage.patiently(os.unlink, absolute(layout, file.path))
 
 
 def _sync(layout: Layout, journal: Journal) -> None:
@@ -195,6 +238,11 @@ def _happened(layout: Layout, move: Move) -> bool:
 
 def _reverse(layout: Layout, journal: Journal) -> None:
     try:
+        for file in journal.created:
+            _discard(layout, file)
+        for file in journal.deleted:
+            with contextlib.suppress(FileExistsError, FileNotFoundError):
+                _create(layout, file)
         for move in reversed(journal.moves):
             if _happened(layout, move) and (not move.target or os.path.lexists(absolute(layout, move.target))):
                 _move(layout, move.target, move.source)

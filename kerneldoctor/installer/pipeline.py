@@ -18,6 +18,7 @@ from kerneldoctor.core import failures
 from kerneldoctor.core.environment import Environment, Package
 from kerneldoctor.core.errors import KernelDoctorError, UsageError
 from kerneldoctor.core.finding import Finding, errors, note, outages, unique
+from kerneldoctor.core.plan import Plan
 from kerneldoctor.core.report import GpuReport, InstallReport
 from kerneldoctor.core.settings import InstallPolicy
 from kerneldoctor.installer import journal, planner, proposal, request, stage, transaction, wheelhouse
@@ -121,6 +122,7 @@ class _Pipeline:
         plan = self.plans.get(target.names[0]) if len(target.names) == 1 else None
         plan = plan or self._plan(target.names, target.constraints)
         while isinstance(plan, Proposal):
+            plan = self._with_node(plan)
             plan = plan._replace(why=target.why, repeats=bool(first and plan.differs_in_versions_only(first[1])))
             try:
                 report = self._execute(plan)
@@ -138,9 +140,30 @@ class _Pipeline:
             return report._replace(findings=(*report.findings, *_tried(failed)))
         if first is None:
             assert isinstance(plan, InstallReport)
-            return plan
+            return self._add_node(plan, target) if plan.ok else plan
         first[1].discard(first[0].backend)
         return first[1].refused(*first[0].findings, *_tried(failed))
+
+    def _with_node(self, plan: Proposal) -> Proposal:
+        app = self.machine.env.app
+        if self.request.verb != "install" or app.node is None or app.has_node:
+            return plan
+        obstacle = proposal.node_obstacle(self.machine, app.node, self.request)
+        return plan._replace(remarks=(*plan.remarks, obstacle)) if obstacle else plan.with_node(app.node)
+
+    def _add_node(self, ready: InstallReport, target: _Target) -> InstallReport:
+        """Where the kernel is there already. It works without the node, so a no is not a failure."""
+        if not any(map(catalogue.package_of, target.names)):
+            return ready
+        nothing = Proposal((), (), Plan(), target.why)
+        plan = self._with_node(nothing)
+        if plan.steps and self._lock():
+            plan = self._with_node(nothing)
+        report = self._execute(plan) if plan.steps else plan.report
+        if self.declined:
+            self.declined = False
+            report = InstallReport(True, (note("install-refused", "the ComfyUI node is not added", DECLINED.fix),))
+        return report._replace(findings=unique([*report.findings, *ready.findings]), backends=ready.backends)
 
     def _execute(self, plan: Proposal) -> InstallReport:
         """Raises FailedTest. After any failure the environment is as it was."""
@@ -341,7 +364,7 @@ class _Pipeline:
             outcomes, problems = stage.run_tests(machine.env, future, tested, builds, staged, departing, child)
 
             if change:
-                change.commit(plan.steps)
+                change.commit(plan.steps, plan.files)
             else:
                 transaction.record_download(machine.interpreter, plan.hub)
         problems += plan.record(builds)

@@ -20,6 +20,7 @@ from kerneldoctor.installer.candidates import best_first, built_for, listed_faul
 from kerneldoctor.rules import builds, steps, triton
 from kerneldoctor.rules.backends import served
 from kerneldoctor.rules.binaries import load_findings
+from kerneldoctor.rules.conflicts import behind_pin
 from kerneldoctor.rules.requirements import allows, applying, version
 from kerneldoctor.rules.status import is_sound
 
@@ -79,6 +80,11 @@ def plan(
             return Plan((), tuple(planner.rejected), unique([*unmet.findings, *remarks]), kernel.package)
     wheels = tuple(planner.chosen.values())
     return Plan(wheels, tuple(planner.rejected), unique(planner.remarks), second_best=tuple(planner.second_best))
+
+
+def _age(text: str) -> tuple[object, ...]:
+    """A rebuild of a release is later than that release, whatever torch its label names."""
+    return version(version(text).public), builds.post_release(text), version(text)
 
 
 class _Planner:
@@ -186,7 +192,7 @@ class _Planner:
         for listing in self.finder.tiers(name):
             outages += [finding for finding in listing.findings if finding.code == "source-unreachable"]
             self.remarks += listing.findings
-            newer = [item for item in listing.candidates if above is None or version(item.version) > version(above)]
+            newer = [item for item in listing.candidates if above is None or _age(item.version) > _age(above)]
             for candidate in best_first(newer, self.env, prefer):
                 reasons = self._by_listing(candidate, limits, backends)
                 if not reasons and candidate.rank:
@@ -277,6 +283,7 @@ def kernel_requirements(
     for name, users in by_package.items():
         keep = not fresh and name not in constraints.replace and is_sound(env, users)
         keep = keep and allows(constraints.ranges.get(name, ""), env.packages[name].version)
+        keep = keep and all(fault.facts.package != name for fault in behind_pin(env))
         newer_than = env.packages[name].version if keep and constraints.upgrade else None
         found.append(KernelRequirement(name, tuple(users), keep, _limits(env, name, users, constraints), newer_than))
     return found

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 from kerneldoctor import catalogue
-from kerneldoctor.core import child
+from kerneldoctor.core import child, storage
 from kerneldoctor.core.environment import Environment, HubRef, Package
 from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.finding import USABLE, Finding, Verdict, error, errors, note, outages, unique, warning
-from kerneldoctor.core.plan import Plan, Progress, Step
+from kerneldoctor.core.plan import NODE, Plan, Progress, Step
 from kerneldoctor.core.report import InstallReport
 from kerneldoctor.core.settings import InstallPolicy
 from kerneldoctor.core.text import redact
@@ -42,6 +44,16 @@ if TYPE_CHECKING:
 DECLINED = error("install-refused", "the plan was not confirmed", "Run the same command with --yes.")
 _TRUST_VARIABLES = ("DIFFUSERS_DISABLE_REMOTE_CODE", "DIFFUSERS_TRUST_REMOTE_KERNELS")
 _WAYS_BACK = ("source-consent", "source-build")
+_NODE_TEXT = """\
+# kerneldoctor's node. `kerneldoctor install` wrote this file, and it is safe to delete.
+try:
+    from kerneldoctor.comfyui import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
+except Exception as error:
+    import logging
+
+    logging.warning("kerneldoctor's node is off (%s). Install kerneldoctor here, or delete %s", error, __file__)
+    NODE_CLASS_MAPPINGS = {}
+"""
 
 
 class Proposal(NamedTuple):
@@ -57,6 +69,7 @@ class Proposal(NamedTuple):
     backends: tuple[str, ...] = ()
     constraints: Constraints = Constraints()
     remotes: Mapping[str, Sequence[Remote]] = {}  # each Hub backend's builds, dependencies first
+    files: Mapping[str, str] = {}  # the ComfyUI node's path and text
 
     @property
     def builds(self) -> list[Remote]:
@@ -86,6 +99,11 @@ class Proposal(NamedTuple):
                 message = f"without kerneldoctor, {remote.build.repo} will not load offline: {exc}"
                 found.append(warning("store-damaged", message, "Make the Hub's cache writable, and install again."))
         return self.report._replace(ok=not errors(found), findings=unique(found), backends=tuple(verdicts))
+
+    def with_node(self, path: str) -> Proposal:
+        """The same plan, which also writes the ComfyUI node."""
+        step = Step(NODE, "1", Path(path).as_uri(), hashlib.sha256(_NODE_TEXT.encode()).hexdigest(), "kerneldoctor")
+        return self._replace(steps=(*self.steps, step), files={path: _NODE_TEXT})
 
     def differs_in_versions_only(self, other: Proposal) -> bool:
         """Are the same packages added and replaced, from the same sources, and with nothing new to warn of?"""
@@ -192,6 +210,22 @@ def propose(
     if proposal.steps or proposal.hub or proposal.removed:
         return proposal
     return proposal.finished(verdicts, (), share=not request.dry_run)
+
+
+def node_obstacle(machine: Machine, path: str, request: Request) -> Finding | None:
+    """Why the ComfyUI node cannot be added. The kernel is still worth having."""
+    folder = os.path.dirname(path)
+    if os.path.lexists(path):
+        why, fix = f"{path} is another file", "Rename that file, then install again."
+    elif request.changes_environment and not storage.writable(folder):
+        why, fix = f"{folder} is read-only", "Run it as a user who may write to that folder."
+    else:
+        try:
+            writable_layout(machine.interpreter)  # for the journal
+            return None
+        except KernelDoctorError as exc:
+            why, fix = exc.message, exc.fix
+    return warning("install-refused", f"the ComfyUI node is not added: {why}", fix)
 
 
 def _choose_wheels(

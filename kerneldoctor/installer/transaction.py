@@ -83,12 +83,16 @@ class Transaction:
         self._flusher = threading.Thread(target=_flush, args=(staged.trees,), daemon=True)
         self._flusher.start()
 
-    def commit(self, steps: Sequence[Step] = ()) -> None:
-        """Rename it all into place, through the journal. `steps` names what arrives, for the user."""
+    def commit(self, steps: Sequence[Step] = (), files: Mapping[str, str] = {}) -> None:
+        """Rename it all into place, through the journal. `steps` names what arrives, for the user.
+
+        `files` maps a path outside the environment to the text that is written there; none is overwritten.
+        """
         layout, folder = self._layout, self._folder
         self._flusher.join()
         swap = plan_swap(self._machine, layout, self.staged, self._removed)
-        record = Journal(os.path.basename(folder), (), tuple(steps), tuple(swap.replaced))
+        created = tuple(journal.File(layout.relative(path), text) for path, text in files.items())
+        record = Journal(os.path.basename(folder), (), tuple(steps), tuple(swap.replaced), created=created)
         arriving = {live: source for source, live in swap.arriving}
         try:
             journal.run(layout, record._replace(moves=_moves(layout, folder, swap.leaving, arriving, swap.kept)))
@@ -205,10 +209,10 @@ def undo(layout: Layout, record: str, python: Python) -> Journal:
         kept, clashing = sort_out(strays, arriving)
         if clashing:
             raise _refusal(f"something else now lies at {clashing[0]}", "Move or rename that, then try again.")
+        back = _moves(layout, folder, [*leaving, record], arriving, kept)
+        deleted = tuple(file for file in done.created if journal.is_intact(layout, file))
         try:
-            journal.run(
-                layout, Journal(os.path.basename(folder), _moves(layout, folder, [*leaving, record], arriving, kept))
-            )
+            journal.run(layout, Journal(os.path.basename(folder), back, deleted=deleted))
         except OSError as exc:
             if exc.errno != errno.EXDEV:
                 raise

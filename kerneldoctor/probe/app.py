@@ -13,12 +13,12 @@ from kerneldoctor.core.environment import App, Environment
 from kerneldoctor.core.text import printable, redact
 from kerneldoctor.probe import comfyui
 from kerneldoctor.probe.interpreter import Interpreter
-from kerneldoctor.probe.site import Site, read_text
+from kerneldoctor.probe.site import Site, local_path, read_text
 from kerneldoctor.rules import apps
-from kerneldoctor.rules.requirements import applying
+from kerneldoctor.rules.requirements import applying, is_behind
 
 _COMFYUI = "comfyui"
-_LARGEST_LAUNCHER = 1 << 20
+_LARGEST_FILE = 1 << 20
 
 
 class CallingApp(NamedTuple):
@@ -46,26 +46,37 @@ def probe_app(caller: CallingApp, interpreter: Interpreter, site: Site, env: Env
     name = caller.app or (_COMFYUI if install else apps.detect(libraries))
     app = App(name, option=caller.app or (name if install and not own else None))
     if install or name == _COMFYUI:
-        app = app._replace(pins=_pins(install, env))
+        requires, owned = _requirements(install, env), catalogue.apps()[_COMFYUI].owns
+        # The version that is installed stays, unless ComfyUI is to start and asks for a later one.
+        pins = {name: limit for name, limit in requires.items() if limit}
+        requires = requires if name == _COMFYUI and not caller.in_process else {}
+        for package in filter(env.versions.__contains__, owned):
+            if not is_behind(requires.get(package, ""), env.versions[package]):
+                pins[package] = f"=={env.versions[package]}"
+        app = app._replace(pins=pins, requires=requires)
     if name != _COMFYUI:
         return app
     if caller.in_process:  # kerneldoctor does the calling, so ComfyUI's switches do not limit it
         return app._replace(name=apps.PLAIN)
-    return _described(app, install, env) if install else app
+    if install is None:
+        return app
+    app = _described(app, install, env)
+    return _with_node(app, install, env) if own or not install.environments else app  # else another Python runs it
 
 
-def _pins(install: comfyui.Install | None, env: Environment) -> dict[str, str]:
-    """The version that is installed stays; for one that is absent, ComfyUI's requirements decide."""
-    owned, pins = catalogue.apps()[_COMFYUI].owns, {}
-    if install and install.source:
-        path = os.path.join(install.source, catalogue.comfy_layout().requirements)
-        lines = (line.partition("#")[0].strip("\ufeff \t\\") for line in read_text(path).splitlines())
-        pins = {
-            item.name: str(item.specifier)
-            for item in applying(lines, env.python)
-            if item.name in owned and item.specifier
-        }
-    return {**pins, **{name: f"=={env.versions[name]}" for name in owned if name in env.versions}}
+def _requirements(install: comfyui.Install | None, env: Environment) -> dict[str, str]:
+    """The range that ComfyUI asks for, of each kernel package that it chooses itself."""
+    if not (install and install.source):
+        return {}
+    content = b""
+    path = os.path.join(install.source, catalogue.comfy_layout().requirements)
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        content = file.read(_LARGEST_FILE)
+    # PowerShell's > writes UTF-16, and pip reads that.
+    text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", "replace")
+    lines = (line.partition("#")[0].strip(" \t\\") for line in text.splitlines())
+    owned = catalogue.apps()[_COMFYUI].owns
+    return {item.name: str(item.specifier) for item in applying(lines, env.python) if item.name in owned}
 
 
 def _described(app: App, install: comfyui.Install, env: Environment) -> App:
@@ -75,8 +86,15 @@ def _described(app: App, install: comfyui.Install, env: Environment) -> App:
         source = read_text(os.path.join(install.source, layout.marker))
         declared = re.findall(rf"""(?m)^[^#\n]*?add_argument\(\s*["']({layout.flag})["']""", source)
         app = app._replace(flags=tuple(declared) if declared else None)
+    # Of Desktop's arguments only the attention flags are kept: others may hold a token.
+    if install.arguments is not None:
+        return app._replace(start=" ".join(re.findall(layout.flag, install.arguments)))
     if install.kind == "desktop":
-        return app._replace(launcher=os.path.normpath(os.path.join(install.folder, layout.desktop_settings)))
+        launcher = os.path.normpath(os.path.join(install.folder, layout.desktop_settings))
+        settings = comfyui.read_json(launcher)
+        given = settings.get(layout.desktop_key) if isinstance(settings, dict) else None
+        words = " ".join(f"--{name}" for name in given) if isinstance(given, dict) else ""
+        return app._replace(launcher=launcher, start=" ".join(re.findall(layout.flag, words)))
     if install.kind != "portable":
         return app
     vendors = [env.gpu.vendor] if env.gpu else []
@@ -85,13 +103,40 @@ def _described(app: App, install: comfyui.Install, env: Environment) -> App:
     return app._replace(launcher=launcher, start=_start(launcher) or layout.start)
 
 
+def _with_node(app: App, install: comfyui.Install, env: Environment) -> App:
+    layout = catalogue.comfy_layout()
+    attention = read_text(os.path.join(install.source, layout.hook_file)) if install.source else ""
+    moved = re.search(r'--base-directory[ =]+(?:"([^"]+)"|(\S+))', install.arguments or app.start or "")
+    base = os.path.join(install.folder, moved[1] or moved[2]) if moved else install.base or install.source
+    if not (base and os.path.isdir(os.path.join(base, layout.nodes))) or (attention and layout.hook not in attention):
+        return app
+    node = os.path.join(os.path.realpath(base), layout.nodes, layout.node_file)
+    needs = None if env.python.has_kerneldoctor else _own_origin()
+    return app._replace(node=node, has_node="kerneldoctor.comfyui" in read_text(node), node_needs=needs)
+
+
+def _own_origin() -> str:
+    """Where this kerneldoctor came from, as pip takes it."""
+    root = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    dist = Site([root]).dist("kerneldoctor")
+    if dist is None:  # it runs from its source
+        return root
+    origin = comfyui.read_json(os.path.join(dist.info, "direct_url.json")) or {}
+    url = origin.get("url", "")
+    if url.startswith("file:") and "vcs_info" not in origin:
+        url = local_path(url) if os.path.exists(local_path(url)) else ""
+    elif "vcs_info" in origin:
+        url = "{vcs}+{url}@{commit_id}".format(url=url, **origin["vcs_info"])
+    return redact(url) or f"kerneldoctor=={dist.version()}"
+
+
 def _start(launcher: str) -> str | None:
     """The command that starts ComfyUI, without others on its line: those may set a token."""
     from charset_normalizer import from_bytes
 
     text = ""
     with contextlib.suppress(OSError), open(launcher, "rb") as file:
-        text = str(from_bytes(file.read(_LARGEST_LAUNCHER)).best() or "")
+        text = str(from_bytes(file.read(_LARGEST_FILE)).best() or "")
     for line in re.sub(r"\^\r?\n\s*", " ", text).splitlines():
         if re.match(r"(?i)\s*@?(rem\b|::|echo\b)", line):
             continue

@@ -107,7 +107,7 @@ def find(given: StrPath | None, *, needed: bool = True) -> Interpreter:
     Raises UsageError where one is `needed`, and there is only the tool's own.
     """
     if given is None:
-        given = _of_app_here()
+        given = _of_app_here(needed=needed)
     if given is None and _is_tool_environment():
         given = _of_user()
         if given is None and needed and importlib.util.find_spec("torch") is None:
@@ -122,8 +122,11 @@ def find(given: StrPath | None, *, needed: bool = True) -> Interpreter:
     return this._replace(path=("", *this.path))
 
 
-def _of_app_here() -> str | None:
+def _of_app_here(*, needed: bool) -> str | None:
     install = comfyui.here()
+    if needed and install and install.kind == "desktop" and not install.environments:  # it never runs on another
+        fix = "Name its .venv folder with --python PATH. After a migration that is in the old app's folder."
+        raise bad_input(f"the Python of the Comfy Desktop in {install.folder!r} was not found", fix)
     if install is None or not install.environments or os.path.realpath(sys.prefix) in real_paths(install.environments):
         return None
     return install.environments[0] if _is_ours(install.environments[0]) else None

@@ -103,7 +103,9 @@ def how_to_use(env: Environment, backends: Sequence[str], *, as_best: bool = Fal
     switches = [switch(env, name) for name in backends if can_call(env, name) and not is_from_wheelhouse(env, name)]
     own = next(filter(None, switches), None)
     if app.switched_by == "flag":
-        return Use(_flag_line(env, own) if own else None)
+        flag = _flag_line(env, own) if own else None
+        served = [name for name in backends if name != "native" and _node_calls(env, name)]
+        return _node_use(env, ("exact" if exact else "best") if as_best else served[0], flag) if served else Use(flag)
     if own:
         return Use(app.use.format(f'"{switch_value(env, own)}"'))
     names = [f'"{name}"' for name in backends if name != "native"]
@@ -124,7 +126,7 @@ def not_callable(env: Environment, backends: Sequence[str]) -> list[Finding]:
         return []
     found = []
     for name in backends:
-        if not can_call(env, name) and catalogue.package_of(name):
+        if not can_call(env, name) and not _node_calls(env, name) and catalogue.package_of(name):
             fix = f"Update {spec(env).title}." if switch(env, name) else fixes.own(env, "install")
             found.append(warning("no-effect", lack(env, name), fix))
     return found
@@ -144,6 +146,30 @@ def switch_value(env: Environment, item: Switch) -> str:
     return item.value.format(kernel=f"{ref.repo}@{kernel.commit if kernel and kernel.commit else ref.ref}")
 
 
+def _node_calls(env: Environment, backend: str) -> bool:
+    return env.app.has_node and bool(getattr(catalogue.backends().get(backend), "caller", None))
+
+
+def _node_use(env: Environment, mode: str, flag: str | None) -> Use:
+    title, origin = catalogue.comfy_layout().node_title, env.app.node_needs
+    line = f'restart ComfyUI, and add the node "{title}" just before the sampler, with mode {mode}'
+    line += f". Or, with no node and no checks: {flag}" if flag else ""
+    if origin is None:
+        return Use(line)
+    commands = [fixes.pip(env, "install", origin)]
+    if env.python.installer == "embedded" and not origin.endswith(".whl") and "==" not in origin:
+        # An embedded Python cannot see the tools that pip sets aside for a build.
+        commands = [fixes.pip(env, "install", "hatchling"), fixes.pip(env, "install", "--no-build-isolation", origin)]
+    steps = ", then ".join(f"`{command}`" for command in commands)
+    return Use(line, f"The node needs kerneldoctor in ComfyUI's Python. Run {steps}. That does not change torch.")
+
+
+def flag_place(env: Environment) -> str:
+    """Where ComfyUI's user puts a flag."""
+    usual = catalogue.comfy_layout().managed_setting if env.app.kind == "desktop" else "the command that starts ComfyUI"
+    return env.app.launcher or usual
+
+
 def _flag_line(env: Environment, item: Switch) -> str | None:
     if not item.value:
         return item.how or None
@@ -152,11 +178,11 @@ def _flag_line(env: Environment, item: Switch) -> str | None:
     said = " ".join(flags)
     if app.flags is None and item.since:
         said += f" (from ComfyUI {item.since})"
-    if app.kind == "desktop":
+    if app.kind == "desktop" and app.launcher:
         entries = ", ".join(f'"{flag.removeprefix("--")}": ""' for flag in flags)
         return f'{said}; with ComfyUI closed, add {entries} to "{layout.desktop_key}" in {app.launcher}'
     if not (app.launcher and app.start):
-        return f"{said}; add it to the command that starts ComfyUI, in place of any other attention flag"
+        return f"{said}; add it to {flag_place(env)}, in place of any other attention flag"
     launcher, words = ntpath.basename(app.launcher), app.start.split()
     if all(flag in words for flag in flags):
         return f"{said}; {launcher} has it already"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
 from kerneldoctor import catalogue
+from kerneldoctor.catalogue.types import Cure
 from kerneldoctor.core.environment import Environment, Gpu, Package
 from kerneldoctor.core.finding import Finding, Subject, error, errors, warning
 from kerneldoctor.core.versions import numbers, older
@@ -56,6 +58,19 @@ def build_findings(env: Environment, package: Package, backend: str | None) -> l
     if backend and env.result_key(backend, package) in env.failed_trials:
         found.append(remembered(env, backend, env.failed_trials[env.result_key(backend, package)]))
     return found + clashes(env, package)
+
+
+def cures(env: Environment, name: str, version: str) -> list[Cure]:
+    """The known cures that this build lacks."""
+    post, release = post_release(version), version.partition("+")[0]
+    own = [cure for cure in catalogue.cures() if cure.package == name and not older(cure.release, release)]
+    return [cure for cure in own if post < cure.post and (env.python.os == cure.os or cure.label in version)]
+
+
+def post_release(version: str) -> int:
+    """Some publishers put it after the +, where it takes no part in the order of versions."""
+    post = re.search(r"\.post(\d{1,4})", version)
+    return int(post[1]) if post else 0
 
 
 def remembered(env: Environment, backend: str, failure: Finding) -> Finding:

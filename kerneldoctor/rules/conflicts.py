@@ -17,9 +17,11 @@ from kerneldoctor.core.versions import older
 from kerneldoctor.rules import addons, apps, backends, builds, fixes, triton
 from kerneldoctor.rules.backends import own_verdict
 from kerneldoctor.rules.binaries import load_findings
-from kerneldoctor.rules.requirements import declared_by, too_old_for
+from kerneldoctor.rules.hardware import accepts
+from kerneldoctor.rules.requirements import declared_by, is_behind, too_old_for
 
 _KIND = "models:"
+_KITCHEN = "comfy-kitchen"
 _DEFAULT_BACKEND = "DIFFUSERS_ATTN_BACKEND"
 
 
@@ -131,6 +133,7 @@ def conflict_findings(env: Environment) -> list[Finding]:
     """What stops every model comes first."""
     found: list[Finding | None] = [*model_blockers(env)]
     blamed = {finding.facts.package for finding in found if finding}
+    found.append(_kitchen_switched_off(env))
     found += confirmations(env, guessed_blockers(env))
     found += [finding for finding in addons.doubts(env) if finding.facts.package not in blamed]
     if apps.dispatches(env):
@@ -144,10 +147,55 @@ def conflict_findings(env: Environment) -> list[Finding]:
 
 
 def model_blockers(env: Environment) -> list[Finding]:
-    """Why no model of this app can be imported here, whichever backend it would use.
+    """Why no model of this app can be imported here, whichever backend it would use."""
+    return [*behind_pin(env), *_torch_behind_kitchen(env), *_import_blockers(env)]
 
-    These are the guesses that no import has disproved, and the failure that none of them foresaw.
-    """
+
+def behind_pin(env: Environment) -> list[Finding]:
+    """An update of ComfyUI's code changes its pins, and not what is installed."""
+    found = []
+    for name, limit in env.app.requires.items():
+        if name in env.packages and is_behind(limit, env.packages[name].version):
+            predicate = f"is older than ComfyUI's {name}{limit}, so ComfyUI may fail to start"
+            fault = Subject.of(env.packages[name]).error(
+                "package-too-old", predicate, fixes.pip(env, "install", name + limit)
+            )
+            found.append(fault.about(stage="models"))
+    return found
+
+
+def _comfyuis_kitchen(env: Environment) -> Package | None:
+    """The installed comfy-kitchen, if this app imports it at its start."""
+    is_imported = _KITCHEN in env.app.requires or (env.app.name == "comfyui" and apps.can_call(env, "kitchen"))
+    return env.packages.get(_KITCHEN) if is_imported else None
+
+
+def _torch_behind_kitchen(env: Environment) -> list[Finding]:
+    kitchen, needs = _comfyuis_kitchen(env), catalogue.packages()[_KITCHEN].needs["nvidia"]
+    if not (kitchen and env.torch and older(env.torch.version, needs.torch)) or older(kitchen.version, needs.version):
+        return []
+    message = (
+        f"ComfyUI cannot start: its {Subject.of(kitchen).label} needs torch {needs.torch} or later, "
+        f"and this is {env.torch.version}"
+    )
+    return [error("torch-too-old", message, fixes.another_torch(env, at_least=needs.torch)).about(stage="models")]
+
+
+def _kitchen_switched_off(env: Environment) -> Finding | None:
+    least, torch = catalogue.comfy_layout().kitchen_cuda, env.torch
+    if not (_comfyuis_kitchen(env) and torch and older(torch.cuda, least) and env.gpu) or _torch_behind_kitchen(env):
+        return None
+    if accepts(catalogue.hardware_of("kitchen", None), env.gpu, env.python.os) == "no":
+        return None
+    message = (
+        f"torch has CUDA {torch.cuda}, and below {least} ComfyUI switches off comfy-kitchen's kernels "
+        "for quantised checkpoints, which then run slower"
+    )
+    return note("cuda-mismatch", message, fixes.another_torch(env, cuda_from=least))
+
+
+def _import_blockers(env: Environment) -> list[Finding]:
+    """The guesses that no import has disproved, and the failure that none of them foresaw."""
     guesses = guessed_blockers(env)
     if not _any_stored(env):  # the keys are slow to make
         return guesses

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from kerneldoctor import catalogue
 from kerneldoctor.core.environment import Environment, Package, UvProject
-from kerneldoctor.core.finding import Command, Finding, Subject, Verdict, errors, note, warning
+from kerneldoctor.core.finding import Command, Finding, Subject, Verdict, error, errors, note, warning
 from kerneldoctor.core.report import CheckReport, GpuReport
 from kerneldoctor.rules import addons, apps, best, builds, fixes, multigpu, steps, triton
 from kerneldoctor.rules.backends import hardware_findings, own_verdict
@@ -135,13 +135,28 @@ def general_findings(env: Environment) -> list[Finding]:
 
 
 def dead_flags(env: Environment) -> list[Finding]:
-    """A warning for each flag in ComfyUI's launcher whose kernel is not installed."""
+    """An error for each flag in ComfyUI's launcher whose kernel is not installed."""
     found = []
     for switch in apps.spec(env).calls:
         spec = catalogue.package_of(switch.backend)
         if spec and spec.name not in env.packages and switch.value in (env.app.start or "").split():
-            message = f"{env.app.launcher} has {switch.value}, and without {spec.name} ComfyUI will not start"
-            found.append(warning("package-missing", message, f"Install {switch.backend}, or remove that flag."))
+            place = apps.flag_place(env)
+            message = f"ComfyUI will not start without {spec.name}, until you take {switch.value} out of {place}"
+            hopeless = errors(hardware_findings(env, switch.backend))
+            fix = "Remove that flag." if hopeless else fixes.install(env, switch.backend)
+            found.append(error("dependency-missing", message, fix))
+    return found
+
+
+def after_removal(env: Environment, names: Sequence[str]) -> list[Finding]:
+    """What to tell ComfyUI's user, in an environment that these packages have left. Not every launcher is known."""
+    found = [fault._replace(severity="warning", fix="Remove that flag.") for fault in dead_flags(env)]
+    for switch in apps.spec(env).calls if env.app.name == "comfyui" and not found else ():
+        spec = catalogue.package_of(switch.backend)
+        if spec and switch.value and spec.name in names and spec.name not in env.packages:
+            found.append(
+                note("advice", f"if you start ComfyUI with {switch.value}, take that out, or it will not start")
+            )
     return found
 
 
@@ -151,11 +166,23 @@ def upgrade_key(backend: str) -> str:
 
 
 def better_releases(env: Environment) -> list[Finding]:
-    """A note for each kernel that works in its old generation, on a GPU that the new one takes too."""
+    """A note for each kernel that works in its old generation, on a GPU that the new one takes too.
+
+    And a warning for a build with a known fault that a later one ends.
+    """
     found = []
     for name, package in env.packages.items():
         backend = catalogue.usual_backend(name) or ""
         legacy = catalogue.legacy_of(backend, package.version)
+        # Those builds have a label or a post-release. A version with neither is the user's own.
+        is_published = legacy is None and ("+" in package.version or builds.post_release(package.version))
+        cures = builds.cures(env, name, package.version) if is_published else []
+        if cures and verdict(env, backend).status == "ready":
+            predicate = f"has a known fault: {cures[-1].message}"
+            fix: str = fixes.own(env, "install", fixes.word_among(env, backend), "--upgrade")
+            if upgrade_key(backend) in env.passed_over:
+                fix = "No later build fits, of those in the sources that were tried."
+            found.append(Subject.of(package).warning("known-bad-build", predicate, fix))
         if legacy is None or not apps.can_call(env, backend) or verdict(env, backend).status != "ready":
             continue
         without = env._replace(versions={other: version for other, version in env.versions.items() if other != name})
@@ -226,7 +253,7 @@ def summarise(
     findings = tuple(map(update, _each_cause_once(general, relevant, named=named)))
     verdicts = [item._replace(findings=tuple(map(update, item.findings))) for item in verdicts]
     return CheckReport(
-        ok,
+        ok and not dead_flags(env),
         findings,
         tuple(verdicts),
         env,

@@ -82,6 +82,12 @@ def too_old_for(specifier: SpecifierSet, text: str) -> bool:
     return any(not allows(f">={item.version}", text) for item in specifier if item.operator in (">=", ">", "~="))
 
 
+def is_behind(specifier: str, text: str) -> bool:
+    """The same, where a pin counts as a lower bound too."""
+    floors = (item.version for item in SpecifierSet(specifier) if item.operator in ("==", ">=", ">", "~="))
+    return any(not allows(f">={floor.removesuffix('.*')}", text) for floor in floors)
+
+
 @cache
 def supported_tags(python: Python) -> Mapping[tags.Tag, int]:
     """Each tag that this interpreter takes, with its rank; lower is better."""

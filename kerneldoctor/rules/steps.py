@@ -13,7 +13,7 @@ from kerneldoctor.core.report import CheckReport
 from kerneldoctor.core.versions import numbers
 from kerneldoctor.rules import apps, backends, best, builds, fixes, machine, multigpu, triton
 from kerneldoctor.rules.backends import installed_findings, is_absence, own_verdict
-from kerneldoctor.rules.conflicts import model_blockers
+from kerneldoctor.rules.conflicts import behind_pin, model_blockers
 from kerneldoctor.rules.status import is_fault, obstacles
 
 # The build itself is sound, and another package or the system is not. Removing it would fix nothing.
@@ -44,10 +44,12 @@ def repairs(env: Environment) -> list[Repair]:
         return []
     env = multigpu.shared_out(env)
     blockers = {finding.facts.package: finding for finding in model_blockers(env)}
-    found = []
+    # The app needs its pinned version whether or not the kernel in it works here, and cannot do without it.
+    pinned = {str(fault.facts.package): fault for fault in behind_pin(env)}
+    found: list[Repair | None] = [Repair(name, fault, stops_models=True) for name, fault in pinned.items()]
     for spec in catalogue.packages().values():
         package = env.packages.get(spec.name)
-        if package and not backends.is_out_of_reach(package, spec.modules[0]):
+        if package and spec.name not in pinned and not backends.is_out_of_reach(package, spec.modules[0]):
             found.append(_of_kernels(env) if spec.name == "kernels" else _of_wheel(env, spec, blockers.get(spec.name)))
     found += _of_hub(env)
     return sorted(filter(None, found), key=lambda repair: not repair.stops_models)
@@ -188,7 +190,8 @@ def after_check(env: Environment, findings: Sequence[Finding], named: Sequence[s
         return step
     if (not named or errors(findings)) and best.to_install(env):
         return fixes.own(env, "install")
-    return None
+    cures = (unattended(finding) for finding in findings if finding.code == "known-bad-build")
+    return next(filter(None, cures), None)
 
 
 def _is_only_absent(env: Environment, fault: Finding) -> bool:
@@ -211,7 +214,7 @@ def after_fix(env: Environment, attempt: Sequence[Finding], remaining: Sequence[
 
 def first_alternative(findings: Iterable[Finding]) -> Command | None:
     """The first that needs no consent."""
-    commands = (unattended(finding) for finding in findings if finding.code == "advice")
+    commands = (unattended(finding) for finding in findings if finding.code in ("advice", "known-bad-build"))
     return next(filter(None, commands), None)
 
 
