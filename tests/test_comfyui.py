@@ -3,13 +3,15 @@
 import json
 import os
 import re
+import runpy
 import sys
 from pathlib import Path
 
 import pytest
 
-from tests.support import comfy, wheels
-from tests.support.envs import Venv, cli, run
+from tests.support import comfy, killing, wheels
+from tests.support import kitchen as kitchens
+from tests.support.envs import ROOT, Venv, cli, run
 from tests.support.facts import paper_package, paper_torch
 
 
@@ -194,6 +196,161 @@ def test_an_embedded_python_does_not_see_the_users_site(base, root, tmp_path):
     assert venv.cli("check", "sage", "--json", env=env).status == {"sage": "ready"}
     (venv.python.parent / "python399._pth").touch()
     assert venv.cli("check", "sage", "--json", env=env).status == {"sage": "missing"}
+
+
+def steps(result):
+    return [step["name"] for step in result.doc["steps"]]
+
+
+@pytest.fixture
+def node(root):
+    """Where the node's file goes in the portable build."""
+    (root / "ComfyUI/custom_nodes").mkdir(parents=True)
+    return root / "ComfyUI/custom_nodes/kerneldoctor_node.py"
+
+
+@pytest.mark.windows
+def test_install_adds_the_node_and_undo_takes_it_out(base, root, node, house, monkeypatch):
+    venv = comfy.portable(root, base)
+    wheels.light_sage(house)
+    assert (steps(venv.cli("install", "--dry-run", "--json")), node.exists()) == (
+        ["sageattention", "comfyui-node"],
+        False,
+    )
+    result = venv.cli("install", "--yes", "--json")
+    assert re.fullmatch(r".*Fast Attention \(kerneldoctor\).*mode best.*--use-sage-attention", result.doc["use"])
+    assert str(ROOT) in result.doc["use_needs"]
+    assert venv.cli("check", "--json").doc["use"] == result.doc["use"]
+    assert list(runpy.run_path(str(node))["NODE_CLASS_MAPPINGS"]) == ["KernelDoctorAttention"]
+    without_kerneldoctor = run(venv.python, node, cwd=root)
+    assert (without_kerneldoctor.returncode, "node is off" in without_kerneldoctor.stderr) == (0, True)
+    undone = venv.cli("undo", "--json")
+    assert (undone.doc["removed"], node.exists()) == (["sageattention 2.2.0", "comfyui-node 1"], False)
+    assert "--use-sage-attention" in undone.doc["findings"][0]["message"]
+
+
+def test_the_node_is_offered_for_a_kernel_that_is_there(base, root, node, house):
+    venv = comfy.portable(root, base)
+    venv.add(wheels.light_sage(house))
+    unasked = venv.cli("install", "--json")
+    assert (unasked.returncode, node.exists(), unasked.status) == (0, False, {"sage": "ready"})
+    assert steps(venv.cli("install", "sage", "--yes", "--json")) == ["comfyui-node"]
+    assert steps(venv.cli("install", "--yes", "--json")) == []
+    node.write_text(node.read_text() + "# mine\n")
+    assert "so it stays" in venv.cli("undo").stdout
+    assert node.read_text().endswith("# mine\n")
+
+
+@pytest.mark.parametrize("obstacle", ["a file of that name", "no hook"])
+def test_the_kernel_is_installed_where_the_node_cannot_be(base, root, node, house, obstacle):
+    venv = comfy.portable(root, base)
+    mine = node if obstacle != "no hook" else root / "ComfyUI/comfy/ldm/modules/attention.py"
+    mine.parent.mkdir(parents=True, exist_ok=True)
+    mine.write_text("mine = 1")
+    wheels.light_sage(house)
+    result = venv.cli("install", "--yes", "--json")
+    assert (result.returncode, steps(result), result.doc["use"][:6]) == (0, ["sageattention"], "--use-")
+    assert (venv.cli("undo").returncode, mine.read_text()) == (0, "mine = 1")
+
+
+@pytest.mark.windows
+def test_a_killed_install_or_undo_of_the_node_is_taken_back(base, root, node, house):
+    venv = comfy.portable(root, base)
+    venv.add(wheels.light_sage(house))
+    journal = venv.path / ".kerneldoctor/journal.json"
+    killing.start(venv, "install", "--yes", before_rename=2).wait()
+    assert (journal.exists(), node.exists()) == (True, True)
+    assert (venv.cli("undo").returncode, node.exists()) == (0, False)
+    venv.cli("install", "--yes")
+    text = node.read_text()
+    killing.start(venv, "undo", before_rename=3).wait()
+    assert (journal.exists(), node.exists()) == (True, False)
+    assert (venv.cli("undo").returncode, node.read_text()) == (0, text)
+    record = next(journal.parent.glob("*/record.json"))
+    record.write_text(record.read_text().replace("kerneldoctor_node.py", "other.py"))
+    assert venv.cli("undo", "--json").codes == ["store-damaged"]
+
+
+@pytest.mark.windows
+def test_a_flag_whose_kernel_is_gone_is_a_fault(base, root, house):
+    venv = comfy.portable(root, base)
+    wheels.light_sage(house)
+    (root / "run_nvidia_gpu.bat").write_text(f"{comfy.START} --use-sage-attention")
+    checked, fixed = venv.cli("check", "--json"), venv.cli("fix", "--yes")
+    assert (checked.returncode, checked.next[:2]) == (1, ["install", "sage"])
+    assert (fixed.returncode, "Nothing is broken" in fixed.stdout) == (1, False)
+    assert venv.cli("install", "sage", "--yes").returncode == venv.cli("check").returncode == 0
+    assert "will not start without" in venv.cli("uninstall", "sage", "--dry-run").stdout
+    assert "will not start without" in venv.cli("undo").stdout
+
+
+@pytest.mark.parametrize(
+    ("command", "have", "pin", "gpu", "encoding"),
+    [
+        ("fix", "0.2.31", "0.2.39", "sm_86", "utf-16"),
+        ("install", "0.2.31", "0.2.39", "sm_86", "utf-8-sig"),
+        ("fix", "0.2.10", "0.2.12", "sm_70", "utf-8"),
+    ],
+)
+@pytest.mark.windows
+def test_a_kitchen_behind_the_pin_is_brought_up_to_it(root, house, tmp_path, command, have, pin, gpu, encoding):
+    paper_torch(tmp_path / "base", archs="sm_70 sm_86")
+    venv, env = comfy.portable(root, tmp_path / "base", flags=[comfy.KITCHEN]), {"KERNELDOCTOR_GPU": gpu}
+    (root / "ComfyUI/requirements.txt").write_text(f"torch\ncomfy-kitchen=={pin}\n", encoding=encoding)
+    venv.add(kitchens.light(tmp_path, have))
+    wheels.light_sage(house, "1.0.6")
+    kitchens.light(house, "0.2.44")
+    checked = venv.cli("check", "--json", env=env)
+    assert (checked.returncode, checked.codes[0], checked.next[0]) == (1, "package-too-old", "fix")
+    kitchens.light(house, pin)
+    result = venv.cli(command, "--yes", "--json", env=env)
+    assert (result.returncode, [step["version"] for step in result.doc["steps"]]) == (0, [pin])
+    assert venv.cli("check", env=env).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("torch", "cuda", "status", "found"),
+    [("2.6.0", "12.6", 1, ["torch-too-old"]), ("2.9.1", "12.8", 0, ["cuda-mismatch"]), ("2.9.1", "13.0", 0, [])],
+)
+def test_torch_is_judged_against_comfyuis_kitchen(root, tmp_path, torch, cuda, status, found):
+    paper_torch(tmp_path / "base", f"{torch}+cu{cuda.replace('.', '')}", cuda)
+    venv = comfy.portable(root, tmp_path / "base", flags=[comfy.KITCHEN], requirements="comfy-kitchen==0.2.44")
+    venv.add(kitchens.light(tmp_path))
+    result = venv.cli("check", "--json", "--gpu", "sm_86")
+    own = [finding for finding in result.doc["findings"] if "ComfyUI" in finding["message"] and finding["command"]]
+    assert (result.returncode, [finding["code"] for finding in own]) == (status, found)
+    assert all(finding["message"] in venv.cli("check", "--gpu", "sm_86").stdout for finding in own)
+
+
+@pytest.mark.windows
+@pytest.mark.parametrize("migrated", [False, True])
+def test_todays_desktop_is_found_with_its_python_nodes_and_flags(base, root, house, tmp_path, migrated):
+    folder, env = tmp_path / "ComfyUI-Installs/Main", {"APPDATA": tmp_path / "roaming"}
+    venv = comfy.managed(folder, *[base] * (not migrated)) or comfy.desktop(root, base)
+    if migrated:
+        assert "was not found" in cli("install", "--yes", cwd=folder, env=env).stderr
+    record = {"installPath": str(folder), "launchArgs": "--token secret --use-sage-attention"}
+    record |= {"adopted": True, "adoptedBaseDir": str(root)} if migrated else {}
+    (tmp_path / "roaming/Comfy Desktop").mkdir(parents=True)
+    (tmp_path / "roaming/Comfy Desktop/installations.json").write_text(json.dumps([7, {"installPath": 7}, record]))
+    expected = ("comfyui", "desktop", venv.python)
+    assert seen("--python", folder, env=env) == seen(cwd=folder / "ComfyUI", env=env) == expected
+    checked = venv.cli("check", "--json", env=env)
+    assert (checked.returncode, "secret" in checked.stdout) == (1, False)
+    wheels.light_sage(house)
+    assert "Startup Args" in cli("install", "--yes", "--json", cwd=folder, env=env).doc["use"]
+    assert (venv.path.parent / "custom_nodes/kerneldoctor_node.py").exists()
+
+
+@pytest.mark.windows
+def test_a_sage_with_a_known_fault_leads_to_its_cure(base, root, house, tmp_path):
+    venv = comfy.portable(root, base)
+    venv.add(wheels.light_sage(tmp_path, "2.2.0+cu128torch2.9.1andhigher.post4"))
+    wheels.light_sage(house, "2.2.0+cu128torch2.9.0andhigher.post6")
+    checked = venv.cli("check", "--json")
+    assert (checked.codes[0], checked.next[:3]) == ("known-bad-build", ["install", "sage", "--upgrade"])
+    assert steps(cli(*checked.next, "--yes", "--json")) == ["sageattention"]
+    assert "known-bad-build" not in venv.cli("check", "--json").codes
 
 
 def test_explain_answers_for_comfyui(tmp_path):

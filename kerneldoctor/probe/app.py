@@ -61,7 +61,9 @@ def probe_app(caller: CallingApp, interpreter: Interpreter, site: Site, env: Env
     if install is None:
         return app
     app = _described(app, install, env)
-    return _with_node(app, install, env) if own or not install.environments else app  # else another Python runs it
+    return (
+        _with_node(app, install, site, env) if own or not install.environments else app
+    )  # else another Python runs it
 
 
 def _requirements(install: comfyui.Install | None, env: Environment) -> dict[str, str]:
@@ -103,7 +105,7 @@ def _described(app: App, install: comfyui.Install, env: Environment) -> App:
     return app._replace(launcher=launcher, start=_start(launcher) or layout.start)
 
 
-def _with_node(app: App, install: comfyui.Install, env: Environment) -> App:
+def _with_node(app: App, install: comfyui.Install, site: Site, env: Environment) -> App:
     layout = catalogue.comfy_layout()
     attention = read_text(os.path.join(install.source, layout.hook_file)) if install.source else ""
     moved = re.search(r'--base-directory[ =]+(?:"([^"]+)"|(\S+))', install.arguments or app.start or "")
@@ -111,7 +113,9 @@ def _with_node(app: App, install: comfyui.Install, env: Environment) -> App:
     if not (base and os.path.isdir(os.path.join(base, layout.nodes))) or (attention and layout.hook not in attention):
         return app
     node = os.path.join(os.path.realpath(base), layout.nodes, layout.node_file)
-    needs = None if env.python.has_kerneldoctor else _own_origin()
+    installed = site.module("kerneldoctor")
+    is_too_old = installed and os.path.isdir(installed) and not os.path.exists(os.path.join(installed, "comfyui.py"))
+    needs = None if env.python.has_kerneldoctor and not is_too_old else _own_origin()
     return app._replace(node=node, has_node="kerneldoctor.comfyui" in read_text(node), node_needs=needs)
 
 

@@ -161,7 +161,7 @@ def _node_use(env: Environment, mode: str, flag: str | None) -> Use:
         # An embedded Python cannot see the tools that pip sets aside for a build.
         commands = [fixes.pip(env, "install", "hatchling"), fixes.pip(env, "install", "--no-build-isolation", origin)]
     steps = ", then ".join(f"`{command}`" for command in commands)
-    return Use(line, f"The node needs kerneldoctor in ComfyUI's Python. Run {steps}. That does not change torch.")
+    return Use(line, f"The node needs this kerneldoctor in ComfyUI's Python. Run {steps}. That does not change torch.")
 
 
 def flag_place(env: Environment) -> str:

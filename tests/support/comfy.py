@@ -1,4 +1,4 @@
-"""Folders laid out as ComfyUI's three kinds of install, around real venvs."""
+"""Folders laid out as ComfyUI's kinds of install, around real venvs."""
 
 from tests.support.envs import Venv
 
@@ -21,6 +21,13 @@ def portable(folder, *layers, flags=(), **options):
     source(folder / "ComfyUI", *flags, **options)
     (folder / "run_nvidia_gpu.bat").write_bytes(f"{START}\r\npause\r\n".encode())
     return Venv(folder / "python_embeded", *layers)
+
+
+def managed(folder, *layers):
+    """An install of today's Desktop app. Without layers it has no Python, as after a migration."""
+    (source(folder / "ComfyUI") / "custom_nodes").mkdir()
+    (folder / "standalone-env").mkdir()
+    return Venv(folder / "ComfyUI/.venv", *layers) if layers else None
 
 
 def desktop(folder, *layers):
