@@ -5,6 +5,7 @@ import os
 import re
 import runpy
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -239,6 +240,16 @@ def test_the_node_is_offered_for_a_kernel_that_is_there(base, root, node, house)
     node.write_text(node.read_text() + "# mine\n")
     assert "so it stays" in venv.cli("undo").stdout
     assert node.read_text().endswith("# mine\n")
+
+
+@pytest.mark.skipif(not os.path.ismount("/dev/shm"), reason="there is no second file system")
+def test_custom_nodes_may_lie_on_another_drive(base, root, house):
+    venv = comfy.portable(root, base)
+    wheels.light_sage(house)
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as elsewhere:
+        (root / "ComfyUI/custom_nodes").symlink_to(elsewhere)
+        assert (venv.cli("install", "--yes").returncode, os.listdir(elsewhere)) == (0, ["kerneldoctor_node.py"])
+        assert (venv.cli("undo").returncode, os.listdir(elsewhere)) == (0, [])
 
 
 @pytest.mark.parametrize("obstacle", ["a file of that name", "no hook"])

@@ -158,7 +158,6 @@ class Counters:
         self.sparse_layers: dict[object, str] = {}  # the setting that each layer had last
         self.findings: list[Finding] = []
         self._explained: dict[tuple[str, str], object] = {}
-        self._blamed: list[tuple[str, str]] = []
 
     def refused(self, backend: str, why: Refusal, query: Any) -> None:
         """Count a call that went native, and say why."""
@@ -176,13 +175,12 @@ class Counters:
     def blame(self, backend: str, message: str) -> None:
         """Each layer in which a kernel is wrong gets a finding. The calls that it loses then need no other."""
         self._explained[backend, "wrong-output"] = None
-        self._blamed.append((backend, message))
         self.add(warning("wrong-output", message))
 
     def keep_blame(self, earlier: Counters) -> None:
-        """Repeat what it said of layers that went wrong."""
-        for backend, message in earlier._blamed:
-            self.blame(backend, message)
+        """Take over what it found of layers that went wrong, which has been logged."""
+        self.findings += [finding for finding in earlier.findings if finding.code == "wrong-output"]
+        self._explained.update({key: None for key in earlier._explained if key[1] == "wrong-output"})
 
     def add(self, finding: Finding) -> None:
         """Keep and log it, once."""
