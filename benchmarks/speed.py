@@ -10,7 +10,7 @@ from pathlib import Path
 from measuring import Goals, inside, medians, whole
 
 from tests.support import drivers, wheels
-from tests.support.envs import ROOT, Venv, layer, registry_wheel
+from tests.support.envs import ROOT, TEST_SITE, Venv, layer, link, registry_wheel
 from tests.support.facts import paper_package
 
 DISPATCHER = "import diffusers.models.attention_dispatch"
@@ -45,6 +45,26 @@ def doctors(folder, env, goals):
                 torch=functools.partial(inside, venv.python, "import torch", timer=timer, env=env),
             )
             goals.ratio(f"ensure_backend({name!r}) / import torch, {clock}", got["ours"][0], got["torch"][0], 0.1)
+
+
+def running(folder, env, goals):
+    """From another environment, up to the end of a first attention call."""
+    venv, script = Venv(folder / "running"), folder / "app.py"
+    for entry in TEST_SITE.iterdir():
+        if "kerneldoctor" not in entry.name and entry.suffix != ".pth":
+            link(venv.site / entry.name, entry)
+    venv.add(wheels.sage(folder, files={"sageattention/_fused.so": wheels.extension()}))
+    call = "torch.nn.functional.scaled_dot_product_attention(*torch.ones(3, 1, 1, 8, 64, dtype=torch.bfloat16))"
+    script.write_text(f"import torch; {call}")
+    env = {**env, "PYTHONPATH": None, "KERNELDOCTOR_INSTALL": 0}
+    tool = Venv(folder / "tool", ROOT, TEST_SITE).python
+    got = medians(
+        9,
+        ours=lambda: whole(tool, "-m", "kerneldoctor", "run", "--python", venv.python, script, env=env),
+        plain=lambda: whole(venv.python, script, env=env),
+        torch=lambda: inside(venv.python, "import torch", env=env),
+    )
+    goals.ratio("what run adds / import torch", got["ours"][0] - got["plain"][0], got["torch"][0], 0.2)
 
 
 def installing(folder, env, goals, backend, wheel, base):
@@ -90,6 +110,7 @@ def main():
         state = {"KERNELDOCTOR_HOME": folder / "home", "KERNELDOCTOR_CACHE": folder / "cache", "PYTHONPATH": ROOT}
         env = {**drivers.nvidia(folder, "3090"), **state}
         doctors(folder, env, goals)
+        running(folder, env, goals)
         crowds(folder, env, goals)
         site = next(Path(sys.prefix).glob("lib/*/site-packages"))
         installing(folder, env, goals, "sage", wheels.sage(folder / "house"), site)

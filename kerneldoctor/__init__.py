@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from kerneldoctor.api.installing import uninstall as uninstall
     from kerneldoctor.api.trusting import trust as trust
     from kerneldoctor.backend import Backend as Backend
+    from kerneldoctor.comparing import Comparison as Comparison
+    from kerneldoctor.comparing import compare as compare
     from kerneldoctor.core.errors import KernelDoctorError as KernelDoctorError
     from kerneldoctor.core.errors import UsageError as UsageError
     from kerneldoctor.core.finding import Finding as Finding
@@ -29,6 +31,7 @@ if TYPE_CHECKING:
 # Loaded on first use, because this import sits on every app's start-up path.
 _HOMES = {
     "Backend": "backend",
+    "Comparison": "comparing",
     "Finding": "core.finding",
     "Report": "adapter.report",
     "KernelDoctorError": "core.errors",
@@ -36,6 +39,7 @@ _HOMES = {
     "Verdict": "core.finding",
     "bench": "api.benching",
     "check": "api.checking",
+    "compare": "comparing",
     "document": "core.report",
     "download": "api.downloading",
     "ensure_backend": "ensure",

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kerneldoctor import catalogue
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 _NEW_PLAN = "Install that kernel and apply the backend that the plan was saved from, or save a new plan here."
 _AGAIN = "Apply the backend again, after that change."
+observers: list[Callable[[list[Any]], None]] = []  # `run` steps aside from the models that an app switches itself
 
 
 class Reach(NamedTuple):
@@ -92,10 +93,26 @@ class Options(NamedTuple):
 
 
 def to_models(
-    backend: Backend, target: Any, components: Iterable[str] | None, options: Options, *, patch_sdpa: bool
+    backend: Backend,
+    target: Any,
+    components: Iterable[str] | None,
+    options: Options,
+    *,
+    patch_sdpa: bool = False,
+    shared: Counters | None = None,
 ) -> Report:
-    """Switch a model, or a pipeline's denoisers. `patch_sdpa` also serves their own SDPA calls."""
-    return _Application([backend], target, targets.models(target, components), options, patch_sdpa).run()
+    """Switch a model, or a pipeline's denoisers. `patch_sdpa` also serves their own SDPA calls.
+
+    `shared` is for `run`, which has one report, and no way to ask for the SDPA patch where a model needs it.
+    """
+    return _Application([backend], target, targets.models(target, components), options, patch_sdpa, shared).run()
+
+
+def to_threads(backend: Backend, options: Options, shared: Counters) -> tuple[Any, Report]:
+    """For `run`: the mark that serves every thread's SDPA calls, or None for native attention."""
+    holder = State()  # that of no thread
+    report = _Application([backend], None, {"": holder}, options, True, shared).run()
+    return vars(holder).get(sdpa.ATTRIBUTE), report
 
 
 def to_block(backend: Backend, options: Options) -> Report:
@@ -188,12 +205,21 @@ def _unplanned(setup: Setup, strict: bool) -> list[Finding]:
 
 class _Application:
     def __init__(
-        self, backends: Sequence[Backend], target: Any, models: Mapping[str, Any], options: Options, patch_sdpa: bool
+        self,
+        backends: Sequence[Backend],
+        target: Any,
+        models: Mapping[str, Any],
+        options: Options,
+        patch_sdpa: bool,
+        shared: Counters | None = None,
     ) -> None:
         self.backends, self.target, self.models = backends, target, models
         self.strict = any(backend.strict for backend in backends)
-        if_needed = any(backend.best or catalogue.is_ours(backend.name) for backend in backends)
-        self.policy = Policy([options.config(backend) for backend in backends], patch_sdpa, if_needed, Counters())
+        if_needed = bool(shared) or any(backend.best or catalogue.is_ours(backend.name) for backend in backends)
+        configs = [options.config(backend) for backend in backends]
+        self.policy = Policy(configs, patch_sdpa, if_needed, shared or Counters())
+        for observer in () if shared else observers:
+            observer(list(models.values()))
         self.changes = Changes()
         self.patches = {name: Patch(name, model, self.policy) for name, model in models.items()}
 

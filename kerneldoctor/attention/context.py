@@ -183,11 +183,13 @@ def _path(*parts: str) -> str:
 class State:
     """The marks that serve calls which do not say what model they come from."""
 
+    # The mark for SDPA calls in a block; named like the attribute of a model. On the class, it is every thread's.
+    _kerneldoctor_sdpa: Any = None
+
     def __init__(self) -> None:
-        # Each of these three is a mark, or None.
+        # Each of these two is a mark, or None.
         self.dispatch: Any = None  # for dispatcher calls that name none, while a model runs
         self.sdpa: Any = None  # for SDPA calls, while a model runs
-        self._kerneldoctor_sdpa: Any = None  # for SDPA calls in a block; named like the attribute of a model
         self.model: Any = None  # the innermost such model
         self.frame: Any = None  # the frame that runs it; None in compiled code
         self.outer: Any = None  # those of the model around it, and so on outwards

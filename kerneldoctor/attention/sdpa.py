@@ -25,7 +25,7 @@ _original: Any = None  # None while the patch is out
 def sync(holder: Any) -> None:
     """Put the patch in or take it out, after this holder's attribute changed."""
     with _lock:
-        if getattr(holder, ATTRIBUTE, None) is None:
+        if vars(holder).get(ATTRIBUTE) is None:
             _users.pop(id(holder), None)
         elif id(holder) not in _users:
             _users[id(holder)] = weakref.ref(holder, functools.partial(_forget, id(holder)))
@@ -61,7 +61,7 @@ def _patched(
 ) -> Any:
     state = local.state
     mark = state._kerneldoctor_sdpa if state.sdpa is None else state.sdpa
-    if mark is not None and not (state.busy or later or query.is_nested):
+    if mark is not None and not (state.busy or later or query.is_nested is not False):  # torch.fx has a Proxy there
         guard = mark._kerneldoctor
         # Half the cost of is_compiling(). Where dynamo is not the tracer, the tensors are fake ones.
         traced = is_dynamo_compiling() or type(query) is not Tensor
@@ -76,11 +76,26 @@ def _patched(
     original = _original or torch._C._nn.scaled_dot_product_attention
     if attn_mask is None and scale is None and not (dropout_p or is_causal or enable_gqa or later):
         return original(query, key, value)  # the usual call; torch is slow with keywords
+    # Such a mask looks for torch's function under the name that this one has taken.
+    if type(attn_mask) is not Tensor and _is_bias(attn_mask):
+        given = (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        return attn_mask.__torch_function__(
+            torch.nn.functional.scaled_dot_product_attention, (), given[: 7 + enable_gqa]
+        )
     if enable_gqa:  # torch 2.4 has no such argument
         later["enable_gqa"] = True
     return original(
         query, key, value, attn_mask=attn_mask, dropout_p=dropout_p, is_causal=is_causal, scale=scale, **later
     )
+
+
+# TorchScript cannot compile the patch, and takes torch's operator for it.
+torch.jit._builtins._register_builtin(_patched, "aten::scaled_dot_product_attention")
+
+
+def _is_bias(mask: Any) -> bool:
+    """torch.nn.attention.bias has masks whose values mean nothing."""
+    return mask is not None and type(mask).__name__ == "CausalBias"
 
 
 def unpatched(call: Call) -> Any:
@@ -99,7 +114,7 @@ def _serve(call: Call) -> Any:
     state = local.state
     state.drop_interrupted()
     guard = getattr(state._kerneldoctor_sdpa if state.sdpa is None else state.sdpa, "_kerneldoctor", None)
-    if guard is None:
+    if guard is None or _is_bias(call.mask):
         return None
     if training(call.query, call.key, call.value):
         return guard.refuse_gradients(call.query)

@@ -24,6 +24,7 @@ from kerneldoctor.core.text import shorten
 _COMMANDS = {
     "check": "check",
     "install": "install",
+    "run": "run",
     "fix": "install",
     "uninstall": "install",
     "undo": "install",
@@ -115,8 +116,9 @@ def _is_closed_pipe(exc: OSError) -> bool:
 
 
 def _run() -> int | None:
+    expand = sys.argv[1:2] != ["run"]  # a program gets its arguments as they were typed
     try:
-        status: int | None = root.main(prog_name="kerneldoctor", standalone_mode=False)
+        status: int | None = root.main(prog_name="kerneldoctor", standalone_mode=False, windows_expand_args=expand)
     except click.ClickException as exc:
         return output.fail(bad_input(exc.format_message()), 2)
     except KernelDoctorError as exc:

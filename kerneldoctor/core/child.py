@@ -91,6 +91,18 @@ def run(argv: Sequence[str], *, timeout: float, env: Mapping[str, str] | None = 
         return child.finish(timeout=timeout)
 
 
+def become(argv: Sequence[str], env: Mapping[str, str]) -> int:  # noqa: RET503
+    """Hand this process over to a program. Windows cannot, so there it is waited for, and its status returned."""
+    if sys.platform != "win32":
+        os.execve(argv[0], list(argv), env)
+    else:
+        for number in (signal.SIGINT, signal.SIGBREAK):  # the console sends these to the program too
+            signal.signal(number, lambda *_: None)
+        with subprocess.Popen(argv, env=env, text=True, close_fds=False) as process:
+            _Family(process, alone=True)
+        return ctypes.c_int(process.returncode).value
+
+
 class Child:
     """A started process, which does not outlive its `with` block.
 
@@ -193,6 +205,7 @@ if sys.platform == "win32":
     _SET_QUOTA_AND_TERMINATE = 0x101
     _EXTENDED_LIMIT_INFORMATION = 9
     _KILL_ON_JOB_CLOSE = 0x2000
+    _SILENT_BREAKAWAY = 0x1000
 
     class _Limits(ctypes.Structure):
         """JOBOBJECT_EXTENDED_LIMIT_INFORMATION, of which only the flags are used."""
@@ -211,10 +224,10 @@ if sys.platform == "win32":
     class _Family:
         """A child and all that it starts, in a job object. Windows ends them even if this process is killed."""
 
-        def __init__(self, process: subprocess.Popen[str]) -> None:
+        def __init__(self, process: subprocess.Popen[str], *, alone: bool = False) -> None:
             self._process = process
             self._job = wintypes.HANDLE(_kernel32.CreateJobObjectW(None, None))
-            limits = _Limits(flags=_KILL_ON_JOB_CLOSE)
+            limits = _Limits(flags=_KILL_ON_JOB_CLOSE | _SILENT_BREAKAWAY * alone)
             size = ctypes.sizeof(limits)
             _kernel32.SetInformationJobObject(self._job, _EXTENDED_LIMIT_INFORMATION, ctypes.byref(limits), size)
             handle = wintypes.HANDLE(_kernel32.OpenProcess(_SET_QUOTA_AND_TERMINATE, False, process.pid))

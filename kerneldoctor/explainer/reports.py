@@ -54,7 +54,8 @@ _ROW = re.compile(
 )
 _LABEL = re.compile(r"\n {0,8}(?:- \*\*)?(GPU|Python|Packages)(?::\*\*)? {1,8}")
 _ANSWER = re.compile(
-    r"\n {0,8}(?:(?:Best|Ready|Unknown|Broken) {3,5}|Use: (?:import kerneldoctor|--use-|no flag|model = ))[^\n]{0,600}"
+    r"\n {0,8}(?:(?:Best|Ready|Unknown|Broken) {3,5}|Use: (?:import kerneldoctor|--use-|no flag|model = "
+    r"|[^\n]{0,300}kerneldoctor run ))[^\n]{0,600}"
 )
 _SIGNS = (
     "backend status evidence cause",

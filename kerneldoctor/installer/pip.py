@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import glob
-import importlib.util
 import math
 import os
 import re
@@ -51,6 +50,8 @@ def pip_command(machine: Machine) -> list[str]:
             return [target, "-s", "-B", *_RUN_PIP]
         if runner:
             return [target, "-s", "-B", runner]
+    if target == sys.executable and not version and (runner := _pip_runner()):  # one that `run` lent
+        return [target, "-B", runner]
     if target == sys.executable or is_recent:
         return [target, "-B", *_RUN_PIP]
     return [sys.executable, "-B", *_RUN_PIP, "--python", target]
@@ -58,10 +59,11 @@ def pip_command(machine: Machine) -> list[str]:
 
 def _pip_runner() -> str | None:
     """The script with which the pip beside kerneldoctor runs in another interpreter."""
-    spec = importlib.util.find_spec("pip")
-    if spec is None or spec.origin is None:
+    try:
+        import pip
+    except ImportError:
         return None
-    path = os.path.join(os.path.dirname(spec.origin), "__pip-runner__.py")
+    path = os.path.join(os.path.dirname(pip.__file__ or ""), "__pip-runner__.py")
     return path if os.path.exists(path) else None
 
 

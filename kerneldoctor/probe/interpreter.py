@@ -26,11 +26,13 @@ from kerneldoctor.probe.site import read_text
 STATE = ".kerneldoctor"
 JOURNAL = "journal.json"
 _ANSWER_PREFIX = "kerneldoctor-interpreter "
+# Under `run`, where this is a lent copy: what starts the kerneldoctor that lent it.
+_LENDER: str | None = vars(sys.modules[__name__.partition(".")[0]]).get("launcher")
 _LEGACY_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 
 
 class Interpreter(NamedTuple):
-    """What a Python says about itself. `foreign` is set when a child process had to be asked."""
+    """What a Python says about itself. `foreign` is set when kerneldoctor was started from another one."""
 
     executable: str
     version: str
@@ -93,7 +95,7 @@ def layouts(interpreter: Interpreter) -> list[Layout]:
 
 def running() -> Interpreter:
     """This process's interpreter, with its import path as it is now."""
-    return from_json(Interpreter, {**self_report.report(), "executable": _this_python()})
+    return from_json(Interpreter, {**self_report.report(), "executable": _this_python(), "foreign": bool(_LENDER)})
 
 
 def _this_python() -> str:
@@ -106,13 +108,7 @@ def find(given: StrPath | None, *, needed: bool = True) -> Interpreter:
 
     Raises UsageError where one is `needed`, and there is only the tool's own.
     """
-    if given is None:
-        given = _of_app_here(needed=needed)
-    if given is None and _is_tool_environment():
-        given = _of_user()
-        if given is None and needed and importlib.util.find_spec("torch") is None:
-            fix = "Name the Python or venv that runs your models with --python PATH, or activate it."
-            raise bad_input("kerneldoctor runs in a tool's own environment, and found no project's here", fix)
+    given = _named(given, needed)
     if given is not None:
         return _ask(_executable(os.fspath(given)), os.fspath(given))
     this = running()
@@ -120,6 +116,23 @@ def find(given: StrPath | None, *, needed: bool = True) -> Interpreter:
         return _ask(this.executable, this.executable)._replace(foreign=False)
     # An app's path starts with its own folder, most likely the current one, and not with this script's.
     return this._replace(path=("", *this.path))
+
+
+def program(given: str | None) -> str:
+    """The executable of the one that `find` gives, without starting it."""
+    given = _named(given, needed=True)
+    return _this_python() if given is None else _executable(given)
+
+
+def _named(given: str | None, needed: bool) -> str | None:
+    if given is None:
+        given = _of_app_here(needed=needed)
+    if given is None and _is_tool_environment():
+        given = _of_user()
+        if given is None and needed and importlib.util.find_spec("torch") is None:
+            fix = "Name the Python or venv that runs your models with --python PATH, or activate it."
+            raise bad_input("kerneldoctor runs in a tool's own environment, and found no project's here", fix)
+    return given
 
 
 def _of_app_here(*, needed: bool) -> str | None:
@@ -242,7 +255,7 @@ def describe(interpreter: Interpreter, *, has_pip: bool) -> Python:
         installer=_installer(interpreter),
         has_pip=has_pip,
         shell="cmd" if os_name == "windows" else "posix",
-        launcher=_launcher(),
+        launcher=_LENDER or launcher(),
         foreign=interpreter.foreign,
         launcher_flags=() if _is_in_user_site() else flags(_this_python()),
     )
@@ -273,7 +286,7 @@ def _installer(interpreter: Interpreter) -> str:
     return "uv" if re.search(r"(?m)^uv\s*=", read_text(os.path.join(interpreter.prefix, "pyvenv.cfg"))) else "pip"
 
 
-def _launcher() -> str:
+def launcher() -> str:
     """The bare command when that starts this very installation, else this interpreter's path."""
     script = "kerneldoctor.exe" if sys.platform == "win32" else "kerneldoctor"
     found = next(filter(os.path.isfile, (os.path.join(folder, script) for folder in os.get_exec_path())), None)

@@ -111,13 +111,18 @@ def how_to_use(env: Environment, backends: Sequence[str], *, as_best: bool = Fal
     names = [f'"{name}"' for name in backends if name != "native"]
     if not names:
         return Use()
+    if not env.python.has_kerneldoctor:
+        chosen = ["--exact"] * exact if as_best else [f"--backend={name}" for name in backends if name != "native"]
+        needs = (
+            f"app.py stands for your script. To call it from code, install kerneldoctor for {env.python.executable}."
+        )
+        return Use(fixes.run(env, *chosen), needs)
     arguments = ['"best"', *(["exact=True"] if exact else [])] if as_best else names
     if env.app.option and env.app.option != detect(env.versions):
         arguments.append(f'app="{env.app.option}"')
     # What an app cannot call by itself, kerneldoctor calls for it.
     template = app.use if app.switched_by == "code" else catalogue.apps()[PLAIN].use
-    needs = f"To switch it on, install kerneldoctor for {env.python.executable}. That does not change torch."
-    return Use(template.format(", ".join(arguments)), None if env.python.has_kerneldoctor else needs)
+    return Use(template.format(", ".join(arguments)))
 
 
 def not_callable(env: Environment, backends: Sequence[str]) -> list[Finding]:

@@ -161,6 +161,12 @@ def own(env: Environment, verb: str, *args: str) -> Command:
     return render(Action(tuple(_launcher(python, "kerneldoctor")), verb, args, tuple(options), python.shell))
 
 
+def run(env: Environment, *options: str) -> Command:
+    """The command that runs app.py with a kernel. What follows a script is the script's, so that comes last."""
+    action = own(env, "run", *options).action
+    return render(action._replace(options=(*action.options, "app.py")))
+
+
 def selftest(env: Environment, *backends: str) -> Command:
     """The command that runs these backends, or all of them."""
     return own(env, "check", *backends, "--run")
