@@ -4,7 +4,6 @@ import json
 import shutil
 import signal
 import subprocess
-import sys
 import textwrap
 import urllib.request
 
@@ -274,7 +273,8 @@ def test_pipelines_get_it_unless_the_program_chooses(tool, tmp_path, monkeypatch
     write(TORCH + PIPELINES + textwrap.dedent("""
         pipe = Pipe(flux, models.tiny_flux()[0])
         print(count("denoiser only", pipe, inputs).sum())
-        count("from_pipe", Sub.from_pipe(pipe, transformer=models.tiny_flux()[0], torch_dtype=torch.bfloat16), inputs)
+        parts = {"transformer": models.tiny_flux()[0], "vae": pipe.vae}
+        count("from_pipe", Sub.from_pipe(pipe, **parts, dtype=torch.bfloat16), inputs)
         unet, unet_inputs = models.tiny_unet()
         count("unet", Pipe(unet, None), unet_inputs)
         modular = Blocks().init_pipeline()
@@ -315,7 +315,8 @@ def test_other_choices_of_the_program(tool, tmp_path, monkeypatch, choice):
     venv = target(tmp_path / "full", monkeypatch)
     (venv.site / "own.pth").write_text(str(ROOT))
     shutil.copy(STANDINS.parent / "models.py", ".")
-    write(TORCH + choice.format(PIPELINES) + "\ncount(0, models.forward, flux, inputs), count(1, Pipe(flux, None), inputs)\nprint(counts)")  # fmt: skip
+    calls = "\ncount(0, models.forward, flux, inputs), count(1, Pipe(flux, None), inputs), print(counts)"
+    write(TORCH + choice.format(PIPELINES) + calls)
     result = run(*tool, "--python", venv.python, "--backend", "sage", "app.py")
     assert result.stdout == "{0: 0, 1: 0}\n" and "the program chose its own" in result.stderr, result.stderr
 

@@ -12,7 +12,7 @@ import torch
 from kerneldoctor import catalogue
 from kerneldoctor.attention import callers, masks
 from kerneldoctor.attention.call import Call, Kernel
-from kerneldoctor.attention.context import training, transformed
+from kerneldoctor.attention.context import constant, training, transformed
 from kerneldoctor.attention.importing import legacy_version
 from kerneldoctor.attention.kernels import DirectKernel
 from kerneldoctor.catalogue import limits_of
@@ -85,7 +85,7 @@ def _options(limits: CallLimits, takes: tuple[str, ...], call: Call) -> Refusal 
     return None
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@constant
 def runs_on(backend: str, assumed: str | None, device: Any) -> bool:
     """Can the backend run on this device?"""
     hardware = catalogue.hardware_of(backend, legacy_version(backend)) if backend in catalogue.backends() else None

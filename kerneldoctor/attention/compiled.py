@@ -46,13 +46,13 @@ _unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
 _masked_attention = _define("masked_attention", **({"tags": (_unsafe,)} if _unsafe else {}))
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@context.constant
 def _is_exporting() -> bool:
     """Run for real and not traced, because torch 2.9 traces is_exporting() as true under torch.compile too."""
     return bool(getattr(torch.compiler, "is_exporting", bool)())
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@context.constant
 def _with_site(token: str) -> str:
     """Run for real, and unguarded: blocks that share a graph must go on sharing it."""
     return f"{token}@{context.compiled_site()}"

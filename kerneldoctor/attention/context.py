@@ -16,11 +16,18 @@ import torch.utils.checkpoint
 from torch.autograd import forward_ad
 
 from kerneldoctor import catalogue
+from kerneldoctor.core.errors import Function
 
 # What torch is doing around an attention call: autograd, transforms, autocast, streams and graph capture.
 
 _functorch_active: Callable[[], bool] = torch._C._are_functorch_transforms_active
 _NO_DRIVER = (RuntimeError, AssertionError, ValueError)  # what torch.cuda raises under an assumed GPU
+
+
+def constant(function: Function) -> Function:
+    """What torch.compiler.assume_constant_result does, without its import of dynamo, which is as slow as torch's."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
 def needs_gradients(query: Any, key: Any, value: Any) -> bool:

@@ -121,10 +121,10 @@ def find(given: StrPath | None, *, needed: bool = True) -> Interpreter:
 def program(given: str | None) -> str:
     """The executable of the one that `find` gives, without starting it."""
     given = _named(given, needed=True)
-    return _this_python() if given is None else _executable(given)
+    return _this_python() if given is None else _executable(os.fspath(given))
 
 
-def _named(given: str | None, needed: bool) -> str | None:
+def _named(given: StrPath | None, needed: bool) -> StrPath | None:
     if given is None:
         given = _of_app_here(needed=needed)
     if given is None and _is_tool_environment():
