@@ -59,7 +59,7 @@ def running(folder, env, goals):
     env = {**env, "PYTHONPATH": None, "KERNELDOCTOR_INSTALL": 0}
     tool = Venv(folder / "tool", ROOT, TEST_SITE).python
     got = medians(
-        9,
+        21,  # a small difference of large times
         ours=lambda: whole(tool, "-m", "kerneldoctor", "run", "--python", venv.python, script, env=env),
         plain=lambda: whole(venv.python, script, env=env),
         torch=lambda: inside(venv.python, "import torch", env=env),
