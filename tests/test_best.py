@@ -191,7 +191,7 @@ def test_exact_and_dry_runs_and_mixtures(light, house):
     assert light.cli("install", "--dry-run", "--json").doc["best"] == "kitchen"
     planned = light.cli("install", "--exact", "--dry-run", "--json").doc
     assert (planned["best"], light.snapshot()) == ("flash", before)
-    assert 'ensure_backend("best", exact=True' in planned["use"]
+    assert " run --exact " in planned["use"]
     assert [light.cli("install", *words).returncode for words in (["best", "sage"], ["sage", "--exact"])] == [2, 2]
 
 

@@ -41,7 +41,7 @@ def test_one_transaction_replaces_and_removes_and_undo_says_what_it_brings_back(
     assert "remove xformers 0.0.32" in unconfirmed.stderr and "replace sageattention 2.1.1" in unconfirmed.stderr
     done = light.cli("fix", "--yes", "--json")
     assert (done.returncode, done.next, installed(light)) == (0, [], ["diffusers-0.43.0", "sageattention-2.2.0"])
-    assert '"best"' in done.doc["use"]
+    assert " run --python " in done.doc["use"]
     undone = light.cli("undo", "--json")
     assert (undone.returncode, killing.contents(light)) == (0, before)
     assert [finding["severity"] for finding in undone.doc["findings"]] == ["warning"] * 3

@@ -181,7 +181,7 @@ def test_best_gives_each_gpu_its_own_kernel_in_one_transaction(light, house, tmp
     assert [step.name for step in kerneldoctor.download("best", dest=tmp_path / "saved", **options).steps] == both
     report = kerneldoctor.install(confirm=lambda plan: not plans.append(plan), **options)
     assert report.ok and [[step.name for step in plan.steps] for plan in plans] == [both]
-    assert [row.best for row in report.gpus] == ["kitchen", "sage"] and '"best"' in report.use
+    assert [row.best for row in report.gpus] == ["kitchen", "sage"] and " run --python " in report.use
     after = kerneldoctor.check(**options)
     assert after.ok and after.next is None
 
