@@ -69,7 +69,6 @@ class Run:
         self._mark: Any = _Undecided(self._decide)  # that of every thread; None once a pipeline is built
         self._served: weakref.WeakKeyDictionary[Any, Report] = weakref.WeakKeyDictionary()
         self._chosen: weakref.WeakSet[Any] = weakref.WeakSet()  # modules for which the program chose
-        self._last: weakref.ref[Any] | None = None  # the pipeline that was called last
         self._pauses, self._busy, self._has_own = 0, False, False
         # The program's own log, which may be its output, stays as it is.
         self._handler = logging.StreamHandler(sys.__stderr__)
@@ -167,18 +166,10 @@ class Run:
         with self._working():
             if self._pauses:
                 return
-            models = {name: model for name, model in targets.models(pipeline, None).items() if not self._theirs(model)}
-            if not models:
-                return
-            backend = self._ensure()
-            # Two pipelines may share a model, and `sparse` follows the scheduler of one.
-            if backend.name == "sparse" and not (self._last and self._last() is pipeline):
-                self._release()
-            self._last = weakref.ref(pipeline)
-            names = [name for name, model in models.items() if model not in self._served]
-            if names:
-                report = apply.to_models(backend, pipeline, names, self._options, shared=self._counters)
-                self._served.update({models[name]: report for name in names})
+            models = {name: model for name, model in targets.models(pipeline, None).items() if self._is_free(model)}
+            if models:
+                report = apply.to_models(self._ensure(), pipeline, list(models), self._options, shared=self._counters)
+                self._served.update(dict.fromkeys(models.values(), report))
                 self._findings = list(unique([*self._findings, *report.findings]))
 
     def _release(self) -> None:
@@ -189,7 +180,8 @@ class Run:
 
     # The program's own choice wins.
 
-    def _theirs(self, model: Any) -> bool:
+    def _is_free(self, model: Any) -> bool:
+        """Neither served already, nor given a backend by the program."""
         if model in self._served:
             return False
         named = [holder._attention_backend for holder in targets.layers(model).holders]
@@ -197,7 +189,7 @@ class Run:
         own = own or any(module in self._chosen for module in model.modules())
         own = own or (binding.DISPATCH in sys.modules and not dispatcher.default_is_native())
         self._has_own |= own
-        return own
+        return not own
 
     def _choose(self, models: list[Any]) -> None:
         with self._working():

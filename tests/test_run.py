@@ -137,6 +137,17 @@ def test_ctrl_c_in_a_console(tool, bare):
     assert seen(result)[:2] == seen(expected)[:2] and "KeyboardInterrupt" in result.stderr
 
 
+@pytest.mark.windows
+@pytest.mark.skipif(not ON_WINDOWS, reason="needs Windows; .ci/windows provides one")
+def test_an_embedded_python(tool, tmp_path):
+    from tests.windows.portable import Portable
+
+    python = Portable(tmp_path).python
+    write("import sys; print(__name__, sys.argv, sys.path); sys.exit(3)")
+    result = run(*tool, "--python", python, "app.py", "-x")
+    assert seen(result) == seen(run(python, "-s", "app.py", "-x")) and "kerneldoctor: nothing was" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [
