@@ -31,6 +31,7 @@ def in_a_project(tmp_path, monkeypatch):
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
     monkeypatch.delenv("PYTHONPATH", raising=False)
+    monkeypatch.setenv("PYTHONIOENCODING", "utf-8")
 
 
 @pytest.fixture
@@ -142,7 +143,7 @@ def test_ctrl_c_in_a_console(tool, bare):
 def test_an_embedded_python(tool, tmp_path):
     from tests.windows.portable import Portable
 
-    python = Portable(tmp_path).python
+    python = Portable(tmp_path, 0, "ö").python
     write("import sys; print(__name__, sys.argv, sys.path); sys.exit(3)")
     result = run(*tool, "--python", python, "app.py", "-x")
     assert seen(result) == seen(run(python, "-s", "app.py", "-x")) and "kerneldoctor: nothing was" in result.stderr
@@ -175,6 +176,20 @@ def test_use_offers_run_where_kerneldoctor_is_absent(light, house):
     write("import sys; print(sys.prefix, sys.argv)")
     result = shell(line.removeprefix("Use: "), env={"PYTHONPATH": ROOT})
     assert result.stdout == f"{light.path} ['app.py']\n"
+
+
+@pytest.mark.smoke
+def test_the_lent_copy_installs_with_nothing_of_the_programs(tool, light, house):
+    wheels.light_sage(house)
+    write("""
+        import importlib, os, sys
+        lent = importlib.import_module("_kerneldoctor.kerneldoctor.ensure")
+        http = importlib.import_module("_kerneldoctor.kerneldoctor.core.http")
+        print(lent.ensure_backend("sage", strict=True).name, os.path.exists(http.requests.certs.where()))
+        print({"kerneldoctor", "packaging", "requests", "filelock", "platformdirs"} & set(sys.modules))
+    """)
+    result = run(*tool, "--python", light.python, "app.py")
+    assert result.stdout == "sage True\nset()\n", result.stderr
 
 
 @pytest.mark.torch

@@ -120,8 +120,8 @@ def find(given: StrPath | None, *, needed: bool = True) -> Interpreter:
 
 def program(given: str | None) -> str:
     """The executable of the one that `find` gives, without starting it."""
-    given = _named(given, needed=True)
-    return _this_python() if given is None else _executable(os.fspath(given))
+    named = _named(given, needed=True)
+    return _this_python() if named is None else _executable(os.fspath(named))
 
 
 def _named(given: StrPath | None, needed: bool) -> StrPath | None:
