@@ -143,7 +143,7 @@ def test_ctrl_c_in_a_console(tool, bare):
 def test_an_embedded_python(tool, tmp_path):
     from tests.windows.portable import Portable
 
-    python = Portable(tmp_path, 0, "ö").python
+    python = Portable(tmp_path, 160, "ö").python
     write("import sys; print(__name__, sys.argv, sys.path); sys.exit(3)")
     result = run(*tool, "--python", python, "app.py", "-x")
     assert seen(result) == seen(run(python, "-s", "app.py", "-x")) and "kerneldoctor: nothing was" in result.stderr
