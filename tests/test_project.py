@@ -76,6 +76,18 @@ def test_the_codes_in_the_source_the_schema_and_the_docs_are_the_same():
     assert re.findall(r"(?m)^\| `([a-z-]+)` \|", table) == CODES
 
 
+def test_every_link_in_the_manual_leads_somewhere():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)#?([\w-]*)\)", page.read_text(encoding="utf-8")):
+            target = page.parent / path if path else page
+            headings = re.findall(r"(?m)^#+ (.+)", target.read_text(encoding="utf-8")) if target.is_file() else []
+            anchors = ["", *(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)]
+            if not target.exists() or anchor not in anchors:
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert broken == []
+
+
 @pytest.mark.interpreter
 def test_the_schema_has_every_field():
     types = {
