@@ -284,8 +284,8 @@ def _log_fallback(env: Environment | None, words: Sequence[str], reason: Finding
     command = fixes.own(env, "check", *(word for word in words if word != "best")) if env else "kerneldoctor check"
     if reason.command and "****" not in reason.fix:
         command = reason.fix
-    why = shorten(reason.message, _LONGEST_REASON).rstrip(".")
-    log.warning("Using native attention instead of %s: %s. Run: %s", " or ".join(words), why, command)
+    why = shorten(reason.message, _LONGEST_REASON)
+    log.warning("Using native attention instead of %s: %s. Run: %s", " or ".join(words), why.removesuffix("."), command)
 
 
 def _after_fork() -> None:

@@ -3,6 +3,7 @@
 import pytest
 
 import kerneldoctor
+from kerneldoctor.core.text import shorten
 from tests.support import kitchen, wheels
 from tests.support.envs import cli
 from tests.support.windows import posix_only
@@ -158,3 +159,65 @@ def test_a_plans_warning_is_printed_once(light, remote, house, yes):
     remote.html_index("/wheels", kitchen.light(house), hashes=False)
     result = light.cli("install", *yes)
     assert (result.stdout + result.stderr).count("[unverified-wheel]") == 1
+
+
+@pytest.mark.parametrize("verb", [("install", "--yes"), ("download", "best", "--dest", "out")])
+@pytest.mark.parametrize("place", ["--find-links={}/typo", "--source=mine={}/repos/a/typo/releases"])
+def test_an_address_that_does_not_exist_is_bad_input(light, server, tmp_path, verb, place):
+    env = {"KERNELDOCTOR_SOURCES": f"other={server.url}"}
+    result = light.cli(*verb, place.format(server.url), "--json", env=env, cwd=tmp_path)
+    assert (result.returncode, result.doc["ok"], result.codes) == (2, False, ["bad-input"])
+    assert "/typo" in result.stderr
+
+
+def test_an_index_that_has_no_page_at_all_is_named(light, server):
+    report = kerneldoctor.install(python=light.python, gpu="T4", sources=f"mine={server.url}/typo")
+    assert any("/typo/" in finding.message for finding in report.findings)
+
+
+def commands(report):
+    return [set(finding.command) for finding in report.findings if finding.runs("install")]
+
+
+@posix_only("its publishers serve Linux")
+def test_printed_commands_keep_what_was_given(light, server, tmp_path):
+    options = {"python": light.python, "app": "torch", "sources": f"mine={server.url}"}
+    light.add(wheels.light_sage(tmp_path, "1.0.6"))
+    (upgrade,) = commands(kerneldoctor.install("sage", **options))
+    assert {"--upgrade", options["sources"]} <= upgrade
+    assert commands(kerneldoctor.install("sage==1.0.6", **options)) == []
+    exact = commands(kerneldoctor.install("flash==2.8.3", "xformers>0", exact=True, **options))
+    assert exact and all({"--exact", options["sources"]} <= words and "kitchen" not in words for words in exact)
+    assert {"flash==2.8.3", "xformers>0"} <= exact[0]
+    server.every = 503
+    failed = commands(kerneldoctor.install("sage", upgrade=True, **options))
+    assert failed and all({"--upgrade", options["sources"]} <= words for words in failed)
+
+
+@pytest.mark.parametrize("backend", ["flash3", "flash", "aiter"])
+def test_only_what_the_wheelhouse_holds_is_the_next_step(light, house, backend):
+    options = {"python": light.python, "gpu": "H100", "dry_run": True}
+    wheels.wheel(house, "comfy-kitchen", "0.2.44", {}, tag="py3-none-macosx_11_0_arm64")
+    assert kerneldoctor.install(backend, **options).next is None
+    kitchen.light(house)
+    assert "kitchen" in kerneldoctor.install(backend, **options).next
+
+
+def test_the_upgrade_is_the_last_line(light, house, tmp_path):
+    light.add(wheels.light_sage(tmp_path, "1.0.6"))
+    wheels.light_sage(house)
+    text = light.cli("install", "--yes", "--app", "torch").stdout
+    assert text.splitlines()[-1].startswith("Next: ") and "--upgrade" in text.splitlines()[-1]
+    assert "Nothing to do" not in text
+
+
+def test_sparse_is_said_to_change_the_picture(light, house):
+    kitchen.light(house)
+    for command in (("install", "sparse", "--dry-run"), ("check", "sparse")):
+        assert light.cli(*command).stdout.count("changes the picture") == 1
+    assert "sparse is approximate" in light.cli("install", "sparse", "--exact").stderr
+
+
+def test_a_long_line_is_cut_between_words():
+    assert shorten("without your consent: Astral, and others", 27) == "without your consent..."
+    assert shorten("x" * 50, 10) == "xxxxxxx..."

@@ -66,7 +66,7 @@ def test_no_half_of_a_secret_is_shown(light, server, tmp_path, monkeypatch, vari
     try:
         text = json.dumps(document(install("sage", python=light.python, dry_run=True)))
     except UsageError as exc:
-        assert "@" not in address
+        assert "@" not in address or "answered 404" in str(exc)
         text = str(exc)
     assert leaks(tmp_path, text, "LEFT", "RIGHT") == []
 
@@ -95,8 +95,8 @@ def test_a_printed_command_leaves_a_masked_address_to_its_variable(monkeypatch):
     options = load(find_links="house")
     expected = ("kerneldoctor", "install", "kitchen", "--find-links", "house")
     assert request.Request("install", (), options).command(env, "kitchen").argv == expected
-    assert request.repeating(fixes.install(env, "kitchen"), options).argv == expected
-    assert "/****/" in request.repeating(fixes.install(env, "kitchen"), load(sources=index))
+    assert request.Request("install", (), options).repeating(fixes.install(env, "kitchen")).argv == expected
+    assert "/****/" in request.Request("install", (), load(sources=index)).repeating(fixes.install(env, "kitchen"))
 
 
 @pytest.mark.parametrize("folder", ["datascience", TOKEN])
@@ -132,6 +132,8 @@ def test_what_an_app_stores_holds_no_variables_value(app, tmp_path):
         (f"/releases-of-the-team-{TOKEN}/simple", f"releases-of-the-team-{TOKEN}"),
         ("/datascience/prebuilt/MachineLearning/team42builds/k8s-builds/tokenizers/sdxlturbo/flux1dev/", None),
         ("/20260115T120000Z/manylinux2014_x86_64/wan2.2-i2v-14b/a100-h100-b200/GPUWheels/rtx4090builds/", None),
+        ("/k8s-gpu-a100x8/8xH100-80GB-sxm5/aws-p4d-24xlarge/dgx_b200_x8/gke-l4x2-k3s/mi300x-hpc-v2/", None),
+        (f"/k8s-gpu-{TOKEN}/simple", f"k8s-gpu-{TOKEN}"),
         ("/wheels/?pass=horse", "horse"),
         ("/qzkx-vwpj-htrm/simple", "qzkx-vwpj-htrm"),
         ("/ml-py311-x86_64/wheelhouse/simple/markupsafe/", None),

@@ -121,3 +121,9 @@ def test_bench_prints_bars_and_labels_an_assumed_gpu(venv, tmp_path):
         store.write_text(json.dumps(stored))
         assert venv.script(ASK.format("'best', gpu='8.6'")) == venv.cli("check", "--gpu", "8.6", "--json").doc["best"]
         assert venv.script(ASK.format("'best', gpu='8.6'")) == winner
+
+
+@pytest.mark.torch
+def test_a_bench_that_fails_ends_by_saying_so(venv):
+    result = venv.cli("bench", "sparse", "--repeats", "3", "--shape", "1,64,2,64")
+    assert result.returncode == 1 and "was not timed" in result.stdout.partition("best starts from")[2]

@@ -297,3 +297,12 @@ def test_the_printed_uv_commands_take_it_out_of_the_lock(old, house, tmp_path, m
     uv("add", "--project", tmp_path, "--no-sync", "needer")
     (command,) = printed()
     assert "needer" in uv(*command)
+
+
+@pytest.mark.parametrize("command", ["install sage --upgrade", "uninstall sage"])
+def test_each_is_named_once_with_where_it_went(old, command):
+    put(old.site / "sageattention/my_kernel.py")
+    put(old.site / "sageattention-2.1.1.dist-info/NOTES")
+    result = old.cli(*command.split(), "--yes")
+    (moved,) = old.path.glob(".kerneldoctor/**/NOTES")
+    assert (result.stdout + result.stderr).count("my_kernel.py") == 1 and f"NOTES to {moved}" in result.stdout

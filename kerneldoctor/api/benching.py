@@ -52,7 +52,7 @@ def bench(
     # What `auto` and `best` would be without results always run too, as the ones to beat.
     baselines = ["native", best.auto(fresh, ()), best.current(fresh._replace(bench={})).backend]
     verdicts = [verdict(fresh, name) for name in dict.fromkeys([*baselines, *names])] if names else all_verdicts(fresh)
-    verdicts = [item for item in verdicts if names or best.precision(item.name) != "sparse"]
+    verdicts = [item for item in verdicts if names or best.precision(item.name) != "approximate"]
     tried, jobs, findings = run_selftests(env, verdicts, machine)
     for before, after in zip(verdicts, tried, strict=True):
         if after.evidence == "files" or after.status != "ready":

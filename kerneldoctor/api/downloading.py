@@ -69,6 +69,7 @@ def download(
         fix = "Save `kerneldoctor check --json` on that machine, and give the file to --replay."
         hint = note("advice", "a download for another machine needs no torch here", fix)
         report = report._replace(findings=(*report.findings, hint))
+    report = report._replace(findings=request.repeated_in(report.findings))
     step = None if report.ok else steps.first_alternative(report.findings)
     return report._replace(next=steps.words(step))
 

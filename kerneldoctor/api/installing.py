@@ -13,14 +13,13 @@ from kerneldoctor.core.errors import KernelDoctorError, UsageError, bad_input, w
 from kerneldoctor.core.finding import Finding, error, errors, note, outages, unique, warning
 from kerneldoctor.core.plan import Approve, Plan, Progress
 from kerneldoctor.core.report import InstallReport, UndoReport
-from kerneldoctor.core.settings import Settings
 from kerneldoctor.core.versions import canonical
 from kerneldoctor.hub.trust import Offer
 from kerneldoctor.installer import journal, pipeline, transaction
 from kerneldoctor.installer.journal import recover
 from kerneldoctor.installer.pipeline import InstallResult
 from kerneldoctor.installer.proposal import DECLINED, Proposal
-from kerneldoctor.installer.request import Consent, Request, other_kernels, repeating, with_sources
+from kerneldoctor.installer.request import Consent, Request, other_kernels
 from kerneldoctor.probe import interpreter
 from kerneldoctor.probe.interpreter import Layout, layouts
 from kerneldoctor.probe.machine import Machine
@@ -63,16 +62,20 @@ def install(
 
     env, report = result.machine.env, result.report
     if not report.ok:
-        report = _with_next(result, request)
+        report = _with_next(result)
     else:
         report = _with_use(env, report, result.names, exact=exact)
         if result.names is None and not (exact or upgrade or (dry_run and report.steps)):
-            report = _with_upgrade(env, report, options)
-    return report._replace(findings=(*report.findings, *result.recovered))
+            report = _with_upgrade(env, report, request)
+    # Whoever chose a version is not told to leave it.
+    unwanted = [offer for offer in better_releases(env) if offer.facts.package in result.constraints.typed]
+    findings = [finding for finding in (*report.findings, *result.recovered) if finding not in unwanted]
+    return report._replace(findings=request.repeated_in(findings))
 
 
-def _with_next(result: InstallResult, request: Request) -> InstallReport:
+def _with_next(result: InstallResult) -> InstallReport:
     env, report, names = result.machine.env, result.report, result.names or ()
+    request = result.request
     one_build, found = result.constraints.names_a_build, list(report.findings)
     for judged in report.backends if names else ():
         if judged.status == "unsupported":
@@ -80,15 +83,15 @@ def _with_next(result: InstallResult, request: Request) -> InstallReport:
     # A dry run has stored nothing. Of several that failed together any one may work alone, and so may another build.
     if len(names) == 1 and not one_build:
         env = env._replace(passed_over=(*env.passed_over, *names))
-    findings = unique(with_sources(steps.without_failed(env, found), request.options))
+    findings = request.repeated_in(steps.without_failed(env, found))
     # Another kernel is no next step for someone who said no, or who wants one very build.
     step = None if result.declined else steps.after_failure(env, () if one_build else findings, names)
-    return report._replace(findings=findings, next=steps.words(repeating(step, request.options)))
+    return report._replace(findings=findings, next=steps.words(request.repeating(step)))
 
 
-def _with_upgrade(env: Environment, report: InstallReport, options: Settings) -> InstallReport:
+def _with_upgrade(env: Environment, report: InstallReport, request: Request) -> InstallReport:
     """A kernel that works is not replaced unasked, so its later release is the next step."""
-    offers = with_sources(better_releases(env), options)
+    offers = request.repeated_in(better_releases(env))
     others = (finding for finding in report.findings if finding.identity not in {offer.identity for offer in offers})
     return report._replace(findings=(*others, *offers), next=steps.words(steps.first_alternative(offers)))
 
@@ -103,7 +106,7 @@ def _with_use(env: Environment, report: InstallReport, names: Sequence[str] | No
         finding for finding in (*better_releases(env), *diagnosis.uv_unlocked(env)) if finding.facts.package in packages
     ]
     remarks += [] if report.steps and not report.changed else after_removal(env, ())
-    findings = unique([*report.findings, *apps.not_callable(env, chosen), *remarks])
+    findings = unique([*report.findings, *apps.caveats(env, chosen), *remarks])
     return report._replace(findings=findings, use=switch.line, use_needs=switch.needs)
 
 
@@ -148,19 +151,19 @@ def fix(
     env, report = result.machine.env, result.report._replace(findings=(*result.recovered, *result.report.findings))
     planned = dry_run and report.ok and (report.steps or report.hub or report.removed)
     if planned or result.declined:
-        return report
+        return report._replace(findings=request.repeated_in(report.findings))
     if not dry_run and not outages(report.findings):
         failures.record(env, options, steps.unfixed(env))
     env = env._replace(passed_over=(*env.passed_over, *steps.unfixed(env)))
     after = diagnose(env)
     remaining = [finding for finding in after.findings if finding.severity != "note" or finding.code == "no-gpu"]
-    findings = unique(with_sources(steps.without_failed(env, [*report.findings, *remaining]), options))
+    findings = request.repeated_in(steps.without_failed(env, [*report.findings, *remaining]))
     return report._replace(
         ok=report.ok and after.ok and not errors(findings),
         findings=findings,
         use=after.use if report.changed else None,
         use_needs=after.use_needs if report.changed else None,
-        next=steps.words(repeating(steps.after_fix(env, report.findings, after.findings), options)),
+        next=steps.words(request.repeating(steps.after_fix(env, report.findings, after.findings))),
     )
 
 
@@ -233,8 +236,8 @@ def _remove(
     if confirm and not confirm(Proposal((), (), Plan(findings=tuple(found)), removed=labels, remarks=remarks)):
         return report._replace(ok=False, findings=(DECLINED, *found))
     with transaction.begin(machine, removed=present) as change:
-        change.commit()
-    return report._replace(changed=True)
+        moved = change.commit()
+    return report._replace(findings=(*report.findings, *moved), changed=True)
 
 
 # `undo`: take back the last install.

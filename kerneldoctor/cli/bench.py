@@ -51,7 +51,8 @@ def _show(report: BenchReport) -> None:
         item("ready", f"best starts from {report.best or 'native'}: {report.why}.")
         if is_verbose():
             item("note", "In an app, best also times every ready kernel on the model's own calls.")
-    else:
+    if not report.ok:
+        item("error", "A backend that you named was not timed; see above." if report.results else "Nothing was timed.")
         output.next_step(report.next)
 
 

@@ -23,7 +23,7 @@ from kerneldoctor.core.finding import Command, Finding, Verdict
 from kerneldoctor.core.report import CheckReport, GpuReport, Group, GroupedReport
 from kerneldoctor.core.text import listing
 from kerneldoctor.rules import apps, steps
-from kerneldoctor.rules.apps import not_callable
+from kerneldoctor.rules.apps import caveats
 from kerneldoctor.rules.diagnosis import general_findings
 from kerneldoctor.rules.groups import ABSENT, ASSUMED
 from kerneldoctor.rules.status import concerns_app, is_fault
@@ -122,7 +122,7 @@ def _show(report: CheckReport, *, named: bool, run: bool) -> None:
         _each_gpu(report.gpus, named=named)
     general = list(steps.without_failed(env, general_findings(env)))
     if named:
-        general += not_callable(env, [verdict.name for verdict in report.backends])
+        general += caveats(env, [verdict.name for verdict in report.backends])
     said = {finding.identity for finding in general}
     faults = [finding for finding in report.findings if finding.severity != "note" and finding.identity not in said]
     shown = general if detailed else general + _in_brief(faults, report.next)

@@ -60,7 +60,8 @@ def _show_install(report: InstallReport, *, dry_run: bool) -> None:
     elif is_plan:
         _show_plan(report)
     else:
-        item("ready", f"Already working: {', '.join(verdict.name for verdict in report.backends)}. Nothing to do.")
+        names = ", ".join(verdict.name for verdict in report.backends)
+        item("ready", f"Already working: {names}." + ("" if report.next else " Nothing to do."))
         if report.best and not report.gpus:
             item("note", f"{report.why}.")
     if report.ok and not is_plan:  # else the plan has said it
@@ -70,11 +71,10 @@ def _show_install(report: InstallReport, *, dry_run: bool) -> None:
 
 
 def _close(report: InstallReport, *, is_plan: bool) -> None:
-    """One step: how to use the kernel, or else how to get further."""
+    """How to use the kernel, and how to get further."""
     if report.ok and not is_plan and (report.use or any(row.use for row in report.gpus)):
         output.use(report)
-    else:
-        output.next_step(report.next)
+    output.next_step(report.next)
 
 
 @click.command("fix")
@@ -235,8 +235,7 @@ def _show_plan(plan: Proposal | InstallReport) -> None:
     for build in plan.hub:
         item("add", f"download {build}", indent=2, err=err)
     if isinstance(plan, Proposal):
-        for remark in plan.remarks:  # a report has them among its findings
-            item("warning", remark.message, indent=2, err=True)
+        output.findings_ahead(plan.remarks)  # a report has them among its findings
     else:
         say("Dry run: nothing was changed.")
 

@@ -18,6 +18,9 @@ _DIGEST = r"[0-9a-f]{40}|[0-9a-f]{60}|[0-9a-f]{64}"
 _BUILD_TAG = (
     r"(?i)(?:cu|cuda|rocm|torch|py|cp|sm|cxx|gfx)\d{1,4}|x86|\{channel\}|%2B"
     r"|20\d{6}T\d{4,6}Z?|[it]2[iv]\b|\bw\da\d\d?\b"  # a time, a model's task, a quantisation
+    # Hardware and clusters, as a word of their own: k8s, 8xh100, a100x8, 80gb, 24xlarge, dgx.
+    r"|(?<![a-z\d])(?:(?:\d\d?x)?[a-z]{0,3}\d{1,4}(?:[a-z]|gb|ti|xlarge)?(?:x\d\d?)?"
+    r"|[cgt]pus?|[dh]gx|[gr]tx|sxm|hpc|aws|gcp|gke)(?![a-z\d])"
 )
 _SHORTEST = 8
 # Evidence that text is random, roughly as log odds: each letter by its rarity in names, and the patterns below.
@@ -73,7 +76,10 @@ def _without_tokens(address: re.Match[str]) -> str:
 def shorten(text: str, limit: int = 300) -> str:
     """One line of at most `limit` characters."""
     line = " ".join(redact(printable(text)).split())
-    return line if len(line) <= limit else line[: limit - 3] + "..."
+    if len(line) <= limit:
+        return line
+    end = line.rfind(" ", limit // 2, limit - 2)  # between words, unless one is very long
+    return (line[:end].rstrip(".,:;") if end > 0 else line[: limit - 3]) + "..."
 
 
 def listing(items: Iterable[str], limit: int = 8) -> str:

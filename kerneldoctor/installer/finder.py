@@ -13,9 +13,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import SourceSpec
 from kerneldoctor.core import storage
-from kerneldoctor.core.errors import KernelDoctorError
+from kerneldoctor.core.errors import KernelDoctorError, UsageError, bad_input
 from kerneldoctor.core.finding import Finding, note, warning
 from kerneldoctor.core.plan import Approve, Candidate, Progress, Wheel
 from kerneldoctor.core.serial import MALFORMED, from_json, to_json
@@ -30,6 +31,7 @@ from kerneldoctor.installer.sources import Link
 from kerneldoctor.installer.wheels import MAX_WHEEL, bad_wheel, check_size, read_wheel
 from kerneldoctor.probe.machine import Machine
 from kerneldoctor.probe.site import local_path
+from kerneldoctor.rules.builds import too_old
 
 log = logging.getLogger("kerneldoctor")
 _LISTING_SECONDS = 300
@@ -87,6 +89,17 @@ class Finder(contextlib.ExitStack):
         yield self._tier(name, [(source, 0) for source in self.wheelhouses])
         yield self._tier(name, [(source, rank) for rank, source in enumerate(self.indexes, 1)])
 
+    def is_stocked(self, backend: str) -> bool:
+        """Does a wheelhouse hold a build of this backend that may fit, to judge by its name?"""
+        env, spec = self._machine.env, catalogue.package_of(backend)
+        if backend in env.dispatcher.hub:
+            return bool(saved.find(self.hub_folders, env.dispatcher.hub[backend].repo))
+        return spec is None or any(
+            not platform_fault(item.filename, item.requires_python, env.python)
+            and not too_old(env, backend, item.name, item.version)
+            for item in next(self.tiers(spec.name)).candidates
+        )
+
     def _tier(self, name: str, ranked: list[tuple[SourceSpec, int]]) -> Listing:
         serving = [(source, rank) for source, rank in ranked if sources.serves(source, name, self._machine.env)]
         unlisted = [(source, rank) for source, rank in serving if (source, name) not in self._listed]
@@ -135,6 +148,8 @@ class Finder(contextlib.ExitStack):
         try:
             links, found = _remote_links(source, url, name) if "://" in url else (sources.local_links(url), [])
             return self._within_wheelhouses(url, links, found) if self.settings.no_index else (links, found)
+        except UsageError:
+            raise
         except (OSError, *MALFORMED) as exc:
             why = exc.strerror if isinstance(exc, OSError) else "its answer is not a list of wheels"
             return [], [warning("source-unreachable", f"{source.publisher} ({url}) cannot be read: {why}")]
@@ -260,12 +275,16 @@ def _remote_links(source: SourceSpec, url: str, name: str) -> tuple[list[Link], 
     except HttpError as exc:
         absent = sources.lacks_project(url, exc.status, source)
         if absent and source.as_given not in ("", url) and "{" not in source.as_given:
-            with contextlib.suppress(*MALFORMED):
+            with contextlib.suppress(*MALFORMED, UsageError):
                 links, findings = _remote_links(source, source.as_given, name)
                 if links:
                     return links, findings
+        # An index has a page for each project. Any other source is one page, which must be there.
+        if source.as_given and source.reader != "simple" and (absent or exc.status == 410):
+            raise bad_input(f"{source.publisher} does not exist: {exc}", "Correct its address.") from exc
         if absent:
-            return [], [note("no-wheel", f"{source.publisher} has no page for {name}: {exc}")]
+            lack = note("no-wheel", f"{source.publisher} has no page for {name}: {exc}")
+            return [], [lack.about(path=source.as_given or None)]
         limited = source.reader == "github" and exc.status in (403, 429)
         fix = "Set GITHUB_TOKEN for a higher rate limit, or try again later." if limited else "Try again later."
         return [], [warning("source-unreachable", f"{source.publisher}: {exc}", fix)]

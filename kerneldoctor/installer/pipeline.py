@@ -46,6 +46,7 @@ class InstallResult(NamedTuple):
 
     report: InstallReport
     machine: Machine  # as it is now
+    request: Request  # with what its arguments stand for
     names: tuple[str, ...] | None = ()  # the backends that were named; None where the best was asked for
     constraints: Constraints = Constraints()
     committed: Proposal | None = None
@@ -83,7 +84,8 @@ class _Pipeline:
     """One request on its way. It scans the environment again after a commit, or if another process has changed it."""
 
     def __init__(self, machine: Machine, request: Request, finder: Finder) -> None:
-        self.machine, self.request, self.finder = machine, request, finder
+        self.machine, self.finder = machine, finder
+        self.request = request._replace(is_stocked=finder.is_stocked)
         self.hardware = machine.env.hardware  # as asked for, before each GPU may get its own kernel
         self.names: tuple[str, ...] | None = ()
         self.constraints = Constraints()
@@ -99,7 +101,9 @@ class _Pipeline:
         """Install the first candidates that pass."""
         self.names, self.constraints = request.parse_backends(self.machine, self.request, self.finder)
         vouch = None if self.request.dry_run else self.request.vouch  # asked once, though backends share kernels
-        self.request = self.request._replace(typed=self.constraints.typed, vouch=vouch and functools.cache(vouch))
+        self.request = self.request._replace(
+            typed=self.constraints.typed, names=self.names or (), vouch=vouch and functools.cache(vouch)
+        )
         if self.request.changes_environment and not self.request.in_app:  # an app has done this already
             self.recovered = tuple(journal.recover(self.machine.interpreter))
             if self.recovered or self.machine.env.interrupted_install:
@@ -364,7 +368,7 @@ class _Pipeline:
             outcomes, problems = stage.run_tests(machine.env, future, tested, builds, staged, departing, child)
 
             if change:
-                change.commit(plan.steps, plan.files)
+                problems += change.commit(plan.steps, plan.files)
             else:
                 transaction.record_download(machine.interpreter, plan.hub)
         problems += plan.record(builds)
@@ -414,7 +418,7 @@ class _Pipeline:
             env = results.with_results(machine.env, machine.site)
             machine.env = env._replace(passed_over=failures.recent(env, self.request.options))
         return InstallResult(
-            report, machine, self.names, self.constraints, self.committed, self.declined, self.recovered
+            report, machine, self.request, self.names, self.constraints, self.committed, self.declined, self.recovered
         )
 
 
@@ -447,6 +451,12 @@ def _summary(env: Environment, target: _Target, report: InstallReport) -> Instal
 
 def run_in_app(machine: Machine, name: str, policy: InstallPolicy) -> tuple[Machine, list[Finding]]:
     """`run` for `ensure_backend()`, once in a process. The backend is ready if none of its findings is an error."""
+    request = Request("install", (), policy.options, backends=(name,), progress=policy.progress, policy=policy)
+    machine, found = _once(machine, name, policy, request)
+    return machine, list(request.repeated_in(found))
+
+
+def _once(machine: Machine, name: str, policy: InstallPolicy, request: Request) -> tuple[Machine, list[Finding]]:
     found = list(verdict(machine.env, name).findings)
     refusals = proposal.refusals_before_plan(machine, name, policy)
     if refusals:
@@ -457,7 +467,6 @@ def run_in_app(machine: Machine, name: str, policy: InstallPolicy) -> tuple[Mach
     asked = (subject, policy.options, policy.gate, policy.no_legacy and bool(spec.legacy))
     if asked in failures.in_this_process:
         return machine, [*failures.in_this_process[asked], *found]
-    request = Request("install", (), policy.options, backends=(name,), progress=policy.progress, policy=policy)
     try:
         report, machine, *_ = run(machine, request)
     except UsageError as exc:  # such as a wheelhouse that does not exist

@@ -21,7 +21,7 @@ from kerneldoctor.core.report import InstallReport
 from kerneldoctor.core.settings import InstallPolicy
 from kerneldoctor.core.text import redact
 from kerneldoctor.core.versions import older
-from kerneldoctor.hub import cache, saved
+from kerneldoctor.hub import cache
 from kerneldoctor.hub.cache import Build
 from kerneldoctor.installer import candidates, headers, planner, transaction
 from kerneldoctor.installer.finder import Finder
@@ -242,12 +242,6 @@ def _choose_wheels(
     def installed(name: str) -> str | None:
         return None if name in removed else machine.installed_version(name)
 
-    def is_stocked(name: str) -> bool:
-        if name in env.dispatcher.hub:
-            return bool(saved.find(finder.hub_folders, env.dispatcher.hub[name].repo))
-        spec = catalogue.package_of(name)
-        return spec is None or any(listing.candidates for listing in finder.tiers(spec.name))
-
     while True:
         result = planner.plan(env, kernels, finder, installed, failed_tests)
         lacking = result.failed or next(iter(result.second_best), None)
@@ -265,7 +259,7 @@ def _choose_wheels(
     found = [*result.findings, *candidates.reasons(env, result.rejected)]
     backend = next((name for kernel in kernels if kernel.package == lacking for name in kernel.backends), None)
     if backend and result.failed:
-        found += for_missing_wheel(env, backend, request, unasked, result.rejected, is_stocked)
+        found += for_missing_wheel(env, backend, request, unasked, result.rejected)
     elif backend and unasked:
         found.append(later_release(env, backend, request, unasked))
     for wheel in result.wheels:

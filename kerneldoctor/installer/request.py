@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import pathlib
 import re
@@ -18,7 +19,7 @@ from kerneldoctor.catalogue.names import backend_name
 from kerneldoctor.catalogue.types import PackageSpec, SourceSpec
 from kerneldoctor.core.environment import Environment, Python
 from kerneldoctor.core.errors import UsageError, bad_input
-from kerneldoctor.core.finding import Command, Finding, note
+from kerneldoctor.core.finding import Command, Finding, note, unique
 from kerneldoctor.core.plan import Approve, Candidate, Progress, Rejection
 from kerneldoctor.core.settings import InstallPolicy, Settings
 from kerneldoctor.core.text import redact, shorten
@@ -48,6 +49,8 @@ class Request(NamedTuple):
     options: Settings
     here: Python | None = None  # the one that runs the command, where the environment is another machine's
     typed: Mapping[str, str] = {}  # by package: the argument that named its version or its file
+    names: tuple[str, ...] = ()  # the backends that those arguments stand for
+    is_stocked: Callable[[str], bool] = lambda backend: False  # by the wheelhouses
     backends: tuple[str, ...] = ()  # as they were typed; with none, the best
     exact: bool = False
     upgrade: bool = False
@@ -78,7 +81,7 @@ class Request(NamedTuple):
         return env._replace(python=env.python._replace(**launch))
 
     def command(self, env: Environment, backend: str, publishers: Sequence[SourceSpec] = ()) -> Command:
-        """The same command for this backend, with these further publishers."""
+        """The same command, for this backend if that was not named, with these further publishers."""
         # A publisher needs --source, which replaces the variable's sources; so the others are named beside it.
         sources = _showable(self.options) if not publishers else _without_masked(self.options.sources, self.options)
         if sources or publishers:
@@ -90,10 +93,34 @@ class Request(NamedTuple):
                 further.append(headers_source())
             sources += dict.fromkeys(item.name for item in further if named.isdisjoint([item.name, *item.aliases]))
         options = self.options._replace(sources=tuple(sources), no_index=self.options.no_index and not publishers)
-        spec = catalogue.package_of(backend)
-        word = self.typed.get(spec.name if spec else "") or fixes.word_among(env, backend)
+        words = (self._word(env, name) for name in (self.names if backend in self.names else [backend]))
         verb = "install" if self.verb == "fix" else self.verb
-        return fixes.own(self.spelled(env), verb, word, *self.words, *_source_words(options))
+        fix = fixes.own(self.spelled(env), verb, *dict.fromkeys(words), *self.words, *_source_words(options))
+        return self.repeating(fix)
+
+    def _word(self, env: Environment, backend: str) -> str:
+        spec = catalogue.package_of(backend)
+        return self.typed.get(spec.name if spec else "") or fixes.word_among(env, backend)
+
+    def repeating(self, fix: Fix) -> Fix:
+        """A command that fetches wheels, with each option of this request that it lacks and can take."""
+        if not isinstance(fix, Command) or fix.verb not in steps.FIXING:
+            return fix
+        action, known = fix.action, catalogue.backends()
+        is_exact = all(spec.exact for name, spec in known.items() if fixes.word_for(name) in action.args)
+        flags = {
+            "--upgrade": self.upgrade and fix.verb == "install",
+            "--exact": self.exact and fix.verb != "fix" and is_exact,
+        }
+        more = [flag for flag, applies in flags.items() if applies and not action.has(flag)]
+        names = [*itertools.takewhile(lambda word: not word.startswith("--"), action.args)]
+        sources = () if action.has("--source", "--find-links", "--no-index") else _source_words(self.options)
+        args = (*names, *more, *action.args[len(names) :])
+        return cast(Fix, fixes.render(action._replace(args=args, options=(*action.options, *sources))))
+
+    def repeated_in(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
+        """Every report's findings pass through here, so that no printed command loses what the user gave."""
+        return unique(item._replace(fix=self.repeating(_with_somewhere(item.fix, self.options))) for item in findings)
 
 
 def _source_words(options: Settings) -> list[str]:
@@ -122,22 +149,6 @@ def _with_somewhere(fix: str, options: Settings) -> str:
     return fixes.with_network(fix)
 
 
-def with_sources(findings: Iterable[Finding], options: Settings) -> tuple[Finding, ...]:
-    """Each fix that fetches wheels, with the source options of the command that gives it."""
-    return tuple(
-        finding._replace(fix=repeating(_with_somewhere(finding.fix, options), options)) for finding in findings
-    )
-
-
-def repeating(fix: Fix, options: Settings) -> Fix:
-    """The same for one fix."""
-    if not isinstance(fix, Command) or fix.verb not in steps.FIXING:
-        return fix
-    if fix.action.has("--source", "--find-links", "--no-index"):
-        return fix
-    return cast(Fix, fixes.with_options(fix, *_source_words(options)))
-
-
 def headers_source() -> SourceSpec:
     """The source that has Python's headers."""
     return next(source for source in catalogue.sources() if source.reader == "nuget")
@@ -152,7 +163,6 @@ def for_missing_wheel(
     request: Request,
     unasked: Sequence[SourceSpec],
     rejected: Iterable[Rejection],
-    is_stocked: Callable[[str], bool],
 ) -> list[Finding]:
     """A publisher to consent to, the Hub equivalent, a kernel that fits any torch, another torch, and compiling it."""
     spec = catalogue.package_of(backend)
@@ -165,9 +175,9 @@ def for_missing_wheel(
     else:
         found = [note("advice", f"{spec.name}: {spec.advice}")]
         if request.options.no_index:
-            fix = f"Leave it out, or save {spec.name} there with `download` on a machine that has a network."
+            fix = f"Leave out --no-index, or save {spec.name} there with `download` on a machine that has a network."
             found.append(note("advice", "--no-index allows only the wheelhouses", fix))
-    found += other_kernels(env, backend, request, is_stocked)
+    found += other_kernels(env, backend, request)
     found += _other_torch(env, spec, rejected)
     return [*found, note("source-build", f"or compile {spec.name} yourself", fixes.build_guide(env, spec.name))]
 
@@ -175,19 +185,14 @@ def for_missing_wheel(
 def later_release(env: Environment, backend: str, request: Request, unasked: Sequence[SourceSpec]) -> Finding:
     """For a plan that makes do with an older release than a third party may have."""
     if request.verb != "download":
-        request = request._replace(words=("--upgrade",))
+        request = request._replace(upgrade=True)
     publishers = ", ".join(source.publisher for source in unasked)
     message = f"third parties may have a later {backend}. Not contacted without your consent: {publishers}"
     return note("source-consent", message, request.command(env, backend, unasked))
 
 
-def other_kernels(
-    env: Environment, backend: str, request: Request, is_stocked: Callable[[str], bool] = lambda name: True
-) -> list[Finding]:
-    """The same kernel from the Hub, and those that fit any torch, where this machine could run them.
-
-    `is_stocked` tells whether the wheelhouses hold a backend's kernel, which decides under --no-index.
-    """
+def other_kernels(env: Environment, backend: str, request: Request) -> list[Finding]:
+    """The same kernel from the Hub, and those that fit any torch, where this machine could run them."""
     packages = {name: catalogue.package_of(name) for name, spec in catalogue.backends().items() if not spec.sparse}
     reasons = {name: "fits any torch" for name, package in packages.items() if package and package.any_torch}
     equivalent = getattr(catalogue.backends().get(backend), "hub_equivalent", None)
@@ -198,6 +203,8 @@ def other_kernels(
         judged = verdict(env, name)
         if name == backend or judged.status == "unsupported" or name in env.passed_over or not apps.can_call(env, name):
             continue
+        if request.exact and not catalogue.backends()[name].exact:
+            continue
         message = f"{name} ({best.precision(name)}) {reason}"
         if judged.status == "ready" and request.verb != "download":
             found.append(note("advice", f"{message}, and is ready here"))
@@ -207,15 +214,14 @@ def other_kernels(
             found.append(
                 note("hub-untrusted", f"{message}; install it once you have consented", judged.findings[0].fix)
             )
-        elif request.options.no_index and not is_stocked(name):
+        elif request.options.no_index and not request.options.find_links:
+            fix = fixes.with_network(request._replace(options=Settings()).command(env, name))
+            found.append(note("advice", f"{message}, and runs on this GPU", fix))
+        elif request.options.no_index and not request.is_stocked(name):
             fix = f"Save it for --find-links with `download {name}` on a machine that has a network."
             found.append(note("advice", f"{message}, and runs on this GPU, but no wheelhouse holds it", fix))
         else:
-            if request.options.no_index and not request.options.find_links:
-                fix = fixes.with_network(request._replace(options=Settings()).command(env, name))
-            else:
-                fix = request.command(env, name)
-            found.append(note("advice", f"{message}, and runs on this GPU", fix))
+            found.append(note("advice", f"{message}, and runs on this GPU", request.command(env, name)))
     return found
 
 

@@ -60,7 +60,7 @@ def wheelhouses(settings: Settings) -> list[SourceSpec]:
                 if "://" in before and not os.path.isabs(place):
                     raise _cut_at_comma("wheelhouse")
                 raise bad_input(f"the wheelhouse {_shown(place)} does not exist")
-        found.append(SourceSpec("wheelhouse", "your wheelhouse", "links", place))
+        found.append(SourceSpec("wheelhouse", "your wheelhouse", "links", place, as_given=place))
     return found
 
 
@@ -88,7 +88,7 @@ def _named(text: str, before: str) -> SourceSpec:
     url = _checked_url(url, f"--source {word}").rstrip("/")
     if source is None:
         github = re.search(r"/repos/[^/]+/[^/]+/releases$", urlsplit(url).path)
-        return SourceSpec(word, word, "github" if github else "simple", url)
+        return SourceSpec(word, word, "github" if github else "simple", url, as_given=url)
     return source._replace(url=_mirrored(source.url, url), default=False, systems=(), cuda_only=False, as_given=url)
 
 

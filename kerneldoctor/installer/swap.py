@@ -30,6 +30,7 @@ class Swap(NamedTuple):
     arriving: list[tuple[str, str]]  # staged path, live path
     replaced: list[str]  # names and versions
     kept: list[str]  # the user's own, in folders that leave
+    displaced: list[str]  # the user's files that stay in the backup
 
 
 def _files(dist: Dist) -> Iterator[str]:
@@ -106,10 +107,10 @@ class _Swapper:
             sorted(self.leaving, key=self._importance, reverse=True),
             sorted(self.arriving, key=lambda move: self._importance(move[1])),
             [f"{dist.name} {dist.version()}" for dist in self.old],
-            self._kept(),
+            *self._unlisted(),
         )
 
-    def _kept(self) -> list[str]:
+    def _unlisted(self) -> tuple[list[str], list[str]]:
         """What no RECORD lists keeps its path, except in a dist-info, which would still pass for a package."""
         listed, arriving = Listed(self.old_files), {live: staged for staged, live in self.arriving}
         infos = [dist.info for dist in self.old]
@@ -119,7 +120,8 @@ class _Swapper:
         if differing and not self._is_unrecorded():
             message = f"the wheel would take the place of what belongs to no package: {listing(differing)}"
             raise KernelDoctorError("package-clash", message, "Move or rename that, then try again.")
-        return kept
+        in_infos = [stray for dist in self.old if dist.record() for stray in listed.strays(dist.info)]
+        return kept, [*in_infos, *differing]
 
     def _is_unrecorded(self) -> bool:
         """Is there an old copy whose files nothing lists? Those that the wheel also has stay in the backup."""

@@ -83,8 +83,8 @@ class Transaction:
         self._flusher = threading.Thread(target=_flush, args=(staged.trees,), daemon=True)
         self._flusher.start()
 
-    def commit(self, steps: Sequence[Step] = (), files: Mapping[str, str] = {}) -> None:
-        """Rename it all into place, through the journal. `steps` names what arrives, for the user.
+    def commit(self, steps: Sequence[Step] = (), files: Mapping[str, str] = {}) -> list[Finding]:
+        """Rename it all into place, through the journal, and say where a user's files went. `steps` is what arrives.
 
         `files` maps a path outside the environment to the text that is written there; none is overwritten.
         """
@@ -94,8 +94,9 @@ class Transaction:
         created = tuple(journal.File(layout.relative(path), text) for path, text in files.items())
         record = Journal(os.path.basename(folder), (), tuple(steps), tuple(swap.replaced), created=created)
         arriving = {live: source for source, live in swap.arriving}
+        leaving = swap.leaving
         try:
-            journal.run(layout, record._replace(moves=_moves(layout, folder, swap.leaving, arriving, swap.kept)))
+            journal.run(layout, record._replace(moves=_moves(layout, folder, leaving, arriving, swap.kept)))
         except OSError as exc:
             if exc.errno != errno.EXDEV:
                 raise
@@ -104,6 +105,15 @@ class Transaction:
                 [piece for path in paths for piece in _pieces(path)] for paths in (swap.leaving, swap.kept)
             )
             journal.run(layout, record._replace(moves=_moves(layout, folder, leaving, arriving, kept)))
+        backups = _backups(folder, leaving)
+        moved = [
+            f"{os.path.relpath(path, layout.site)} to {origin(path, backups) or folder}" for path in swap.displaced
+        ]
+        return [note("advice", f"moved {listing(moved, 20)}")] if moved else []
+
+
+def _backups(folder: str, leaving: Sequence[str]) -> dict[str, str]:
+    return {path: os.path.join(folder, "old", str(number)) for number, path in enumerate(leaving)}
 
 
 def _departing_modules(layout: Layout, swap: Swap) -> list[str]:
@@ -151,7 +161,7 @@ def _moves(
     def move(source: str, target: str, fingerprint: str = "", *, kept: bool = False) -> Move:
         return Move(layout.relative(source), target and layout.relative(target), fingerprint, kept)
 
-    backups = {path: os.path.join(folder, "old", str(number)) for number, path in enumerate(leaving)}
+    backups = _backups(folder, leaving)
     moves = [move(path, "" if path.endswith(os.sep) else backup) for path, backup in backups.items()]
     moves += [move(source, live, journal.fingerprint(source)) for live, source in arriving.items()]
     gone, coming = {os.path.normpath(path): "" for path in leaving}, dict(arriving)
@@ -269,10 +279,11 @@ def remarks(machine: Machine, names: Sequence[str]) -> tuple[Finding, ...]:
         listed = Listed.under(root, tops)
         paths = (os.path.join(root, top) for top in sorted(tops - {"__pycache__"}))
         strays = [os.path.relpath(stray, root) for path in paths for stray in listed.strays(path)]
-        if strays:
-            movable = not (dist and dist.record()) or any(".dist-info" in stray for stray in strays)
-            where = f"in place or in {STATE}" if movable else "in place"
-            found.append(note("advice", f"no package lists these, so they are kept {where}: {listing(strays, 20)}"))
+        moving = [stray for stray in strays if ".dist-info" in stray]
+        staying = "in place" if dist and dist.record() else f"in place, or in {STATE} if a wheel needs the path"
+        for where, files in ((staying, [stray for stray in strays if stray not in moving]), (f"in {STATE}", moving)):
+            if files:
+                found.append(note("advice", f"no package lists these, so they are kept {where}: {listing(files, 20)}"))
     return tuple(found)
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import AppSpec, Switch
 from kerneldoctor.core.environment import App, Environment
-from kerneldoctor.core.finding import Finding, warning
+from kerneldoctor.core.finding import Finding, note, warning
 from kerneldoctor.core.text import printable, redact
 from kerneldoctor.core.versions import older
 from kerneldoctor.rules import fixes
@@ -123,6 +123,13 @@ def how_to_use(env: Environment, backends: Sequence[str], *, as_best: bool = Fal
     # What an app cannot call by itself, kerneldoctor calls for it.
     template = app.use if app.switched_by == "code" else catalogue.apps()[PLAIN].use
     return Use(template.format(", ".join(arguments)))
+
+
+def caveats(env: Environment, backends: Sequence[str]) -> list[Finding]:
+    """What to know before switching these on."""
+    sparse = [name for name, item in catalogue.backends().items() if item.sparse and name in backends]
+    message = "{} skips part of the attention, so it changes the picture. It is used only where it is named"
+    return [*not_callable(env, backends), *(note("advice", message.format(name)) for name in sparse)]
 
 
 def not_callable(env: Environment, backends: Sequence[str]) -> list[Finding]:

@@ -166,12 +166,12 @@ def _held_back(env: Environment) -> list[str]:
 
 
 def precision(backend: str) -> str:
-    """ "exact", "8-bit", "4-bit" or "sparse"."""
+    """ "exact", "8-bit", "4-bit" or, for a sparse one, "approximate"."""
     spec = catalogue.backends().get(backend)
     if spec is None:
         return "of unknown precision"
     if spec.sparse:
-        return "sparse"
+        return "approximate"
     return "exact" if spec.exact else f"{spec.bits}-bit"
 
 
@@ -236,6 +236,8 @@ def _remarks(skipped: dict[str, Sequence[Finding]]) -> tuple[Finding, ...]:
         cause = errors(found)[0]
         offers = [finding._replace(severity="warning") for finding in outages(found) if finding is not cause]
         offers += [finding for finding in found if finding.code in _UP_TO_THE_USER and finding is not cause]
+        # An index that the user gave and that lacks the page may be a mistyped one.
+        offers += [finding for finding in found if finding[:2] == ("no-wheel", "note") and finding.facts.path]
         remark = cause._replace(severity="note", message=f"skipped {name}: {cause.message}")
         if outages([cause]):  # something better may be available later
             remark = remark._replace(severity="warning")

@@ -240,7 +240,7 @@ def summarise(
     if named:
         ok = all(item.status == "ready" for item in verdicts)
         switch = apps.how_to_use(env, [item.name for item in verdicts if item.status == "ready"])
-        general += apps.not_callable(env, [item.name for item in verdicts])
+        general += apps.caveats(env, [item.name for item in verdicts])
         relevant = verdicts
     else:
         verdicts = [_unasked(item, general) for item in verdicts]
