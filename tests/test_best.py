@@ -245,6 +245,7 @@ def test_check_says_what_a_newer_driver_would_add():
 
 
 def test_a_backend_that_this_gpu_cannot_run_points_to_one_that_it_can(light, house):
+    kitchen.light(house)
     result = light.cli("install", "flash", "--gpu", "T4", "--yes", "--json")
     assert (result.codes[0], result.next[:2]) == ("gpu-unsupported", ["install", "kitchen"])
 
