@@ -222,9 +222,8 @@ def test_a_second_pipeline_that_shares_the_model_goes_by_its_own_scheduler(sol):
     second.transformer = first.transformer
     sparse().apply(first)
     expected = first(5)
-    first.scheduler.step(
-        torch.zeros(1), first.scheduler.set_timesteps(5) or first.scheduler.timesteps[0], torch.zeros(1)
-    )
+    first.scheduler.set_timesteps(5)  # a run that is interrupted after its dense step
+    first.scheduler.step(torch.zeros(1), first.scheduler.timesteps[0], torch.zeros(1))
     assert second(5) == second(5) == expected and expected[:2] == [[0, 0, 0], [0.05, 0.07, 0]]
 
 
