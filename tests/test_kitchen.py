@@ -67,7 +67,7 @@ def test_run_and_bench_call_it(tmp_path):
     assert venv.cli("check", "ck", "--run", *GPU, "--json").codes == ["no-gpu"]  # the real launch needs one
     hook = tmp_path / "hook"
     hook.mkdir()
-    (hook / "sitecustomize.py").write_text(f"import sys\nif 'boot' in sys.orig_argv[1]:\n    exec({LAUNCH!r})")
+    (hook / "sitecustomize.py").write_text(f"import sys\nif 'boot' in str(sys.orig_argv):\n    exec({LAUNCH!r})")
     (venv.site / "hook.pth").write_text(str(hook))
     result = venv.cli("bench", "kitchen", "--repeats", "3", *GPU, "--json")
     assert (result.returncode, [row["backend"] for row in result.doc["results"]]) == (0, ["native", "kitchen"])

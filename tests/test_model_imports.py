@@ -51,7 +51,8 @@ def is_ready(venv):
 
 
 def follow(finding, house):
-    result = run(*finding["command"], input="y\n", env={"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": house.as_uri()})
+    env = {"PIP_NO_INDEX": 1, "PIP_FIND_LINKS": house.as_uri(), "PIP_CONSTRAINT": None}  # its versions are made up
+    result = run(*finding["command"], input="y\n", env=env)
     assert result.returncode == 0, result.stderr
 
 
