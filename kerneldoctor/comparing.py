@@ -50,14 +50,17 @@ class Comparison:
 
     @property
     def verdict(self) -> str:
-        """One sentence."""
+        """In plain words."""
         if not self.report.kernel_calls:
             causes = errors(self.report.findings) or [f for f in self.report.findings if f.severity == "warning"]
             why = causes[0].message if causes else "native attention was not beaten"
-            return f"No kernel served this call: {why.rstrip('.')}."
+            way = " Try patch_sdpa=True." if causes and causes[0].code == "no-effect" else ""
+            return f"No kernel served this call: {why.rstrip('.')}.{way}"
         speed = f"{self.speedup:.2f}x faster" if self.speedup > 1 else f"{1 / self.speedup:.2f}x slower"
         if 1 / _SAME_SPEED < self.speedup < _SAME_SPEED:
             speed = "no faster"
+        elif self.attention_share is not None and 1 - 1 / self.speedup > _SAME_SPEED - 1 + 2 * self.attention_share:
+            speed = "not clearly faster (attention is too small a part to explain these times)"
         if self.psnr is None:
             change = "but the outputs cannot be compared"
         elif self.native_psnr != math.inf:

@@ -17,7 +17,7 @@ import torch
 from kerneldoctor.adapter import apply, binding, dispatcher, targets
 from kerneldoctor.adapter.changes import Changes, around
 from kerneldoctor.adapter.report import Report
-from kerneldoctor.attention import sdpa
+from kerneldoctor.attention import plans, sdpa
 from kerneldoctor.attention.context import State
 from kerneldoctor.attention.counters import Counters, log
 from kerneldoctor.backend import Backend
@@ -66,6 +66,7 @@ class Run:
         self._backend: Backend | None = None
         self._pid: int | None = None  # of the process that chose it
         self._counters, self._findings = Counters(), list[Finding]()
+        self._counters.on_selection = self._save  # at once, since SIGTERM and forked workers skip the exit handlers
         self._mark: Any = _Undecided(self._decide)  # that of every thread; None once a pipeline is built
         self._served: weakref.WeakKeyDictionary[Any, Report] = weakref.WeakKeyDictionary()
         self._chosen: weakref.WeakSet[Any] = weakref.WeakSet()  # modules for which the program chose
@@ -250,17 +251,22 @@ class Run:
             self._release()
             self._serve_threads()
 
+    def _save(self) -> None:
+        if self._save_plan:
+            with self._safely():
+                followed = None if self._options.plan is None else plans.load(self._options.plan)
+                plans.save(self._save_plan, list(self._counters.selections.values()), followed)
+
     def finish(self, is_main: bool) -> str:
         """The report, or nothing for a worker that had no attention calls of its own."""
         if not is_main and self._pid != os.getpid():
             return ""
         backend = self._backend or Backend("native")
         report = Report([backend.name], backend.ok, self._findings, {}, Changes(), self._counters)
-        if self._save_plan and (is_main or report.choices):
-            with self._safely():
-                report.save(self._save_plan)
+        if self._save_plan and not os.path.exists(self._save_plan):
+            self._save()  # which says why there is none
         if not report.kernel_calls and not report.native_calls:
-            why = "no pipeline was called, and no SDPA call came before one was built"
+            why = "no pipeline was called, and no SDPA call came before one was built (workers are not counted here)"
             if self._backend:
                 why = "no call reached a kernel" if backend.name != "native" else "no other kernel can be used here"
             return f"nothing was served, since {_OWN_CHOICE if self._has_own else why}"

@@ -360,6 +360,7 @@ def test_a_sage_with_a_known_fault_leads_to_its_cure(base, root, house, tmp_path
     wheels.light_sage(house, "2.2.0+cu128torch2.9.0andhigher.post6")
     checked = venv.cli("check", "--json")
     assert (checked.codes[0], checked.next[:3]) == ("known-bad-build", ["install", "sage", "--upgrade"])
+    assert "Nothing is broken" not in venv.cli("fix", "--yes").stdout
     assert steps(cli(*checked.next, "--yes", "--json")) == ["sageattention"]
     assert "known-bad-build" not in venv.cli("check", "--json").codes
 

@@ -399,3 +399,18 @@ def sageattn(*given, kernel=sageattn, **options):
     planned = image(2, "--save-plan", "plan.json")
     assert image(60) != planned
     assert {image(ms, "--plan", "plan.json") for ms in [60, 2, 20] * 2} == {planned}
+
+
+@pytest.mark.torch
+@pytest.mark.skipif(ON_WINDOWS, reason="there is no such signal")
+def test_a_plan_is_saved_before_sigterm_and_keeps_the_kinds_that_it_followed(tool, plain):
+    write('{"format": 1, "kernels": {"another kind": ["sage"]}}', "plan.json")
+    write("""
+        import os, signal, torch
+        torch.nn.functional.scaled_dot_product_attention(*torch.randn(3, 1, 2, 16, 64).bfloat16())
+        os.kill(os.getpid(), signal.SIGTERM)
+    """)
+    result = run(*tool, "--python", plain.python, "--plan", "plan.json", "--save-plan", "plan.json", "app.py")
+    with open("plan.json") as file:
+        kernels = json.load(file)["kernels"]
+    assert (result.returncode, kernels) == (-15, {"1 x 16 x 16, 2 heads of 64, bfloat16": [], "another kind": ["sage"]})

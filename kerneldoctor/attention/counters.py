@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -155,9 +155,15 @@ class Counters:
     def __init__(self) -> None:
         self.selections: dict[object, Selection] = {}  # by kind of call; each counts the calls that it decided
         self.native: defaultdict[str, int] = defaultdict(int)  # the others that went native, by reason
+        self.on_selection: Callable[[], None] = lambda: None
         self.sparse_layers: dict[object, str] = {}  # the setting that each layer had last
         self.findings: list[Finding] = []
         self._explained: dict[tuple[str, str], object] = {}
+
+    def keep(self, key: object, selection: Selection) -> None:
+        """Add a selection, unless another thread was first."""
+        if self.selections.setdefault(key, selection) is selection:
+            self.on_selection()
 
     def refused(self, backend: str, why: Refusal, query: Any) -> None:
         """Count a call that went native, and say why."""

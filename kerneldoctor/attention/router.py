@@ -101,9 +101,8 @@ class Router:
         name, kind = self._setup.name, Kind.of(call, plan)
         if (kind.rounded(), name) not in self._counters.selections:
             log.info("%s serves %s, untimed", name, kind)
-        return self._counters.selections.setdefault(
-            (kind.rounded(), name), Selection(kind, name, False, (name,), reason="dense")
-        )
+            self._counters.keep((kind.rounded(), name), Selection(kind, name, False, (name,), reason="dense"))
+        return self._counters.selections[kind.rounded(), name]
 
     def _timed(
         self,
@@ -127,7 +126,7 @@ class Router:
         selections = self._counters.selections
         with contextlib.nullcontext() if ranks else tuning.turn:  # other ranks must not be waited for under a lock
             if whole not in selections and key not in selections and not (captured and self._setup.plan is None):
-                selections[key] = tuner.decide(able, call, plan, ranks)
+                self._counters.keep(key, tuner.decide(able, call, plan, ranks))
         return selections.get(whole) or selections.get(key)
 
     def _note_refusals(self, selection: Selection, refusals: dict[KernelCandidate, Refusal | None], call: Call) -> None:

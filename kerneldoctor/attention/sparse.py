@@ -189,12 +189,13 @@ class SparseAttention:
         key = (kind.rounded(), call.query.device, NAME)
         with tuning.turn:
             if key not in selections and self._setup.rivals is None:
-                selections[key] = Selection(kind, NAME, False, tuple(setting.name for setting in self._settings))
+                self._counters.keep(key, Selection(kind, NAME, False, tuple(each.name for each in self._settings)))
             elif key not in selections:
                 tuner = tuning.Tuner(self._setup, self._native, self._counters)
-                selections[key] = made = tuner.decide_sparse(self._settings, call, plan, next(iter(dense.order), None))
+                made = tuner.decide_sparse(self._settings, call, plan, next(iter(dense.order), None))
                 if made.times and dense.selection and dense.selection.times:  # time saved is against native attention
                     made.times = {**made.times, "native": dense.selection.times["native"]}
+                self._counters.keep(key, made)
                 if older(torch.__version__, fast := catalogue.sparse().fast_from_torch):
                     self._counters.add(note("advice", f"sparse groups keys several times faster with torch {fast}"))
         return selections[key]

@@ -70,6 +70,7 @@ class Tuner(NamedTuple):
         order = [name for name in dict(self.setup.plan or ()).get(str(selection.kind.rounded()), ()) if name in names]
         orders = ranks.gather(order) if ranks else [order]
         selection.order = tuple(name for name in orders[0] if all(name in theirs for theirs in orders))
+        selection.reason = "plan"
         selection.lost = {name: "the plan does not choose it" for name in names if name not in selection.order}
 
     def _time(

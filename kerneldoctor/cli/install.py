@@ -103,7 +103,8 @@ def _show_fix(report: InstallReport, *, dry_run: bool) -> None:
     elif is_plan:
         _show_plan(report)
     elif report.ok:
-        item("ready", "Nothing is broken.")
+        warned = any(finding.severity == "warning" for finding in report.findings)
+        item(*(("note", "Nothing was changed; see the warning.") if warned else ("ready", "Nothing is broken.")))
     else:
         item("error", "Nothing was changed.")
     _close(report, is_plan=is_plan)

@@ -101,3 +101,13 @@ def test_verdicts_that_blame_no_kernel(pace):
     for run, options in [(layer(*qkv()), {}), (pytest.fail, {"tune": "yes"}), (pytest.fail, {"tuned": True})]:
         with pytest.raises(TypeError):
             kerneldoctor.compare(layer, run, backend("sage"), **options)
+
+
+def test_a_gain_that_attention_cannot_explain_is_not_put_down_to_the_kernel(timed, pace):
+    layer = Layer()
+
+    def run():
+        timed(500 if pace.calls["sage"] else 1000)  # the machine gets less busy
+        return layer(*qkv())
+
+    assert "not clearly faster" in kerneldoctor.compare(layer, run, backend("sage")).verdict

@@ -34,7 +34,7 @@ def test_a_plan_is_followed_on_any_gpu_with_no_timing_and_still_checked(plan, pa
     report = best.apply(layer := Layer(), plan=plan)
     for keys in (9, 12, 3, 100):  # the plan lacks the last
         close(layer(*qkv(keys=keys)), reference(*qkv(keys=keys)))
-    assert (report.calls_by_backend, report.native_calls, codes(report)) == ({"sage": 2}, {"slower": 2}, [])
+    assert (report.calls_by_backend, report.native_calls, codes(report)) == ({"sage": 2}, {"plan": 2}, [])
     pace.factor, pace.faulty = torch.nan, {"sage"}
     close(layer(*qkv()), reference(*qkv()))
     assert (report.calls_by_backend["flash"], pace.timed, (tmp_path / "another").exists()) == (1, 0, False)
