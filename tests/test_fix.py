@@ -285,7 +285,8 @@ def test_an_app_can_ask_its_user_and_try_again(app, server, tmp_path):
     for document in documents:
         jsonschema.validate(document, SCHEMA)
     assert [document["name"] for document in documents] == ["native", "native", "sage"]
-    assert documents[1]["next"][-6:-4] == ["install", "sage"] and documents[2]["next"] is None
+    step = " ".join(documents[1]["next"])
+    assert " install sage " in step and "--source" in step and documents[2]["next"] is None
     assert seen[-1] == [path.name, path.stat().st_size, path.stat().st_size]
 
 
