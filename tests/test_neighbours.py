@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from packaging.requirements import Requirement
 
@@ -128,6 +128,7 @@ BUILDS = st.sampled_from(["", "+cu128", "+cu130", "+cpu"])
     BUILDS,
     st.booleans(),
 )
+@example("2.19.0", ("torchvision", "0.29.1"), "", "", True)
 def test_a_command_changes_the_package_and_never_torch(torch, release, torch_build, build, conda):
     package = Package(release[0], release[1] + build, conda=conda)
     fix = addons.addon_fix(machine(package, torch=torch + torch_build, conda=conda), package)

@@ -80,8 +80,9 @@ def replacement(env: Environment, package: Package) -> str | None:
     if wanted is None:
         return None
     if torch.conda:  # its C++ libraries are conda's own, so only conda's builds fit them
-        is_that = package.conda and minor(package.version) == _paired_release(package.name, torch)
-        return None if is_that else _conda(env, [wanted])
+        series, floor = _paired_release(package.name, torch), catalogue.addons()[package.name].any_torch_from
+        is_that = minor(package.version) == series if series else not older(package.version, floor or "")
+        return None if package.conda and is_that else _conda(env, [wanted])
     build = _index_build(env, torch)
     if not is_released(torch) or (build and not re.fullmatch(_INDEX_BUILD, build)):
         return None

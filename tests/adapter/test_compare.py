@@ -10,7 +10,6 @@ import pytest
 
 import kerneldoctor
 from kerneldoctor import comparing
-from kerneldoctor.attention import clock
 from tests.adapter.helpers import Layer, backend, backends_of, diffusers, models, pipeline, qkv, torch
 
 pytestmark = pytest.mark.torch
@@ -20,6 +19,7 @@ pytestmark = pytest.mark.torch
 def timed(pace, monkeypatch):
     """Native attention takes 10 ms of the stand-in clock, the kernel 1 ms, and `timed(ms)` is other work."""
     from kerneldoctor.adapter import dispatcher
+    from kerneldoctor.attention import clock
 
     now, sdpa = clock.time.perf_counter, torch.nn.functional.scaled_dot_product_attention
 

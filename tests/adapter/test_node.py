@@ -7,7 +7,6 @@ import types
 import pytest
 
 from kerneldoctor import comfyui
-from kerneldoctor.attention import context
 from tests.adapter.helpers import backend, close, codes, key_mask, qkv, reference, torch
 from tests.adapter.test_sparse import LONG, sol  # noqa: F401
 
@@ -193,6 +192,8 @@ def test_without_a_kernel_nothing_is_installed_and_comfyui_serves(house, monkeyp
 )
 def test_the_text_rows_of_comfyuis_models(name, flipped, rows):
     def forward(self, x, timestep, context_=None, **others):
+        from kerneldoctor.attention import context
+
         return context.text_rows(100)
 
     model = type(name, (torch.nn.Module,), {"forward": forward, "__module__": "comfy.ldm.model"})()
