@@ -43,8 +43,9 @@ def test_one_command_and_one_line(request, which):
     assert (checked["ok"], checked["best"], checked["next"]) == (True, "kitchen", None)
     assert result.stdout.splitlines()[-1] == f"Use: {checked['use']}"
     model = "from tests.support import models\npipe, inputs = models.tiny_flux()\n"
-    program = f"{LAUNCH}{model}{checked['use']}\nmodels.forward(pipe, inputs)\n{UNTUNED}"
-    (venv.site / "tools.pth").write_text(str(TEST_SITE))  # kerneldoctor's own dependencies
+    (venv.site / "tools.pth").write_text(str(TEST_SITE))  # kerneldoctor itself, without which `use` is a command
+    line = venv.cli("check", *GPU, "--json").doc["use"]
+    program = f"{LAUNCH}{model}{line}\nmodels.forward(pipe, inputs)\n{UNTUNED}"
     assert venv.script(program, env={"KERNELDOCTOR_GPU": "4090"}) == [["plain"], ["plain"] * 2]
 
 
