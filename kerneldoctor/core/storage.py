@@ -107,10 +107,13 @@ def writable(folder: str) -> bool:
         return os.access(folder, os.W_OK)
     # os.access says yes to every folder here, and tempfile, which believes it, would try names for ever.
     try:
+        before = os.stat(folder)
         name = os.path.join(folder, f"{os.urandom(4).hex()}.tmp")
         os.close(os.open(name, os.O_WRONLY | os.O_CREAT | os.O_EXCL | os.O_TEMPORARY))
     except OSError:
         return False
+    with contextlib.suppress(OSError):  # or its `stamp` would say that another process has installed something
+        os.utime(folder, ns=(before.st_atime_ns, before.st_mtime_ns))
     return True
 
 

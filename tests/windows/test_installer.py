@@ -240,9 +240,10 @@ def test_an_unwritable_cache_is_done_without(light, tmp_path, server):
     assert light.cli(*INSTALL, "--source", f"pip={server.url}/simple", env=env, timeout=150).returncode == 0
 
 
-def test_asking_whether_a_folder_is_writable_leaves_no_file(tmp_path):
+def test_asking_whether_a_folder_is_writable_leaves_no_trace(tmp_path):
+    os.utime(tmp_path, (10**9, 10**9))
     assert (storage.writable(str(tmp_path)), storage.writable(str(tmp_path / "absent"))) == (True, False)
-    assert list(tmp_path.iterdir()) == []
+    assert (tmp_path.stat().st_mtime, list(tmp_path.iterdir())) == (10**9, [])
 
 
 def test_undo_twice_while_an_app_holds_the_library(light, house):
