@@ -2,6 +2,7 @@ import compileall
 import contextlib
 import importlib.util
 import os
+import signal
 import socket
 
 import pytest
@@ -21,6 +22,8 @@ HAS_TORCH = importlib.util.find_spec("torch") is not None
 
 
 def pytest_configure(config):
+    # A background job starts with Ctrl-C ignored, and the programs that tests interrupt would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # Children write no bytecode, so that snapshots hold; without this each would compile the package again.
     if not hasattr(config, "workerinput"):
         compileall.compile_dir(ROOT / "kerneldoctor", quiet=1)

@@ -21,7 +21,6 @@ def hook(event, args):
         elif left[0] == 0:
             os.killpg(0, signal.SIGKILL)
 sys.addaudithook(hook)
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
 runpy.run_module("kerneldoctor", run_name="__main__")
 """
 _LOOK = """
