@@ -19,12 +19,13 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import wait
 from datetime import timedelta
 from typing import Any, NamedTuple, TypeVar
 
 from kerneldoctor.core import settings
 from kerneldoctor.core.child import Child, Result, check_can_spawn
+from kerneldoctor.core.deadline import in_background
 from kerneldoctor.core.environment import Python
 from kerneldoctor.core.errors import KernelDoctorError
 from kerneldoctor.core.finding import CODES, Finding, error
@@ -112,7 +113,7 @@ class _Rank:
         """Join, wait for the report, show it if it is this rank's, and leave with the others."""
         try:
             self._within(self._deadline + self._step, import_torch)
-        except Exception as exc:  # a broken torch raises anything
+        except (Exception, SystemExit) as exc:  # a broken torch raises anything
             message = f"torch.distributed does not import, so this rank cannot reach the others: {_first_line(exc)}"
             return self._alone(error("import-failed", message, "Run `kerneldoctor check` on that host."), check, show)
         try:
@@ -210,22 +211,14 @@ class _Rank:
 
     def _within(self, seconds: float, work: Callable[[], T]) -> T:
         """Work in a thread: a call to a host that has vanished blocks inside torch, where no signal's handler runs."""
-        until, outcome = time.monotonic() + seconds, Future[T]()
-
-        def attempt() -> None:
-            try:
-                outcome.set_result(work())
-            except Exception as exc:  # raised again in the caller's thread
-                outcome.set_exception(exc)
-
-        threading.Thread(target=attempt, daemon=True).start()
+        until, outcome = time.monotonic() + seconds, in_background(work)
         while not wait([outcome], 0.1).done:
             if time.monotonic() > min(until, self._stopped_at + _STOP_WAITING):
                 raise TimeoutError("it did not answer in time")
         return outcome.result()
 
 
-def _first_line(exc: Exception) -> str:
+def _first_line(exc: BaseException) -> str:
     """torch follows it with a C++ stack."""
     return shorten(str(exc).strip().partition("\n")[0], 200) or type(exc).__name__
 

@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import math
+import threading
 import time
-from collections.abc import Iterator
-from contextvars import ContextVar
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextvars import ContextVar, copy_context
+from typing import TypeVar
 
 from kerneldoctor.core.settings import app_deadline
 
+T = TypeVar("T")
 _LEAST_SPEED = 16 << 10  # bytes a second
 TOO_SLOW = f"stalled: it sent less than {_LEAST_SPEED >> 10} KiB a second"
 _started: ContextVar[float | None] = ContextVar("started", default=None)
@@ -36,6 +40,20 @@ def time_left() -> float:
 def too_late() -> str:
     """What to say of a transfer that the deadline ended, after its name."""
     return f"did not finish within the {app_deadline():g} s that KERNELDOCTOR_DEADLINE gives an app's start"
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """A daemon thread, so that a server that drips bytes for ever cannot keep the process alive."""
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as exc:  # handed to whoever asks for the result
+            future.set_exception(exc)
+
+    threading.Thread(target=copy_context().run, args=(run,), daemon=True).start()  # with the deadline
+    return future
 
 
 class Pace:

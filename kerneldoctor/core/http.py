@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import contextvars
 import logging
 import os
 import queue
@@ -54,20 +53,6 @@ class Page(NamedTuple):
     url: str
     body: bytes
     next: str | None
-
-
-def in_background(work: Callable[[], T]) -> futures.Future[T]:
-    """A daemon thread, so that a server that drips bytes for ever cannot keep the process alive."""
-    future: futures.Future[T] = futures.Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work())
-        except BaseException as exc:  # handed to whoever asks for the result
-            future.set_exception(exc)
-
-    threading.Thread(target=contextvars.copy_context().run, args=(run,), daemon=True).start()  # with the deadline
-    return future
 
 
 def origin(url: str) -> tuple[str, str]:
@@ -191,7 +176,9 @@ class Http:
         _check_deadline(url)
         try:
             token = self._tokens.get(origin(url))
-            response = in_background(lambda: request(token)).result(min(2 * self._timeout, deadline.time_left()))
+            response = deadline.in_background(lambda: request(token)).result(
+                min(2 * self._timeout, deadline.time_left())
+            )
         except (requests.Timeout, futures.TimeoutError) as exc:
             _check_deadline(url)
             raise HttpError(url, f"did not answer within {self._timeout:g} s") from exc
@@ -206,7 +193,7 @@ class Http:
                 raise _too_large(url, limit)
             yield response
         finally:
-            in_background(response.close)  # it waits for a read that is under way
+            deadline.in_background(response.close)  # it waits for a read that is under way
 
     def _blocks(self, url: str, response: requests.Response) -> Iterator[bytes]:
         speed, received = deadline.Pace(self._timeout), 0
@@ -241,7 +228,7 @@ def _arriving(response: requests.Response) -> Iterator[bytes]:
         finally:
             pieces.put(b"")
 
-    reader = in_background(pump)
+    reader = deadline.in_background(pump)
     try:
         while True:
             try:

@@ -16,6 +16,7 @@ from urllib.parse import urlsplit
 from kerneldoctor import catalogue
 from kerneldoctor.catalogue.types import SourceSpec
 from kerneldoctor.core import storage
+from kerneldoctor.core.deadline import in_background
 from kerneldoctor.core.errors import KernelDoctorError, UsageError, bad_input
 from kerneldoctor.core.finding import Finding, note, warning
 from kerneldoctor.core.plan import Approve, Candidate, Progress, Wheel
@@ -118,8 +119,6 @@ class Finder(contextlib.ExitStack):
         pending = {}
         for source, rank in ranked:
             if source.reader != "pip" and "://" in source.url:
-                from kerneldoctor.core.http import in_background
-
                 pending[source] = in_background(partial(self._list, source, name, rank))
         # pip runs in this thread, so that Ctrl-C stops it.
         for source, rank in ranked:
